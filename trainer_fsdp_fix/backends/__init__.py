@@ -1,0 +1,1 @@
+"""Live models and optimizers as pieces, one module for each way of sharding them."""

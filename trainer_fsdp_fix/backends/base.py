@@ -1,0 +1,128 @@
+"""What every backend offers, and the walk through a wrapped model that they share."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trainer_fsdp_fix.pieces import Key, Piece, Spec
+
+# The attribute under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
+WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """This rank's part of a parameter or persistent buffer. Tied weights are one `Weight` with several names."""
+
+    names: tuple[str, ...]
+    spec: Spec
+    start: int
+    data: torch.Tensor
+    trainable: bool
+    is_buffer: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def piece(self, owner: str) -> Piece:
+        return Piece(Key(owner, self.name), self.spec, self.start, self.data)
+
+
+class Segment(NamedTuple):
+    """Elements `start:stop` of a weight, which lie from `offset` on in this rank's part of an optimizer's parameter."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Holder:
+    """A tensor that an optimizer steps and keys its state by: a parameter, or a flat buffer of several."""
+
+    param: torch.Tensor
+    segments: tuple[Segment, ...]
+
+
+class Backend(ABC):
+    """A live model, seen as pieces. No method is a collective, and none gathers anything."""
+
+    sharded: bool
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The live backend and strategy, such as `FSDP1 HYBRID_SHARD`."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Return to the sharded state. An evaluation leaves gathered copies behind, which would hide a fill."""
+
+    @abstractmethod
+    def weights(self) -> list[Weight]:
+        """Views of live memory, in the same order on every rank. Call `settle` first."""
+
+    @abstractmethod
+    def holders(self) -> list[Holder]:
+        """Every tensor of this model that an optimizer might step."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Pass filled weights on to any copy of them that the forward pass uses."""
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any number of wrappers."""
+    while True:
+        inner = next((module._modules[name] for name in WRAPPED_ATTRIBUTES if name in module._modules), None)
+        if isinstance(module, _PARALLEL_WRAPPERS):
+            inner = module.module
+        if inner is None:
+            return module
+        module = inner
+
+
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix that its tensors would have without wrappers. A shared one comes once per name."""
+    module = unwrap(module)
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, f"{prefix}{name}.")
+
+
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
+    """The full name, module, attribute and value of each parameter and persistent buffer."""
+    for prefix, module in named_modules(model):
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and attribute not in module._non_persistent_buffers_set:
+                yield prefix + attribute, module, attribute, tensor
+
+
+def group_ties(named: Iterator[tuple[str, torch.Tensor]]) -> list[tuple[tuple[str, ...], torch.Tensor]]:
+    """Each distinct tensor with all its names, in order of first appearance."""
+    names, tensors = defaultdict(list), {}
+    for name, tensor in named:
+        names[id(tensor)].append(name)
+        tensors[id(tensor)] = tensor
+    return [(tuple(names[identity]), tensor) for identity, tensor in tensors.items()]
+
+
+def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
+    """A tensor that this rank holds all of."""
+    is_buffer = not isinstance(tensor, nn.Parameter)
+    return Weight(names, Spec.of(tensor), 0, tensor.detach(), tensor.requires_grad and not is_buffer, is_buffer)
+
+
+def holder_of(param: torch.Tensor, weight: Weight) -> Holder:
+    """For a parameter that is one weight."""
+    return Holder(param, (Segment(weight.name, weight.spec.shape, weight.start, weight.start + weight.data.numel()),))

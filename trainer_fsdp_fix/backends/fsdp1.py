@@ -1,0 +1,116 @@
+"""FSDP1: each wrapped module's parameters are laid end to end in a flat parameter, which is cut evenly."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
+from typing_extensions import override
+
+from trainer_fsdp_fix.backends.base import (
+    Backend,
+    Holder,
+    Segment,
+    Weight,
+    group_ties,
+    holder_of,
+    named_modules,
+    named_tensors,
+    whole_weight,
+)
+from trainer_fsdp_fix.pieces import Spec
+
+
+class _Member(NamedTuple):
+    """One of the original parameters in a flat parameter. `original` exists with `use_orig_params` only."""
+
+    weight: Weight
+    segment: Segment
+    original: torch.Tensor | None
+
+
+class FSDP1Backend(Backend):
+    sharded = True
+
+    @override
+    def describe(self) -> str:
+        return f"FSDP1 {FullyShardedDataParallel.fsdp_modules(self.model)[0].sharding_strategy.name}"
+
+    @override
+    def settle(self) -> None:
+        for handle in self._handles():
+            flat = handle.flat_param
+            if handle.uses_sharded_strategy and hasattr(flat, "_local_shard") and not handle.needs_unshard():
+                handle.reshard(True)
+                handle.post_reshard()
+                handle._prefetched = False
+            if flat._params is not None and not all(_is_view(param, flat) for param in flat._params):
+                # accelerate upcasts the flat parameter and leaves the originals behind. The next forward pass would
+                # copy them over whatever was filled in meanwhile, so make them views again now.
+                with torch.no_grad():
+                    handle._writeback_orig_params()
+                    handle._use_sharded_views()
+
+    @override
+    def weights(self) -> list[Weight]:
+        flattened = [member.weight for _, members in self._members() for member in members]
+        unmanaged = [whole_weight(names, tensor) for names, tensor in self._unmanaged()]
+        order = {prefix: index for index, (prefix, _) in enumerate(named_modules(self.model))}
+        return sorted(flattened + unmanaged, key=lambda weight: order[weight.name[: weight.name.rfind(".") + 1]])
+
+    @override
+    def holders(self) -> list[Holder]:
+        holders = [holder_of(tensor, whole_weight(names, tensor)) for names, tensor in self._unmanaged()]
+        for flat, members in self._members():
+            holders.append(Holder(flat, tuple(member.segment for member in members)))
+            holders += [holder_of(member.original, member.weight) for member in members if member.original is not None]
+        return holders
+
+    def _handles(self) -> list[Any]:
+        return [module._handle for module in FullyShardedDataParallel.fsdp_modules(self.model) if module._handle]
+
+    def _members(self) -> Iterator[tuple[torch.Tensor, list[_Member]]]:
+        prefixes, order = defaultdict(list), {}
+        for index, (prefix, module) in enumerate(named_modules(self.model)):
+            prefixes[id(module)].append(prefix)
+            order[prefix] = index
+        for handle in self._handles():
+            flat = handle.flat_param
+            shard = getattr(flat, "_local_shard", flat).detach()  # The attribute appears at the first forward pass.
+            ties = defaultdict(list)
+            for tie in flat._shared_param_infos:
+                ties[id(tie.prim_module), tie.prim_param_name].append(tie)
+            members = []
+            for index, info in enumerate(flat._param_infos):
+                uses = (info, *ties[id(info.module), info.param_name])
+                places = [(prefix, use.param_name) for use in uses for prefix in prefixes[id(use.module)]]
+                names = tuple(dict.fromkeys(p + name for p, name in sorted(places, key=lambda place: order[place[0]])))
+                part, shape = flat._shard_param_infos[index], tuple(flat._shapes[index])
+                start, length, offset = (
+                    (part.intra_param_start_idx, part.numel_in_shard, part.offset_in_shard) if part.in_shard else (0, 0, 0)
+                )
+                original = None if flat._params is None else flat._params[index]
+                trainable = (flat if original is None else original).requires_grad
+                weight = Weight(names, Spec(shard.dtype, shape), start, shard[offset : offset + length], trainable)
+                members.append(_Member(weight, Segment(names[0], shape, start, start + length, offset), original))
+            yield flat, members
+
+    def _unmanaged(self) -> list[tuple[tuple[str, ...], torch.Tensor]]:
+        """Buffers, and the parameters of modules that FSDP was told to ignore."""
+        managed = {
+            (id(info.module), info.param_name)
+            for handle in self._handles()
+            for info in (*handle.flat_param._param_infos, *handle.flat_param._shared_param_infos)
+        }
+        return group_ties(
+            (name, tensor)
+            for name, module, attribute, tensor in named_tensors(self.model)
+            if (id(module), attribute) not in managed and not isinstance(tensor, FlatParameter)
+        )
+
+
+def _is_view(param: torch.Tensor, flat: torch.Tensor) -> bool:
+    if param.numel() == 0:
+        return param.dtype == flat.dtype
+    return param.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr()

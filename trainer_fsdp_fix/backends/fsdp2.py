@@ -1,0 +1,72 @@
+"""FSDP2 and HSDP: parameters are DTensors, cut along their first dimension."""
+
+import math
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Shard
+from typing_extensions import override
+
+from trainer_fsdp_fix.backends.base import Weight, whole_weight
+from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.pieces import Spec
+
+
+class FSDP2Backend(PlainBackend):
+    sharded = True
+
+    @override
+    def describe(self) -> str:
+        self.settle()
+        meshes = (param for param in self.model.parameters() if isinstance(param, DTensor))
+        hybrid = any(
+            placement.is_replicate() and param.device_mesh.size(axis) > 1
+            for param in meshes
+            for axis, placement in enumerate(param.placements)
+        )
+        return "FSDP2 HSDP" if hybrid else "FSDP2"
+
+    @override
+    def settle(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    @override
+    def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
+        if not isinstance(tensor, DTensor):
+            return whole_weight(names, tensor)
+        start, stop = _local_range(names[0], tensor)
+        data = local(tensor)
+        if data.numel() != stop - start:
+            raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {stop - start} belong.")
+        return Weight(names, Spec.of(tensor), start, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of any tensor, as a view outside autograd."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` had before `fully_shard` gave it one of its own."""
+    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, FSDPModule))
+
+
+def _local_range(name: str, tensor: DTensor) -> tuple[int, int]:
+    mesh = tensor.device_mesh
+    cuts = [axis for axis, placement in enumerate(tensor.placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
+    if not cuts:
+        return 0, tensor.numel()
+    placement = tensor.placements[cuts[0]]
+    if len(cuts) > 1 or type(placement) is not Shard or placement.dim != 0:
+        raise UnsupportedSetupError(
+            f"{name} is placed as {tensor.placements}. Only tensors that are cut once, along their first dimension, "
+            "can be saved: train without tensor and expert parallelism."
+        )
+    rows, row = tensor.shape[0], math.prod(tensor.shape[1:])
+    share = -(-rows // mesh.size(cuts[0]))
+    first = min(rows, share * mesh.get_local_rank(cuts[0]))
+    return first * row, min(rows, first + share) * row

@@ -1,0 +1,172 @@
+"""A live optimizer's state, by parameter name: slots as pieces, counters as plain numbers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from trainer_fsdp_fix.backends.base import Backend, Holder, Segment
+from trainer_fsdp_fix.backends.fsdp2 import local
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.pieces import Key, Piece, Spec
+
+# For a parameter without dimensions, these have its shape and yet are counters.
+_COUNTER_SLOTS = {"step", "mu_product", "eta", "mu"}
+# Their state looks element-wise on flat parameters, but means something else on another layout.
+_SHAPE_DEPENDENT = {"Adafactor"}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Counter(NamedTuple):
+    """State that is one number for a whole parameter, such as `step`. `dtype` is `None` for a Python number."""
+
+    value: float | int | None
+    dtype: torch.dtype | None = None
+    on_device: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A parameter group. `options` is the live dictionary."""
+
+    options: dict[str, Any]
+    holders: list[Holder]
+
+    @property
+    def names(self) -> list[str]:
+        return [segment.name for holder in self.holders for segment in holder.segments]
+
+
+class LiveOptimizer:
+    """An optimizer and the models whose parameters it steps. Each model's key is the prefix for its names."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, models: Mapping[str, Backend]) -> None:
+        self.optimizer = optimizer
+        self.kind = type(optimizer).__name__
+        known = {
+            id(holder.param): Holder(holder.param, tuple(s._replace(name=prefix + s.name) for s in holder.segments))
+            for prefix, backend in models.items()
+            for holder in backend.holders()
+        }
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.outsiders = [param for param in params if id(param) not in known]
+        """Parameters that belong to no model, such as a learnt temperature in a loss."""
+        if len(self.outsiders) == len(params):
+            raise UnsupportedSetupError(
+                f"the optimizer ({self.kind}) holds none of the model's parameters, so its state cannot be saved. "
+                "Create it after the model is wrapped, and do not use a layer-wise optimizer."
+            )
+        self.groups = [
+            Group(group, [known[id(param)] for param in group["params"] if id(param) in known])
+            for group in optimizer.param_groups
+        ]
+
+    @property
+    def holders(self) -> Iterator[Holder]:
+        return (holder for group in self.groups for holder in group.holders)
+
+    def is_elementwise(self) -> bool:
+        """Whether this rank's state is nothing but counters and tensors with one value for each weight."""
+        stock = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
+        if self.outsiders or not stock or self.kind in _SHAPE_DEPENDENT:
+            return False
+        params = {id(holder.param) for holder in self.holders}
+        return all(
+            id(param) in params
+            and all(isinstance(slot, str) and (_is_counter(slot, v, param) or _is_slot(v, param)) for slot, v in state.items())
+            for param, state in self.optimizer.state.items()
+        )
+
+    def pieces(self, owner: str) -> list[Piece]:
+        pieces = []
+        for holder in self.holders:
+            for slot, value in self.optimizer.state.get(holder.param, {}).items():
+                if not _is_counter(slot, value, holder.param):
+                    data = local(value)
+                    for segment in holder.segments:
+                        key, spec = Key(owner, segment.name, slot), Spec(value.dtype, segment.shape)
+                        pieces.append(Piece(key, spec, segment.start, _part(data, segment)))
+        return pieces
+
+    def counters(self) -> dict[str, dict[str, Counter]]:
+        """By parameter name and slot. Parameters of which this rank holds nothing are left out."""
+        counters = {}
+        for holder in self.holders:
+            if state := self.optimizer.state.get(holder.param):
+                found = {slot: _counter(v) for slot, v in state.items() if _is_counter(slot, v, holder.param)}
+                counters.update({segment.name: found for segment in holder.segments if segment.stop > segment.start})
+        return counters
+
+    def allocate(self, group: Group, holder: Holder, slots: Mapping[str, torch.dtype], counters: Mapping[str, Counter]) -> None:
+        """Give one parameter new state, with zeroed slots to be filled. No step has to be taken for this."""
+        param = holder.param
+        self.optimizer.state.pop(param, None)
+        if not (slots or counters) or param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
+            return
+        state: dict[str, Any] = {}
+        for slot, (value, dtype, on_device) in counters.items():
+            if slot == "step":
+                on_device = bool(group.options.get("fused") or group.options.get("capturable"))
+            device = param.device if on_device else "cpu"
+            state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
+        state.update({slot: torch.zeros_like(param, dtype=dtype, requires_grad=False) for slot, dtype in slots.items()})
+        self.optimizer.state[param] = state
+
+
+def _part(data: torch.Tensor, segment: Segment) -> torch.Tensor:
+    length = segment.stop - segment.start
+    return data if length == data.numel() else data.view(-1)[segment.offset : segment.offset + length]
+
+
+def _is_counter(slot: str, value: object, param: torch.Tensor) -> bool:
+    if type(value) is torch.Tensor:
+        return value.ndim == 0 and (param.ndim > 0 or slot in _COUNTER_SLOTS)
+    return value is None or type(value) in (int, float, bool)
+
+
+def _is_slot(value: object, param: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor) or value.shape != param.shape:
+        return False
+    same_cut = getattr(value, "placements", None) == getattr(param, "placements", None)
+    ordinary = type(local(value)) in _PLAIN_TENSORS and not value.is_sparse
+    return same_cut and ordinary and (value.is_floating_point() or value.is_complex())
+
+
+def _counter(value: Any) -> Counter:
+    if isinstance(value, torch.Tensor):
+        return Counter(value.item(), value.dtype, value.device.type != "cpu")
+    return Counter(value)
+
+
+def opaque_state(live: LiveOptimizer) -> dict[str, Any]:
+    """The optimizer's own state dict, with this rank's part in place of each DTensor."""
+    state = live.optimizer.state_dict()
+    cuts = {}
+    slots = {index: dict(entry) if isinstance(entry, dict) else entry for index, entry in state.get("state", {}).items()}
+    for index, entry in slots.items():
+        for slot, value in entry.items() if isinstance(entry, dict) else ():
+            if isinstance(value, DTensor):
+                cuts[index, slot] = (value.placements, tuple(value.shape), value.stride())
+                entry[slot] = local(value)
+    outsiders = [local(param) for param in live.outsiders]
+    return {"state_dict": {**state, "state": slots} if slots else state, "cuts": cuts, "outsiders": outsiders}
+
+
+def load_opaque_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
+    params = [param for group in live.optimizer.param_groups for param in group["params"]]
+    slots = saved["state_dict"].get("state", {})
+    for (index, slot), (placements, shape, stride) in saved["cuts"].items():
+        part = slots[index][slot].to(params[index].device)
+        mesh = params[index].device_mesh
+        slots[index][slot] = DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+    live.optimizer.load_state_dict(saved["state_dict"])
+    for index, param in enumerate(params):
+        state = live.optimizer.state.get(param, {})
+        for slot, value in slots.get(index, {}).items():
+            # load_state_dict casts to the parameter's type, which would round fp32 state beside bf16 weights.
+            if isinstance(value, torch.Tensor) and getattr(state.get(slot), "dtype", value.dtype) != value.dtype:
+                state[slot] = value.to(state[slot].device)
+    for param, value in zip(live.outsiders, saved["outsiders"], strict=True):
+        local(param).copy_(value)

@@ -1,0 +1,26 @@
+"""One process, or DDP: every rank holds whole tensors."""
+
+import torch
+from torch import nn
+
+from trainer_fsdp_fix.backends.base import Backend, Holder, Weight, group_ties, holder_of, named_tensors, whole_weight
+
+
+class PlainBackend(Backend):
+    sharded = False
+
+    def describe(self) -> str:
+        replicated = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
+        return "DDP" if replicated else "unsharded"
+
+    def weights(self) -> list[Weight]:
+        return [self._weight(names, tensor) for names, tensor in self._tensors()]
+
+    def holders(self) -> list[Holder]:
+        return [holder_of(tensor, self._weight(names, tensor)) for names, tensor in self._tensors()]
+
+    def _tensors(self) -> list[tuple[tuple[str, ...], torch.Tensor]]:
+        return group_ties((name, tensor) for name, _, _, tensor in named_tensors(self.model))
+
+    def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
+        return whole_weight(names, tensor)

@@ -1,0 +1,1 @@
+"""Saving and loading across ranks: describe, agree, write, commit; find, check, fill."""

@@ -1,0 +1,147 @@
+"""Before a byte is written, the ranks agree that each tensor is covered exactly once, and that replicas are equal."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.cluster.transfer import WINDOW
+from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.pieces import Key, Piece, Run, Spec, chunks
+from trainer_fsdp_fix.report import listing
+from trainer_fsdp_fix.storage.tensor_files import DTYPE_NAMES
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """`runs` says which rank supplies each range. `replicated` lists this rank's pieces by who else holds them."""
+
+    specs: dict[Key, Spec]
+    runs: dict[Key, list[Run]]
+    replicated: dict[int, list[Key]]
+
+
+def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
+    """Pool descriptions of the pieces, not their data, and settle who supplies what."""
+    mine = {piece.key: piece for piece in pieces}
+    if len(mine) != len(pieces):
+        seen: set[Key] = set()
+        twice = [piece.key for piece in pieces if piece.key in seen or seen.add(piece.key)]  # type: ignore[func-returns-value]
+        raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
+    specs = _merge(ranks.gather_distinct("specs", {key: piece.spec for key, piece in mine.items()}))
+    ranges = np.array([(mine[key].start, mine[key].stop) if key in mine else (0, 0) for key in specs], dtype=np.int64)
+    reports = ranks.exchange("ranges", {0: ranges.reshape(-1, 2)})
+    runs: dict[Key, list[Run]] = {}
+    replica_sets = {}
+    if ranks.is_main:
+        runs, sets = solve(specs, np.stack([reports[rank] for rank in range(ranks.size)], axis=1))
+        replica_sets = dict(enumerate(sets.T))
+    runs = ranks.broadcast("runs", runs)
+    replicated = defaultdict(list)
+    for key, replica_set in zip(specs, ranks.exchange("replicas", replica_sets)[0].tolist(), strict=True):
+        if replica_set:
+            replicated[replica_set].append(key)
+    return Coverage(specs, runs, dict(replicated))
+
+
+def solve(specs: Mapping[Key, Spec], ranges: np.ndarray) -> tuple[dict[Key, list[Run]], np.ndarray]:
+    """From `ranges[tensor, rank] = (start, stop)`, choose one supplier for each range. Replicas share the work.
+
+    Also returns, by tensor and rank, a number for the set of ranks that hold the same range, or 0 if no other does.
+    """
+    runs: dict[Key, list[Run]] = {}
+    replica_sets = np.zeros(ranges.shape[:2], dtype=np.int64)
+    tokens = np.random.default_rng(0).integers(1, 1 << 40, ranges.shape[1])  # Their sum identifies a set of ranks.
+    loads = np.zeros(ranges.shape[1], dtype=np.int64)
+    for row, (key, spec) in enumerate(specs.items()):
+        holders = np.flatnonzero(ranges[row, :, 1] > ranges[row, :, 0])
+        holders = holders[np.lexsort((ranges[row, holders, 1], ranges[row, holders, 0]))]
+        starts, stops = ranges[row, holders].T
+        firsts = np.flatnonzero((np.diff(starts, prepend=-1) != 0) | (np.diff(stops, prepend=-1) != 0))
+        _check_tiling(key, spec, starts[firsts], stops[firsts], holders[firsts])
+        runs[key] = []
+        if not len(firsts):
+            continue
+        counts = np.diff(firsts, append=len(holders))
+        replica_sets[row, holders] = np.repeat(np.where(counts > 1, np.add.reduceat(tokens[holders], firsts), 0), counts)
+        replica = int(loads[: counts.min()].argmin())
+        loads[replica] += spec.nbytes
+        runs[key] = _compress(starts[firsts], stops[firsts] - starts[firsts], holders[firsts + replica])
+    return runs, replica_sets
+
+
+def check_replicas(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ranks) -> None:
+    """Raise if ranks that hold the same range hold different values: saving one of them would lose the others."""
+    digests = {key: fingerprint(pieces[key]) for keys in coverage.replicated.values() for key in keys}
+    summary = {
+        replica_set: xxhash.xxh3_64_intdigest(b"".join(digests[key] for key in keys))
+        for replica_set, keys in coverage.replicated.items()
+    }
+    seen: dict[int, int] = {}
+    summaries = ranks.gather("replica digests", summary)
+    if all(seen.setdefault(name, digest) == digest for other in summaries for name, digest in other.items()):
+        return
+    first: dict[tuple[Key, int], tuple[int, bytes]] = {}
+    differences = []
+    details = {(key, pieces[key].start): digest for key, digest in digests.items()}
+    for rank, other in ranks.gather_distinct("replica details", details).items():
+        for place, digest in other.items():
+            reference, expected = first.setdefault(place, (rank, digest))
+            if digest != expected:
+                differences.append(f"{place[0]} differs between rank {reference} and rank {rank}")
+    raise CheckpointError(
+        f"{listing(differences, 4, '; ')}. These are replicas and should be equal, so nothing keeps them in step. "
+        "Seed all ranks alike before building the model, and create every parameter before the model is wrapped."
+    )
+
+
+def fingerprint(piece: Piece) -> bytes:
+    digest = xxhash.xxh3_64()
+    for start, stop in chunks(piece.start, piece.stop, WINDOW // piece.spec.dtype.itemsize):
+        digest.update(piece.read(start, stop).numpy().data)
+    return bytes(digest.digest())
+
+
+def _merge(tables: Mapping[int, Mapping[Key, Spec]]) -> dict[Key, Spec]:
+    specs: dict[Key, Spec] = {}
+    source: dict[Key, int] = {}
+    for rank, table in tables.items():
+        for key, spec in table.items():
+            if specs.setdefault(key, spec) != spec:
+                raise CheckpointError(
+                    f"{key} is {specs[key]} on rank {source[key]} and {spec} on rank {rank}. "
+                    "Build the same model on every rank."
+                )
+            source.setdefault(key, rank)
+    weights = [key for key in specs if not key.slot]
+    for rank, table in tables.items():
+        if absent := [key for key in weights if key not in table]:
+            raise CheckpointError(
+                f"{listing(absent)} exists on rank {source[absent[0]]} and not on rank {rank}. "
+                "Build the same model on every rank."
+            )
+    if odd := [f"{key} is {spec}" for key, spec in specs.items() if spec.dtype not in DTYPE_NAMES]:
+        raise UnsupportedSetupError(f"{listing(odd)}, a type that safetensors cannot store. Use another.")
+    return specs
+
+
+def _check_tiling(key: Key, spec: Spec, starts: np.ndarray, stops: np.ndarray, holders: np.ndarray) -> None:
+    ends, beginnings = np.append(0, stops), np.append(starts, spec.numel)
+    for index in np.flatnonzero(ends != beginnings)[:1]:
+        before = f"rank {holders[index - 1]}'s piece" if index else "the start"
+        after = f"rank {holders[index]}'s piece" if index < len(holders) else "the end"
+        low, high = sorted((ends[index], beginnings[index]))
+        fault = "no rank holds" if ends[index] < beginnings[index] else "pieces overlap in"
+        raise CheckpointError(
+            f"{fault} elements {low}:{high} of {key}, between {before} and {after}. The ranks disagree about how it "
+            "is sharded: look for code that changes parameters or optimizer state on some ranks only."
+        )
+
+
+def _compress(starts: np.ndarray, lengths: np.ndarray, holders: np.ndarray) -> list[Run]:
+    breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(holders, prepend=-2) != 1))
+    columns = starts[breaks], lengths[breaks], np.diff(breaks, append=len(starts)), holders[breaks]
+    return [Run(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]

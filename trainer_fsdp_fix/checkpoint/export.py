@@ -1,0 +1,63 @@
+"""Writes a model for other people to load: staged and agreed like a checkpoint, but without a manifest or spares."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainer_fsdp_fix.checkpoint import copies
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.inventory import take_inventory
+from trainer_fsdp_fix.checkpoint.plan import Planner
+from trainer_fsdp_fix.cluster.domains import probe
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.report import logger, readable_size
+from trainer_fsdp_fix.storage import files, folders
+
+_MODEL_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_INDEX = "model.safetensors.index.json"
+
+
+@contextlib.contextmanager
+def exporting(target: Path, ranks: Ranks, *, everywhere: bool = False) -> Iterator[Draft]:
+    """A collective. Moves what the block writes into `target` in the main domain, or in all, beside what is there."""
+    began, scratch = time.perf_counter(), None
+    try:
+        with ranks.together(f"save the model to {target.name or target} with save_model"):
+            domains = probe(target, ranks)
+            scratch = folders.hidden(target, "scratch", ranks.broadcast("export id", folders.new_id()))
+            if everywhere or domains.mine == 0:
+                scratch.mkdir(parents=True, exist_ok=True)
+            ranks.barrier("staged")
+            draft = Draft(scratch, domains, ranks, Planner(ranks), "main")
+            yield draft
+            ranks.barrier("draft done")
+            records, holders = take_inventory(scratch, draft.written, {}, domains, ranks)
+            if everywhere:
+                records = {path: record._replace(placement="all") for path, record in records.items()}
+                needed = copies.missing_copies(records, holders, domains.members, 1)
+                copies.copy_files(needed, records, scratch, scratch, domains, ranks)
+            if domains.is_leader and scratch.exists():
+                _move_in(scratch, target)
+                folders.remove(scratch)
+    except Exception:
+        if scratch and domains.is_leader:
+            folders.remove(scratch)
+        raise
+    if ranks.is_main and not target.parent.name.startswith(folders.HIDDEN_PREFIX):
+        size = readable_size(sum(record.digest.size for record in records.values()))
+        logger.info("Saved the model to %s (%s) in %.2f s", target, size, time.perf_counter() - began)
+
+
+def _move_in(scratch: Path, target: Path) -> None:
+    """An earlier export's weights must go: a stale `model.safetensors` would be loaded in place of new shards."""
+    new = set(files.walk(scratch))
+    earlier = {path.name for path in target.iterdir() if _MODEL_WEIGHTS.fullmatch(path.name)}
+    if not any(_MODEL_WEIGHTS.fullmatch(path) for path in new):
+        earlier = set()
+    # Where new shards overwrite old ones, the old index goes first, so that a crash never leaves a mixture that loads.
+    obsolete = [_INDEX] if _INDEX in earlier & new else []
+    folders.merge(scratch, target, last=[_INDEX, "model.safetensors"], obsolete=obsolete)
+    for name in earlier - new:
+        (target / name).unlink()

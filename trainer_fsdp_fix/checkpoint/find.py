@@ -1,0 +1,160 @@
+"""Finds a checkpoint, checks it and restores its lost copies. Each step is one decision for all ranks."""
+
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer_fsdp_fix.checkpoint import commit, copies, verify
+from trainer_fsdp_fix.cluster.domains import Domains, probe
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.errors import DamagedCheckpointError, ForeignCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.report import listing, logger, readable_size
+from trainer_fsdp_fix.storage import files, folders, manifest
+from trainer_fsdp_fix.storage.manifest import Manifest
+
+# Only our checkpoints have these, so they tell one that has lost its manifest from one that stock Trainer wrote.
+_OUR_FILES = ("rng/rank-00000.pt", "optimizer/state.pt")
+
+
+@dataclass
+class Checkpoint:
+    """A checked checkpoint. `folder` is this rank's path to it; `holders` covers the files that were checked."""
+
+    folder: Path
+    manifest: Manifest
+    holders: copies.Holders
+    domains: Domains
+    ranks: Ranks
+    seconds: float
+    """Spent on it so far."""
+
+    def holds(self, owner: str) -> bool:
+        return owner in self.manifest.info.get("owners", ())
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        """A collective: give each rank's domain the files that the rank names."""
+        wishes = self.ranks.gather("fetch", [path for path in paths if self.domains.mine not in self.holders[path]])
+        needed = {(path, self.domains.leader_of[rank]) for rank, wish in enumerate(wishes) for path in wish}
+        self.add_copies([copies.Copy(path, self.holders[path][0], target) for path, target in sorted(needed)])
+
+    def add_copies(self, needed: list[copies.Copy], absent: Collection[int] = ()) -> None:
+        """A collective. The domains in `absent` have no folder of this save, and get one."""
+        if not needed:
+            return
+        fresh = self.domains.mine in absent
+        home = self.folder.parent if fresh else self.folder
+        scratch = folders.hidden(home, "scratch", self.ranks.broadcast("repair id", folders.new_id()))
+        staging = scratch / self.folder.name
+        try:
+            copies.copy_files(needed, self.manifest.files, self.folder, staging, self.domains, self.ranks)
+            if self.domains.is_leader and fresh:
+                staging.mkdir(parents=True, exist_ok=True)
+                manifest.write(self.manifest, staging)
+                folders.sync_tree(staging)
+                if self.folder.exists() and folders.step_of(self.folder.name) is None:
+                    folders.merge(staging, self.folder, last=[manifest.NAME])
+                elif trash := commit.put_in_place(staging, self.manifest):
+                    folders.remove(trash)
+            elif self.domains.is_leader:
+                folders.merge(staging, self.folder)
+            self.ranks.barrier("copies in place")
+        finally:
+            if self.domains.is_leader:
+                folders.remove(scratch)
+        self.holders = copies.with_copies(self.holders, needed)
+
+    def log_load(self, what: str = "") -> None:
+        if self.ranks.is_main:
+            size = sum(self.manifest.files[path].digest.size for path in self.holders)
+            logger.info("Loaded %s%s (%s) in %.2f s", what, self.folder, readable_size(size), self.seconds)
+
+
+def tidy(home: Path, ranks: Ranks) -> None:
+    """A collective: finish or clear what a crash left in a folder that holds checkpoints, or is one."""
+    with ranks.together(f"tidy up {home.name} after an interrupted save"):
+        commit.recover(home, probe(home, ranks, must_write=False), ranks)
+
+
+def names_in(root: Path, ranks: Ranks) -> list[str]:
+    """A collective: the checkpoints that any rank sees in its `root`, highest step first."""
+    with ranks.together(f"list the checkpoints in {root.name}"):
+        seen = ranks.gather_distinct("checkpoints", [path.name for path in folders.checkpoints_in(root)])
+    return sorted({name for names in seen.values() for name in names}, key=lambda name: -(folders.step_of(name) or 0))
+
+
+def open_checkpoint(folder: Path, ranks: Ranks, *, copy_count: int | None, owner: str | None = None) -> Checkpoint:
+    """A collective. Checks every file, or those of one `owner`, and changes nothing unless all are to be had.
+
+    With `copy_count`, each domain then gets the files that it should hold. Without, nothing is written.
+    """
+    began = time.perf_counter()
+    with ranks.together(f"load {folder.name}"):
+        domains = probe(folder, ranks, must_write=False)
+        record, present, current = _choose_manifest(folder, domains, ranks)
+        paths = record.files if owner is None else record.files_of(owner)
+        holders, faults = verify.survey(folder, record, paths, present, domains, ranks)
+        if losses := verify.describe_losses(record, holders, faults, domains):
+            raise DamagedCheckpointError(f"{losses}. No good copy was found on any node.")
+        if faults and ranks.is_main:
+            bad = listing((verify.describe_fault(*fault, domains) for fault in faults.items()), 6, "; ")
+            logger.warning("%s has damaged files, for which good copies on other nodes are used: %s.", folder, bad)
+        checkpoint = Checkpoint(folder, record, holders, domains, ranks, 0)
+        if copy_count is not None:
+            _repair(checkpoint, faults, present, current, copy_count)
+    checkpoint.seconds = time.perf_counter() - began
+    return checkpoint
+
+
+def newest_good(root: Path, ranks: Ranks, *, copy_count: int | None, skip: Collection[str] = ()) -> tuple[Checkpoint | None, dict[str, str]]:
+    """A collective: the checkpoint with the highest step that is whole, and what is wrong with each later one."""
+    damaged = {}
+    for name in names_in(root, ranks):
+        try:
+            if name not in skip:
+                return open_checkpoint(root / name, ranks, copy_count=copy_count), damaged
+        except (DamagedCheckpointError, NoCheckpointError) as error:
+            damaged[name] = str(error)
+    return None, damaged
+
+
+def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Manifest, list[int], list[int]]:
+    """The newest manifest in any domain, the domains whose files may be of that save, and those that have it."""
+    record, problem, names = None, None, []
+    if domains.is_leader:
+        try:
+            record = manifest.read(folder)
+        except DamagedCheckpointError as error:
+            problem = f"on {ranks.host}, {error}"
+        if record is None and folder.is_dir():
+            names = [path.name for path in folder.iterdir() if not path.name.startswith(folders.HIDDEN_PREFIX)]
+            if not problem and any(files.stamp(folder / path) for path in _OUR_FILES):
+                problem = f"{manifest.NAME} is missing on {ranks.host}"
+    reports = ranks.gather("manifests", (record and (record.created, record.save_id), problem, bool(names)))
+    versions = {rank: version for rank, (version, _, _) in enumerate(reports) if version}
+    if not versions:
+        if problems := [problem for _, problem, _ in reports if problem]:
+            raise DamagedCheckpointError(f"{listing(problems, 2, '; ')}.")
+        if any(occupied for _, _, occupied in reports):
+            raise ForeignCheckpointError(f"it has no {manifest.NAME}, so it was not written by trainer_fsdp_fix.")
+        shown = ranks.broadcast("path", str(folder))
+        raise NoCheckpointError(f"there is no checkpoint at {shown} on any node. Check the path.")
+    source = max(versions, key=versions.__getitem__)
+    chosen = ranks.broadcast("manifest", record, source)
+    assert chosen is not None
+    current = [rank for rank, version in versions.items() if version == versions[source]]
+    same_save = [rank for rank, version in versions.items() if version[1] == chosen.save_id]
+    return chosen, sorted(same_save + [rank for rank, (_, problem, _) in enumerate(reports) if problem]), current
+
+
+def _repair(checkpoint: Checkpoint, faults: verify.Faults, present: list[int], current: list[int], copy_count: int) -> None:
+    domains, record, holders = checkpoint.domains, checkpoint.manifest, checkpoint.holders
+    needed = [copies.Copy(path, holders[path][0], domain) for path, bad in faults.items() for domain in bad]
+    needed += copies.missing_copies(record.files, copies.with_copies(holders, needed), domains.members, copy_count)
+    needed = [copy if copy.source in holders[copy.path] else copy._replace(source=holders[copy.path][0]) for copy in needed]
+    checkpoint.add_copies(needed, absent=[domain for domain in domains.members if domain not in present])
+    if domains.rank in present and domains.rank not in current:
+        manifest.write(record, checkpoint.folder)
+    if needed and checkpoint.ranks.is_main:
+        size = readable_size(sum(record.files[copy.path].digest.size for copy in needed))
+        logger.warning("Restored %d files (%s) of %s on nodes that lacked them.", len(needed), size, checkpoint.folder)

@@ -1,0 +1,105 @@
+"""Saves and loads a model's weights, and the state that each rank keeps for itself."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import nn
+
+from trainer_fsdp_fix.backends.base import Backend, Weight, named_modules
+from trainer_fsdp_fix.checkpoint.contents import Contents, TensorFile
+from trainer_fsdp_fix.checkpoint.coverage import fingerprint
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.fill import fill
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.pieces import Key, Piece
+from trainer_fsdp_fix.report import listing
+from trainer_fsdp_fix.storage import pickles
+from trainer_fsdp_fix.storage.manifest import for_rank
+
+
+def model_contents(owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int) -> Contents:
+    """Buffers such as batch-norm statistics may differ by rank, and the model's are rank 0's."""
+    if odd := [weight.name for weight in weights if not _holds_data(weight.data)]:
+        raise UnsupportedSetupError(
+            f"{listing(odd)} cannot be saved, being quantised, sparse or on the meta device. Train ordinary tensors, "
+            "or train a PEFT adapter on top of these."
+        )
+    pieces = [
+        Piece(Key(owner, weight.name), weight.spec, 0, weight.data.new_empty(0)) if rank and _is_whole_buffer(weight) else weight.piece(owner)
+        for weight in weights
+    ]
+    return Contents(owner, pieces, files, f"{owner}_state/rank-*.safetensors")
+
+
+def save_model_state(draft: Draft, owner: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]) -> None:
+    """A collective. `weights` are the ones to keep; `files` say how other people will want to find them."""
+    rank = draft.ranks.rank
+    draft.write_tensors(model_contents(owner, weights, files, rank))
+    buffers = [weight for weight in weights if _is_whole_buffer(weight)]
+    digests = [fingerprint(buffer.piece(owner)) for buffer in buffers]
+    main_digests = draft.ranks.broadcast("buffer digests", digests)
+    own = {
+        "buffers": {b.name: b.data.clone() for b, mine, main in zip(buffers, digests, main_digests, strict=True) if mine != main},
+        "extra": {name: module.get_extra_state() for name, module in _modules_with_extra_state(backend).items()},
+    }
+    if any(own.values()):
+        draft.write_object(_own_file(owner, rank), own, "a module's extra state")
+
+
+def load_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required: Collection[str]) -> None:
+    """A collective. Nothing is changed unless the checkpoint has each `required` weight, and the model each of its."""
+    if not checkpoint.holds(owner):
+        raise CheckpointError(f"it holds no weights for the {owner}. If a subclass wrote it, that subclass must load it.")
+    backend.settle()
+    stored = {key.name: tensor.spec for key, tensor in checkpoint.manifest.tensors.items() if key.owner == owner}
+    pieces, problems = [], []
+    for weight in backend.weights():
+        name = next((name for name in weight.names if name in stored), None)
+        if name is None:
+            problems += [f"{weight.name} is not in the checkpoint"] if weight.name in required else []
+        elif (shape := stored.pop(name).shape) != weight.spec.shape:
+            problems.append(f"{name} is {list(shape)} in the checkpoint and {list(weight.spec.shape)} in the model")
+        elif not weight.data.is_meta:  # cpu_ram_efficient_loading may leave that to be sent by rank 0.
+            pieces.append(Piece(Key(owner, name), weight.spec, weight.start, weight.data))
+    problems += [f"{name} is not in the model, or is tied to another tensor there" for name in stored]
+    if problems:
+        raise CheckpointError(
+            f"the model does not match it: {listing(problems, 8, '; ')}. Nothing was changed. "
+            "Build the model as in the run that saved it, with the same resizing, ties and adapters."
+        )
+    checkpoint.ranks.barrier("model matches")
+    fill(pieces, checkpoint)
+    backend.refresh()
+
+
+def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend) -> None:
+    """Give this rank back its own buffers and extra state. On another number of ranks, all get rank 0's."""
+    same_ranks = checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size
+    path = _own_file(owner, checkpoint.ranks.rank if same_ranks else 0)
+    if path not in checkpoint.holders:
+        return
+    own = pickles.load(checkpoint.folder / path)
+    for weight in backend.weights():
+        if weight.name in own["buffers"]:
+            weight.data.copy_(own["buffers"][weight.name])
+    modules = _modules_with_extra_state(backend)
+    for name, state in own["extra"].items():
+        modules[name].set_extra_state(state)
+
+
+def _own_file(owner: str, rank: int) -> str:
+    return for_rank(f"{owner}_state/own-*.pt", rank)
+
+
+def _modules_with_extra_state(backend: Backend) -> dict[str, nn.Module]:
+    modules = named_modules(backend.model)
+    return {name: module for name, module in modules if type(module).get_extra_state is not nn.Module.get_extra_state}
+
+
+def _is_whole_buffer(weight: Weight) -> bool:
+    return weight.is_buffer and weight.data.numel() == weight.spec.numel
+
+
+def _holds_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"))

@@ -1,0 +1,165 @@
+"""Saves and loads an optimizer: as pieces where its state is element-wise, otherwise opaque and rank by rank."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from trainer_fsdp_fix.backends.base import Holder
+from trainer_fsdp_fix.backends.optimizers import Counter, LiveOptimizer, load_opaque_state, opaque_state
+from trainer_fsdp_fix.checkpoint import groups
+from trainer_fsdp_fix.checkpoint.contents import Contents
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.fill import fill
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
+from trainer_fsdp_fix.pieces import Piece
+from trainer_fsdp_fix.report import listing, logger
+from trainer_fsdp_fix.storage import pickles
+from trainer_fsdp_fix.storage.manifest import for_rank
+
+# These keep the same slots with the same meaning, so a run can move between them.
+_ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
+
+Counters = dict[str, dict[str, Counter]]
+
+
+def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer) -> None:
+    """A collective."""
+    ranks = draft.ranks
+    summary: dict[str, Any] = {"class": live.kind, "groups": groups.describe_groups(live.groups)}
+    if (state := agree_on_state(owner, live, ranks)) is None:
+        layouts = ranks.gather("layouts", _layout(live, ranks))
+        summary["opaque"] = {layout: _opaque_file(owner, layouts.index(layout)) for layout in layouts}
+        if layouts.index(layouts[ranks.rank]) == ranks.rank:
+            draft.write_large_object(_opaque_file(owner, ranks.rank), opaque_state(live), f"the state of {live.kind}")
+        pieces: list[Piece] = []
+    else:
+        pieces, counters = state
+        summary["dtypes"] = {segment.name: holder.param.dtype for holder in live.holders for segment in holder.segments}
+        summary["counters"] = {name: {slot: tuple(value) for slot, value in slots.items()} for name, slots in counters.items()}
+    draft.write_tensors(Contents(owner, pieces, rank_files=f"{owner}/rank-*.safetensors"))
+    if ranks.is_main:
+        draft.write_object(f"{owner}/state.pt", summary, f"a parameter group of {live.kind}")
+
+
+def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[Piece], Counters] | None:
+    """A collective: this rank's pieces and everyone's counters, or `None` if the state must be kept opaque."""
+    if not all(ranks.gather("element-wise", live.is_elementwise())):
+        return None
+    pieces, mine = live.pieces(owner), live.counters()
+    slots = defaultdict(list)
+    for piece in pieces:
+        if piece.stop > piece.start:
+            slots[piece.key.name].append(piece.key.slot)
+    held = [segment.name for holder in live.holders for segment in holder.segments if segment.stop > segment.start]
+    report = {name: (sorted(slots[name]), mine.get(name)) for name in held}
+    first: dict[str, tuple[int, list[str], dict[str, Counter] | None]] = {}
+    portable = True
+    for rank, other in ranks.gather_distinct("counters", report).items():
+        for name, (names, counters) in other.items():
+            reference, expected_names, expected = first.setdefault(name, (rank, names, counters))
+            if names != expected_names or _step(counters) != _step(expected):
+                raise CheckpointError(
+                    f"the optimizer state of {name} is {_summarise(expected_names, expected)} on rank {reference} and "
+                    f"{_summarise(names, counters)} on rank {rank}. Look for code that steps or resets the optimizer "
+                    "on some ranks only."
+                )
+            portable &= counters == expected
+    return (pieces, {name: counters for name, (_, _, counters) in first.items() if counters}) if portable else None
+
+
+class SavedOptimizer:
+    """The optimizer in a checkpoint, checked against a live one. Making one changes nothing; `restore` does."""
+
+    def __init__(self, checkpoint: Checkpoint, owner: str, live: LiveOptimizer) -> None:
+        self._checkpoint, self._owner, self._live = checkpoint, owner, live
+        self._summary = pickles.load(checkpoint.folder / owner / "state.pt")
+        self._slots: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
+        for key, tensor in checkpoint.manifest.tensors.items():
+            if key.owner == owner:
+                self._slots[key.name][key.slot] = tensor.spec.dtype
+        self.matches = groups.match_groups(live.groups, self._summary["groups"])
+        """For each live parameter group, the saved one that it continues."""
+        self._check()
+
+    def restore(self) -> None:
+        """A collective."""
+        checkpoint, live = self._checkpoint, self._live
+        if "opaque" in self._summary:
+            path = self._summary["opaque"][_layout(live, checkpoint.ranks)]
+            checkpoint.fetch([path])
+            load_opaque_state(live, pickles.load(checkpoint.folder / path))
+            return
+        uneven = []
+        for group in live.groups:
+            for holder in group.holders:
+                found = [self._summary["counters"].get(segment.name) or {} for segment in holder.segments]
+                counters = [{slot: Counter(*value) for slot, value in slots.items()} for slots in found]
+                latest = max(counters, key=lambda slots: _step(slots) or 0)
+                uneven += [s.name for s, slots in zip(holder.segments, counters, strict=True) if _step(slots) != _step(latest)]
+                live.allocate(group, holder, self._slot_types(holder), latest)
+        fill([piece for piece in live.pieces(self._owner) if piece.key in checkpoint.manifest.tensors], checkpoint)
+        same_class = live.kind == self._summary["class"]
+        changes = groups.restore_options(live.groups, self._summary["groups"], self.matches, same_class=same_class)
+        if changes and checkpoint.ranks.is_main:
+            logger.warning("The optimizer's parameter groups differ from the checkpoint's: %s.", changes)
+        if uneven and checkpoint.ranks.is_main:
+            logger.warning(
+                "This backend counts steps once for several parameters, so %s now count as having taken as many steps "
+                "as their neighbours.",
+                listing(uneven, 4),
+            )
+
+    def _slot_types(self, holder: Holder) -> dict[str, torch.dtype]:
+        """Slots that had their weight's type follow it, in case the run now has another precision."""
+        return {
+            slot: holder.param.dtype if dtype == self._summary["dtypes"][segment.name] else dtype
+            for segment in holder.segments
+            for slot, dtype in self._slots.get(segment.name, {}).items()
+        }
+
+    def _check(self) -> None:
+        live, summary, checkpoint = self._live, self._summary, self._checkpoint
+        if live.kind != summary["class"] and not {live.kind, summary["class"]} <= _ADAMS:
+            raise OptimizerMismatchError(
+                f"it was saved with {summary['class']}, and this run uses {live.kind}. Use the same optimizer, or set "
+                "allow_fresh_optimizer=True to start a new one from the saved weights."
+            )
+        if "opaque" in summary and _layout(live, checkpoint.ranks) not in summary["opaque"]:
+            info = checkpoint.manifest.info
+            raise OptimizerMismatchError(
+                f"the state of {live.kind} is not element-wise, so it loads only on the layout that saved it: "
+                f"{info.get('backend')} on {info.get('ranks')} ranks, with the same parameter groups. Resume on that, "
+                "or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
+            )
+        names = {name for group in live.groups for name in group.names}
+        if dropped := [name for name in self._slots if name not in names]:
+            raise OptimizerMismatchError(
+                f"it has optimizer state for {listing(dropped)}, which this run does not train. Train the same "
+                "parameters, or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
+            )
+
+
+def _layout(live: LiveOptimizer, ranks: Ranks) -> str:
+    """Equal on two ranks, of this run or another, if one's opaque state fits the other."""
+    cuts = [[[list(holder.param.shape), holder.segments] for holder in group.holders] for group in live.groups]
+    own = (ranks.rank, ranks.size, [tuple(param.shape) for param in live.outsiders]) if live.outsiders else None
+    return str(xxhash.xxh3_64_hexdigest(json.dumps([cuts, own]).encode()))
+
+
+def _opaque_file(owner: str, rank: int) -> str:
+    return for_rank(f"{owner}/rank-*.pt", rank)
+
+
+def _step(counters: Mapping[str, Counter] | None) -> float | None:
+    return counters["step"].value if counters and "step" in counters else None
+
+
+def _summarise(slots: list[str], counters: Mapping[str, Counter] | None) -> str:
+    step = "" if _step(counters) is None else f" at step {_step(counters):g}"
+    return (", ".join(slots) or "empty") + step

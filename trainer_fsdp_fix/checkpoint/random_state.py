@@ -1,0 +1,45 @@
+"""A rank's random generators: Python's, NumPy's, torch's and its accelerator's."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.storage import pickles
+from trainer_fsdp_fix.storage.manifest import for_rank
+
+RandomState = dict[str, Any]
+
+
+def capture(devices: Sequence[torch.device] = ()) -> RandomState:
+    """In types that `weights_only` loading accepts."""
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "cpu": torch.get_rng_state(),
+        "devices": [(d.type, torch.get_device_module(d).get_rng_state(d)) for d in devices if d.type != "cpu"],
+    }
+
+
+def restore(state: RandomState, devices: Sequence[torch.device] = ()) -> None:
+    """A device's state follows the rank, not the device's index, which may have changed."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    for device, (kind, saved) in zip(devices, state["devices"], strict=False):
+        if device.type == kind:
+            torch.get_device_module(device).set_rng_state(saved, device)
+
+
+def file_of(rank: int) -> str:
+    return for_rank("rng/rank-*.pt", rank)
+
+
+def read_own(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """What this rank saved. New ranks take the old ones' in turn, so ranks that drew in step still do."""
+    path = file_of(checkpoint.ranks.rank % checkpoint.manifest.info["ranks"])
+    return pickles.load(checkpoint.folder / path) if path in checkpoint.holders else None

@@ -1,0 +1,68 @@
+"""Carries out a plan: streams bytes from the ranks that hold them to the end of the file that they belong in."""
+
+from collections.abc import Generator, Mapping
+from pathlib import Path
+
+import torch
+
+from trainer_fsdp_fix.checkpoint.contents import Derived, Entry
+from trainer_fsdp_fix.checkpoint.plan import Plan
+from trainer_fsdp_fix.pieces import Key, Piece, Spec, as_bytes
+from trainer_fsdp_fix.storage.files import Digest, FileWriter
+from trainer_fsdp_fix.storage.tensor_files import encode_header
+
+_Sink = Generator[None, torch.Tensor, None]
+
+
+def write_files(plan: Plan, pieces: Mapping[Key, Piece], folder: Path) -> dict[str, Digest]:
+    """A collective. Returns the digests of the files that this rank wrote, which are durable by then."""
+
+    def read(ref: tuple[Key, torch.dtype], start: int, stop: int) -> torch.Tensor:
+        key, dtype = ref
+        return pieces[key].read(start // dtype.itemsize, stop // dtype.itemsize, dtype)
+
+    digests: dict[str, Digest] = {}
+    sink = _fill_files(plan, folder, digests)
+    try:
+        next(sink)
+        plan.route.run(read, lambda _want, _offset, data: sink.send(data))
+    finally:
+        sink.close()
+    return digests
+
+
+def _fill_files(plan: Plan, folder: Path, digests: dict[str, Digest]) -> _Sink:
+    """Takes the route's deliveries one by one. No delivery spans two tensors."""
+    for file in plan.files:
+        specs = file.specs
+        header = encode_header(specs)
+        writer = FileWriter(folder / file.path, len(header) + sum(spec.nbytes for spec in specs.values()))
+        try:
+            writer.write(header)
+            for item in file.items:
+                yield from _append(item, writer) if isinstance(item, Entry) else _derive(item, plan.coverage.specs, writer)
+            digests[file.path] = writer.finish()
+        finally:
+            writer.close()
+    yield
+
+
+def _append(entry: Entry, writer: FileWriter) -> _Sink:
+    left = entry.spec.nbytes
+    while left:
+        data = yield
+        writer.write(data.numpy().data)
+        left -= len(data)
+
+
+def _derive(item: Derived, specs: Mapping[Key, Spec], writer: FileWriter) -> _Sink:
+    sources = {key: torch.empty(specs[key].shape, dtype=specs[key].dtype, device="cpu") for key in item.sources}
+    for tensor in sources.values():
+        unfilled = as_bytes(tensor)
+        while len(unfilled):
+            data = yield
+            unfilled[: len(data)] = data
+            unfilled = unfilled[len(data) :]
+    made = item.make(sources)
+    for name, spec in item.outputs.items():
+        writer.write(as_bytes(made[name].detach().to("cpu", spec.dtype)).numpy().data)

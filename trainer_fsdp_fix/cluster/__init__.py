@@ -1,0 +1,1 @@
+"""Ranks working together: agreement, storage domains and the transfer of bytes."""

@@ -1,0 +1,144 @@
+"""Durable, checksummed files."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from trainer_fsdp_fix.pieces import chunks
+from trainer_fsdp_fix.report import readable_size
+
+# One checksum for each block, so that several ranks can check one large file. Part of the format.
+BLOCK = 64 << 20
+# Small enough to stay in the processor's cache between the copy and the checksum.
+_STEP = 1 << 20
+
+
+class Digest(NamedTuple):
+    """A file's size, and the XXH3-64 of each of its blocks."""
+
+    size: int
+    checksums: tuple[str, ...]
+
+
+class FileWriter:
+    """Writes a new file from front to back, and checksums it on the way."""
+
+    def __init__(self, path: Path, expected_size: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        self._path, self._expected_size = path, expected_size
+        self._file = path.open("xb", buffering=0)
+        self._size = 0
+        self._hash = xxhash.xxh3_64()
+        self._checksums: list[str] = []
+
+    def write(self, data: memoryview | bytes) -> None:
+        data = memoryview(data)
+        while data:
+            step = data[: min(_STEP, BLOCK - self._size % BLOCK)]
+            try:
+                written = self._file.write(step)
+            except OSError as error:
+                raise self._explained(error) from error
+            self._hash.update(step[:written])
+            self._size += written
+            data = data[written:]
+            if self._size % BLOCK == 0:
+                self._end_block()
+
+    def finish(self) -> Digest:
+        """Make the file durable and close it."""
+        if self._size % BLOCK:
+            self._end_block()
+        try:
+            with self._file:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            raise self._explained(error) from error
+        return Digest(self._size, tuple(self._checksums))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _end_block(self) -> None:
+        self._checksums.append(self._hash.hexdigest())
+        self._hash.reset()
+
+    def _explained(self, error: OSError) -> OSError:
+        detail = self._path.name
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            needed, free = self._expected_size - self._size, shutil.disk_usage(self._path.parent).free
+            detail += f" needs {readable_size(needed)} more, {readable_size(free)} free"
+        return OSError(error.errno, f"{error.strerror} ({detail})")
+
+
+def write_file(path: Path, data: bytes) -> Digest:
+    writer = FileWriter(path, len(data))
+    try:
+        writer.write(data)
+        return writer.finish()
+    finally:
+        writer.close()
+
+
+def read_into(path: Path, offset: int, buffer: memoryview) -> None:
+    """Fill `buffer` from `offset` on."""
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while buffer:
+            count = file.readinto(buffer)
+            if not count:
+                raise OSError(errno.EIO, "the file ends too early", str(path))
+            buffer = buffer[count:]
+
+
+def block_checksum(path: Path, index: int, size: int) -> str:
+    """The checksum of one block of a file of `size` bytes."""
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_STEP, size)))
+    with path.open("rb", buffering=0) as file:
+        file.seek(index * BLOCK)
+        left = min(BLOCK, size - index * BLOCK)
+        while left and (count := file.readinto(buffer[:left])):
+            digest.update(buffer[:count])
+            left -= count
+    return str(digest.hexdigest())
+
+
+def adopt(path: Path) -> Digest:
+    """Checksum a file that other code wrote, and make it durable."""
+    sync(path)
+    size = path.stat().st_size
+    return Digest(size, tuple(block_checksum(path, index, size) for index, _ in enumerate(chunks(0, size, BLOCK))))
+
+
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    """Changes when a file is written or replaced. `None` if it is absent."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a folder's entries to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network filesystems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def walk(folder: Path, *, links: bool = False) -> Iterator[str]:
+    """The relative paths of the files under `folder`, in a fixed order."""
+    for path in sorted(folder.rglob("*")):
+        if links if path.is_symlink() else path.is_file():
+            yield path.relative_to(folder).as_posix()

@@ -1,0 +1,108 @@
+"""The life of a folder in one storage domain: staged, published, retired. Each change of state is one rename."""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from trainer_fsdp_fix.storage import files, manifest
+
+Purpose = Literal["staging", "trash", "scratch"]
+
+HIDDEN_PREFIX = ".fsdp_safe-"
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+
+
+def new_id() -> str:
+    """Random, and not from any generator that training seeds or draws from."""
+    return secrets.token_hex(8)
+
+
+def step_of(name: str) -> int | None:
+    """500 for `checkpoint-500`; `None` for any other name."""
+    match = _CHECKPOINT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def checkpoints_in(root: Path) -> list[Path]:
+    """The `checkpoint-N` folders in `root`, lowest step first."""
+    found = [path for path in _children(root) if step_of(path.name) is not None and path.is_dir()]
+    return sorted(found, key=lambda path: step_of(path.name) or 0)
+
+
+def hidden(parent: Path, purpose: Purpose, save_id: str) -> Path:
+    return parent / f"{HIDDEN_PREFIX}{purpose}-{save_id}"
+
+
+def hidden_in(parent: Path, purpose: Purpose | Literal["probe"]) -> dict[str, Path]:
+    """What we have left in `parent` for this purpose, by id. Nothing that a user would name matches."""
+    pattern = re.compile(f"{re.escape(HIDDEN_PREFIX)}{purpose}-([0-9a-f]{{16}})")
+    return {match[1]: path for path in _children(parent) if (match := pattern.fullmatch(path.name))}
+
+
+def sync_tree(folder: Path) -> None:
+    """Make the names of all files under `folder` durable."""
+    for path, _, _ in os.walk(folder):
+        files.sync(Path(path))
+
+
+def publish(staged: Path, target: Path) -> None:
+    """Give a finished folder its name. Whatever had that name must have been retired."""
+    os.rename(staged, target)
+    files.sync(target.parent)
+
+
+def merge(staged: Path, target: Path, *, last: Iterable[str] = (), obsolete: Iterable[str] = ()) -> None:
+    """Move finished files into a folder that holds other things too. Can be run again after a crash.
+
+    The files in `last` say that the others are there (an index, the manifest), so they move at the end.
+    """
+    for path in obsolete:
+        (target / path).unlink(missing_ok=True)
+    ends = set(last)
+    paths = sorted(files.walk(staged, links=True), key=lambda path: path in ends)
+    for path in paths:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staged / path, target / path)
+    for parent in {(target / path).parent for path in paths}:
+        files.sync(parent)
+
+
+def retire(folder: Path, save_id: str | None = None) -> Path:
+    """Take a checkpoint's name away, so that it is never seen half deleted. Returns what to `remove`."""
+    trash = hidden(folder.parent, "trash", save_id or new_id())
+    remove(trash)
+    os.rename(folder, trash)
+    files.sync(folder.parent)
+    return trash
+
+
+def set_aside(folder: Path, tag: str) -> Path:
+    """Keep a damaged checkpoint under a name that neither a resume nor rotation looks at."""
+    kept = folder.with_name(f"damaged-{folder.name}-{tag[:8]}")
+    os.rename(folder, kept)
+    files.sync(folder.parent)
+    return kept
+
+
+def remove(path: Path) -> None:
+    """Delete something hidden of ours. What cannot be deleted now is tried again at the start of the next run."""
+    if path.is_dir() and not path.is_symlink():
+        with contextlib.suppress(OSError):
+            for found in path.glob(f"*/{manifest.NAME}"):  # First, or a half-deleted staging would pass for finished.
+                found.unlink()
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []

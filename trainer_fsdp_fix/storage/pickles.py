@@ -1,0 +1,45 @@
+"""Small Python state on disk, read back without running code."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+
+_REMEDY = "If you trust these classes, pass them to torch.serialization.add_safe_globals at the start of the script."
+
+
+def encode(value: object, what: str) -> bytes:
+    """Serialise `value`, and refuse now what could not be read back at a resume."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UnsupportedSetupError(f"{what} cannot be pickled: {error}") from error
+    buffer.seek(0)
+    _refuse_unsafe(buffer, what)
+    return buffer.getvalue()
+
+
+def save(value: object, path: Path, what: str) -> None:
+    """As `encode`, for state that is too large to copy in memory."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(value, path)
+    _refuse_unsafe(path, what)
+
+
+def load(path: Path, *, mmap: bool = False) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        _refuse_unsafe(path, str(path))
+        raise CheckpointError(f"{path} cannot be read safely: {error}") from error
+
+
+def _refuse_unsafe(source: Path | io.BytesIO, what: str) -> None:
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(source):
+        names = ", ".join(sorted(unsafe))
+        raise UnsupportedSetupError(f"{what} holds objects that cannot be read back safely: {names}. {_REMEDY}")
