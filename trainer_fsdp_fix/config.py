@@ -24,6 +24,7 @@ class FSDPSafeConfig:
         timeout: Seconds to wait for another rank before giving up.
         export_dtype: The precision that `save_model` writes. Checkpoints always keep the precision of the run.
         allow_fresh_optimizer: If a checkpoint has no optimizer state that fits, resume with a new optimizer and schedule.
+        enable_jit_checkpoint: Save and stop on SIGTERM or SIGUSR1. For transformers 4.57, which lacks that argument.
     """
 
     async_save: bool | Literal["auto"] = "auto"
@@ -32,6 +33,7 @@ class FSDPSafeConfig:
     timeout: float = 1800
     export_dtype: torch.dtype | str | None = None
     allow_fresh_optimizer: bool = False
+    enable_jit_checkpoint: bool = False
 
     def __post_init__(self) -> None:
         if self.async_save not in ("auto", False):
@@ -42,8 +44,9 @@ class FSDPSafeConfig:
             raise ValueError(f'fallback={self.fallback!r} is not available. Use "auto" or "never".')
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
-        if not isinstance(self.allow_fresh_optimizer, bool):
-            raise ValueError(f"allow_fresh_optimizer must be True or False, not {self.allow_fresh_optimizer!r}.")
+        for name in ("allow_fresh_optimizer", "enable_jit_checkpoint"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         parse_dtype(self.export_dtype)
 
     @property

@@ -1,5 +1,8 @@
 """Picks the backend by looking at the live model, never at settings."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -7,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from trainer_fsdp_fix.backends.base import Backend
 from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.fsdp2 import FSDP2Backend
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.backends.plain import PlainBackend
 
 
@@ -19,3 +23,11 @@ def backend_of(model: nn.Module) -> Backend:
     if any(isinstance(param, DTensor) for param in model.parameters()):
         return FSDP2Backend(model)
     return PlainBackend(model)
+
+
+def live_optimizer(optimizer: Any, models: Mapping[str, nn.Module]) -> LiveOptimizer:
+    """`models` are those whose parameters it may step, by the prefix for their names."""
+    backends = {prefix: backend_of(model) for prefix, model in models.items()}
+    for backend in backends.values():
+        backend.settle()
+    return LiveOptimizer(optimizer, backends)

@@ -88,7 +88,9 @@ class FSDP1Backend(Backend):
                 names = tuple(dict.fromkeys(p + name for p, name in sorted(places, key=lambda place: order[place[0]])))
                 part, shape = flat._shard_param_infos[index], tuple(flat._shapes[index])
                 start, length, offset = (
-                    (part.intra_param_start_idx, part.numel_in_shard, part.offset_in_shard) if part.in_shard else (0, 0, 0)
+                    (part.intra_param_start_idx, part.numel_in_shard, part.offset_in_shard)
+                    if part.in_shard
+                    else (0, 0, 0)
                 )
                 original = None if flat._params is None else flat._params[index]
                 trainable = (flat if original is None else original).requires_grad

@@ -52,12 +52,16 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     """The class that `module` had before `fully_shard` gave it one of its own."""
-    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, FSDPModule))
+    return next(
+        kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, FSDPModule)
+    )
 
 
 def _local_range(name: str, tensor: DTensor) -> tuple[int, int]:
     mesh = tensor.device_mesh
-    cuts = [axis for axis, placement in enumerate(tensor.placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
+    cuts = [
+        axis for axis, placement in enumerate(tensor.placements) if mesh.size(axis) > 1 and not placement.is_replicate()
+    ]
     if not cuts:
         return 0, tensor.numel()
     placement = tensor.placements[cuts[0]]

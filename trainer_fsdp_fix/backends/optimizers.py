@@ -75,7 +75,10 @@ class LiveOptimizer:
         params = {id(holder.param) for holder in self.holders}
         return all(
             id(param) in params
-            and all(isinstance(slot, str) and (_is_counter(slot, v, param) or _is_slot(v, param)) for slot, v in state.items())
+            and all(
+                isinstance(slot, str) and (_is_counter(slot, v, param) or _is_slot(v, param))
+                for slot, v in state.items()
+            )
             for param, state in self.optimizer.state.items()
         )
 
@@ -99,7 +102,9 @@ class LiveOptimizer:
                 counters.update({segment.name: found for segment in holder.segments if segment.stop > segment.start})
         return counters
 
-    def allocate(self, group: Group, holder: Holder, slots: Mapping[str, torch.dtype], counters: Mapping[str, Counter]) -> None:
+    def allocate(
+        self, group: Group, holder: Holder, slots: Mapping[str, torch.dtype], counters: Mapping[str, Counter]
+    ) -> None:
         """Give one parameter new state, with zeroed slots to be filled. No step has to be taken for this."""
         param = holder.param
         self.optimizer.state.pop(param, None)
@@ -144,7 +149,9 @@ def opaque_state(live: LiveOptimizer) -> dict[str, Any]:
     """The optimizer's own state dict, with this rank's part in place of each DTensor."""
     state = live.optimizer.state_dict()
     cuts = {}
-    slots = {index: dict(entry) if isinstance(entry, dict) else entry for index, entry in state.get("state", {}).items()}
+    slots = {
+        index: dict(entry) if isinstance(entry, dict) else entry for index, entry in state.get("state", {}).items()
+    }
     for index, entry in slots.items():
         for slot, value in entry.items() if isinstance(entry, dict) else ():
             if isinstance(value, DTensor):

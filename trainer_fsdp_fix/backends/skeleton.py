@@ -1,7 +1,7 @@
-"""A data-free twin of a wrapped model, on which transformers and PEFT can work out names and write configs."""
+"""An unwrapped twin of a model, usually without data, on which transformers and PEFT can work out names and write configs."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -11,16 +11,17 @@ from trainer_fsdp_fix.backends.base import Weight, unwrap
 from trainer_fsdp_fix.backends.fsdp2 import original_class
 
 
-def skeleton(model: nn.Module, weights: Iterable[Weight], dtype: torch.dtype | None = None) -> tuple[nn.Module, dict[str, torch.Tensor]]:
-    """The model as it was before any wrapping, with whole tensors on the meta device, and those tensors by name.
+def skeleton(
+    model: nn.Module, weights: Iterable[Weight], values: Mapping[str, torch.Tensor]
+) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+    """The model as it was before any wrapping, made of the whole tensors in `values`, and those under all their names.
 
-    Floating-point parameters get `dtype`, if one is given. Configs and other attributes are shared with `model`.
+    Configs and other attributes are shared with `model`.
     """
     twin = _copy_tree(model, {})
     tensors: dict[str, torch.Tensor] = {}
     for weight in weights:
-        cast = dtype and weight.spec.dtype.is_floating_point and not weight.is_buffer
-        tensor = torch.empty(weight.spec.shape, dtype=dtype if cast else weight.spec.dtype, device="meta")
+        tensor = values[weight.name]
         if not weight.is_buffer:
             tensor = nn.Parameter(tensor, requires_grad=weight.trainable)
         for name in weight.names:
@@ -38,8 +39,12 @@ def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
         twin = copies[id(module)] = object.__new__(original_class(module))
         vars(twin).update(
             vars(module),
-            _modules={name: child if child is None else _copy_tree(child, copies) for name, child in module._modules.items()},
-            _parameters={name: param for name, param in module._parameters.items() if not isinstance(param, FlatParameter)},
+            _modules={
+                name: child if child is None else _copy_tree(child, copies) for name, child in module._modules.items()
+            },
+            _parameters={
+                name: param for name, param in module._parameters.items() if not isinstance(param, FlatParameter)
+            },
             _buffers=dict(module._buffers),
             _state_dict_pre_hooks=OrderedDict(),  # FSDP2's would act on the live model.
         )

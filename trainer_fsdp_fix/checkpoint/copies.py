@@ -23,7 +23,9 @@ class Copy(NamedTuple):
     target: int
 
 
-def missing_copies(records: Mapping[str, FileRecord], holders: Holders, domains: Collection[int], copies: int) -> list[Copy]:
+def missing_copies(
+    records: Mapping[str, FileRecord], holders: Holders, domains: Collection[int], copies: int
+) -> list[Copy]:
     """The copies that satisfy each file's placement and make up its number. Spares go to the emptiest domain."""
     loads = dict.fromkeys(domains, 0)
     for path, record in records.items():
@@ -50,13 +52,20 @@ def with_copies(holders: Holders, made: Sequence[Copy]) -> Holders:
 
 
 def copy_files(
-    needed: Sequence[Copy], records: Mapping[str, FileRecord], source: Path, target: Path, domains: Domains, ranks: Ranks
+    needed: Sequence[Copy],
+    records: Mapping[str, FileRecord],
+    source: Path,
+    target: Path,
+    domains: Domains,
+    ranks: Ranks,
 ) -> None:
     """A collective: read under each sender's `source`, write under each receiver's `target`, and check on arrival."""
     if not needed:
         return
     mine = [(turn, copy) for turn, copy in enumerate(needed) if domains.member(copy.target, turn) == ranks.rank]
-    wants = [Want(domains.member(copy.source, turn), copy.path, 0, records[copy.path].digest.size) for turn, copy in mine]
+    wants = [
+        Want(domains.member(copy.source, turn), copy.path, 0, records[copy.path].digest.size) for turn, copy in mine
+    ]
     route = Route(ranks, wants)
 
     def read(path: str, start: int, stop: int) -> torch.Tensor:
@@ -83,7 +92,9 @@ def _receive(expected: Mapping[str, files.Digest], folder: Path) -> Generator[No
                 writer.write(data.numpy().data)
                 left -= len(data)
             if writer.finish() != digest:
-                raise CheckpointError(f"the copy of {path} does not match its checksum. Check the sender's disk and the network.")
+                raise CheckpointError(
+                    f"the copy of {path} does not match its checksum. Check the sender's disk and the network."
+                )
         finally:
             writer.close()
     yield

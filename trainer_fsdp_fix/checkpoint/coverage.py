@@ -66,7 +66,9 @@ def solve(specs: Mapping[Key, Spec], ranges: np.ndarray) -> tuple[dict[Key, list
         if not len(firsts):
             continue
         counts = np.diff(firsts, append=len(holders))
-        replica_sets[row, holders] = np.repeat(np.where(counts > 1, np.add.reduceat(tokens[holders], firsts), 0), counts)
+        replica_sets[row, holders] = np.repeat(
+            np.where(counts > 1, np.add.reduceat(tokens[holders], firsts), 0), counts
+        )
         replica = int(loads[: counts.min()].argmin())
         loads[replica] += spec.nbytes
         runs[key] = _compress(starts[firsts], stops[firsts] - starts[firsts], holders[firsts + replica])

@@ -21,11 +21,15 @@ class Draft:
     `info` goes into the manifest, from rank 0. `model_placement` says which domains get the assembled files.
     """
 
-    def __init__(self, folder: Path, domains: Domains, ranks: Ranks, planner: Planner, model_placement: Placement) -> None:
+    def __init__(
+        self, folder: Path, domains: Domains, ranks: Ranks, planner: Planner, model_placement: Placement
+    ) -> None:
         self.folder, self.domains, self.ranks = folder, domains, ranks
         self.info: dict[str, Any] = {"ranks": ranks.size, "owners": []}
         self.tensors: dict[Key, StoredTensor] = {}
         self.written: dict[str, Written] = {}
+        self.voted = False
+        """Whether all ranks have found every file durable."""
         self._planner, self._model_placement = planner, model_placement
 
     def holds(self, owner: str) -> bool:

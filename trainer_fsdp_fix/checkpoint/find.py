@@ -70,12 +70,6 @@ class Checkpoint:
             logger.info("Loaded %s%s (%s) in %.2f s", what, self.folder, readable_size(size), self.seconds)
 
 
-def tidy(home: Path, ranks: Ranks) -> None:
-    """A collective: finish or clear what a crash left in a folder that holds checkpoints, or is one."""
-    with ranks.together(f"tidy up {home.name} after an interrupted save"):
-        commit.recover(home, probe(home, ranks, must_write=False), ranks)
-
-
 def names_in(root: Path, ranks: Ranks) -> list[str]:
     """A collective: the checkpoints that any rank sees in its `root`, highest step first."""
     with ranks.together(f"list the checkpoints in {root.name}"):
@@ -106,7 +100,9 @@ def open_checkpoint(folder: Path, ranks: Ranks, *, copy_count: int | None, owner
     return checkpoint
 
 
-def newest_good(root: Path, ranks: Ranks, *, copy_count: int | None, skip: Collection[str] = ()) -> tuple[Checkpoint | None, dict[str, str]]:
+def newest_good(
+    root: Path, ranks: Ranks, *, copy_count: int | None, skip: Collection[str] = ()
+) -> tuple[Checkpoint | None, dict[str, str]]:
     """A collective: the checkpoint with the highest step that is whole, and what is wrong with each later one."""
     damaged = {}
     for name in names_in(root, ranks):
@@ -147,11 +143,15 @@ def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Mani
     return chosen, sorted(same_save + [rank for rank, (_, problem, _) in enumerate(reports) if problem]), current
 
 
-def _repair(checkpoint: Checkpoint, faults: verify.Faults, present: list[int], current: list[int], copy_count: int) -> None:
+def _repair(
+    checkpoint: Checkpoint, faults: verify.Faults, present: list[int], current: list[int], copy_count: int
+) -> None:
     domains, record, holders = checkpoint.domains, checkpoint.manifest, checkpoint.holders
     needed = [copies.Copy(path, holders[path][0], domain) for path, bad in faults.items() for domain in bad]
-    needed += copies.missing_copies(record.files, copies.with_copies(holders, needed), domains.members, copy_count)
-    needed = [copy if copy.source in holders[copy.path] else copy._replace(source=holders[copy.path][0]) for copy in needed]
+    spares = copies.missing_copies(record.files, copies.with_copies(holders, needed), domains.members, copy_count)
+    needed += [
+        copy._replace(source=holders[copy.path][0]) for copy in spares
+    ]  # Not from a copy that is yet to be mended.
     checkpoint.add_copies(needed, absent=[domain for domain in domains.members if domain not in present])
     if domains.rank in present and domains.rank not in current:
         manifest.write(record, checkpoint.folder)

@@ -14,7 +14,16 @@ _NOT_STATE = {"params", "param_names", "fused", "foreach", "capturable", "differ
 # What optimizers of different classes have in common.
 _COMMON = {"lr", "initial_lr", "betas", "eps", "weight_decay", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 # The entries of torch's and transformers' schedulers that have one value for each group.
-_PER_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "_init_lrs"}
+_PER_GROUP = {
+    "base_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
+    "_init_lrs",
+}
 
 SavedGroup = dict[str, Any]
 """`names` and `options`."""
@@ -22,7 +31,10 @@ SavedGroup = dict[str, Any]
 
 def describe_groups(groups: Sequence[Group]) -> list[SavedGroup]:
     return [
-        {"names": group.names, "options": {name: value for name, value in group.options.items() if name not in _NOT_STATE}}
+        {
+            "names": group.names,
+            "options": {name: value for name, value in group.options.items() if name not in _NOT_STATE},
+        }
         for group in groups
     ]
 
@@ -37,7 +49,9 @@ def match_groups(live: Sequence[Group], saved: Sequence[SavedGroup]) -> list[int
     return matches
 
 
-def restore_options(live: Sequence[Group], saved: Sequence[SavedGroup], matches: Sequence[int], *, same_class: bool) -> str:
+def restore_options(
+    live: Sequence[Group], saved: Sequence[SavedGroup], matches: Sequence[int], *, same_class: bool
+) -> str:
     """Set each group's options as saved. Returns what the regrouping has changed for some parameters, or nothing."""
     home = {name: group for group in saved for name in group["names"]}
     changes = []
@@ -45,7 +59,11 @@ def restore_options(live: Sequence[Group], saved: Sequence[SavedGroup], matches:
         options = {name: value for name, value in saved[match]["options"].items() if same_class or name in _COMMON}
         if set(group.names) != set(saved[match]["names"]):
             for option in ("lr", "weight_decay", "betas", "eps"):
-                moved = [name for name in group.names if name in home and home[name]["options"].get(option) != options.get(option)]
+                moved = [
+                    name
+                    for name in group.names
+                    if name in home and home[name]["options"].get(option) != options.get(option)
+                ]
                 if moved:
                     changes.append(f"{option} becomes {options.get(option)} for {listing(moved, 3)}")
                 elif option != "lr" and group.names and group.options.get(option) != options.get(option):

@@ -18,7 +18,9 @@ from trainer_fsdp_fix.storage import pickles
 from trainer_fsdp_fix.storage.manifest import for_rank
 
 
-def model_contents(owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int) -> Contents:
+def model_contents(
+    owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int, *, resumable: bool = True
+) -> Contents:
     """Buffers such as batch-norm statistics may differ by rank, and the model's are rank 0's."""
     if odd := [weight.name for weight in weights if not _holds_data(weight.data)]:
         raise UnsupportedSetupError(
@@ -26,13 +28,17 @@ def model_contents(owner: str, weights: Sequence[Weight], files: Sequence[Tensor
             "or train a PEFT adapter on top of these."
         )
     pieces = [
-        Piece(Key(owner, weight.name), weight.spec, 0, weight.data.new_empty(0)) if rank and _is_whole_buffer(weight) else weight.piece(owner)
+        Piece(Key(owner, weight.name), weight.spec, 0, weight.data.new_empty(0))
+        if rank and _is_whole_buffer(weight)
+        else weight.piece(owner)
         for weight in weights
     ]
-    return Contents(owner, pieces, files, f"{owner}_state/rank-*.safetensors")
+    return Contents(owner, pieces, files, f"{owner}_state/rank-*.safetensors" if resumable else None)
 
 
-def save_model_state(draft: Draft, owner: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]) -> None:
+def save_model_state(
+    draft: Draft, owner: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]
+) -> None:
     """A collective. `weights` are the ones to keep; `files` say how other people will want to find them."""
     rank = draft.ranks.rank
     draft.write_tensors(model_contents(owner, weights, files, rank))
@@ -40,7 +46,9 @@ def save_model_state(draft: Draft, owner: str, backend: Backend, weights: Sequen
     digests = [fingerprint(buffer.piece(owner)) for buffer in buffers]
     main_digests = draft.ranks.broadcast("buffer digests", digests)
     own = {
-        "buffers": {b.name: b.data.clone() for b, mine, main in zip(buffers, digests, main_digests, strict=True) if mine != main},
+        "buffers": {
+            b.name: b.data.clone() for b, mine, main in zip(buffers, digests, main_digests, strict=True) if mine != main
+        },
         "extra": {name: module.get_extra_state() for name, module in _modules_with_extra_state(backend).items()},
     }
     if any(own.values()):
@@ -49,8 +57,18 @@ def save_model_state(draft: Draft, owner: str, backend: Backend, weights: Sequen
 
 def load_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required: Collection[str]) -> None:
     """A collective. Nothing is changed unless the checkpoint has each `required` weight, and the model each of its."""
+    pieces = check_weights(checkpoint, owner, backend, required)
+    checkpoint.ranks.barrier("model matches")
+    fill(pieces, checkpoint)
+    backend.refresh()
+
+
+def check_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required: Collection[str]) -> list[Piece]:
+    """The pieces that a load would fill. Raises if the model and the checkpoint do not match."""
     if not checkpoint.holds(owner):
-        raise CheckpointError(f"it holds no weights for the {owner}. If a subclass wrote it, that subclass must load it.")
+        raise CheckpointError(
+            f"it holds no weights for the {owner}. If a subclass wrote it, that subclass must load it."
+        )
     backend.settle()
     stored = {key.name: tensor.spec for key, tensor in checkpoint.manifest.tensors.items() if key.owner == owner}
     pieces, problems = [], []
@@ -68,15 +86,15 @@ def load_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required:
             f"the model does not match it: {listing(problems, 8, '; ')}. Nothing was changed. "
             "Build the model as in the run that saved it, with the same resizing, ties and adapters."
         )
-    checkpoint.ranks.barrier("model matches")
-    fill(pieces, checkpoint)
-    backend.refresh()
+    return pieces
 
 
-def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend) -> None:
-    """Give this rank back its own buffers and extra state. On another number of ranks, all get rank 0's."""
-    same_ranks = checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size
-    path = _own_file(owner, checkpoint.ranks.rank if same_ranks else 0)
+def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend, rank: int | None = None) -> None:
+    """A collective: restore the buffers and extra state of `rank`. By default this one's, or 0's on other ranks."""
+    if rank is None:
+        rank = checkpoint.ranks.rank if checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size else 0
+    path = _own_file(owner, rank)
+    checkpoint.fetch([path] if path in checkpoint.holders else [])
     if path not in checkpoint.holders:
         return
     own = pickles.load(checkpoint.folder / path)

@@ -12,6 +12,7 @@ from trainer_fsdp_fix.backends.base import Holder
 from trainer_fsdp_fix.backends.optimizers import Counter, LiveOptimizer, load_opaque_state, opaque_state
 from trainer_fsdp_fix.checkpoint import groups
 from trainer_fsdp_fix.checkpoint.contents import Contents
+from trainer_fsdp_fix.checkpoint.coverage import agree
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.fill import fill
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
@@ -24,6 +25,11 @@ from trainer_fsdp_fix.storage.manifest import for_rank
 
 # These keep the same slots with the same meaning, so a run can move between them.
 _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
+
+NO_STATE = (
+    "it holds no optimizer state (save_only_model leaves that out), so the run cannot go on as it was. "
+    "Set allow_fresh_optimizer=True to start a new optimizer and schedule from its weights."
+)
 
 Counters = dict[str, dict[str, Counter]]
 
@@ -41,10 +47,19 @@ def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer) -> None:
     else:
         pieces, counters = state
         summary["dtypes"] = {segment.name: holder.param.dtype for holder in live.holders for segment in holder.segments}
-        summary["counters"] = {name: {slot: tuple(value) for slot, value in slots.items()} for name, slots in counters.items()}
+        summary["counters"] = {
+            name: {slot: tuple(value) for slot, value in slots.items()} for name, slots in counters.items()
+        }
     draft.write_tensors(Contents(owner, pieces, rank_files=f"{owner}/rank-*.safetensors"))
     if ranks.is_main:
         draft.write_object(f"{owner}/state.pt", summary, f"a parameter group of {live.kind}")
+
+
+def check_optimizer(owner: str, live: LiveOptimizer, ranks: Ranks) -> None:
+    """A collective: raise what a save would raise about this optimizer, and write nothing."""
+    pickles.encode(groups.describe_groups(live.groups), f"a parameter group of {live.kind}")
+    if (state := agree_on_state(owner, live, ranks)) is not None:
+        agree(state[0], ranks)
 
 
 def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[Piece], Counters] | None:
@@ -73,11 +88,28 @@ def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[
     return (pieces, {name: counters for name, (_, _, counters) in first.items() if counters}) if portable else None
 
 
+def saved_optimizer(
+    checkpoint: Checkpoint, owner: str, live: LiveOptimizer, *, allow_fresh: bool
+) -> "SavedOptimizer | None":
+    """A collective. `None` if there is no state that fits and the user has allowed a new start."""
+    try:
+        with checkpoint.ranks.together(f"load {checkpoint.folder.name}"):
+            return SavedOptimizer(checkpoint, owner, live)
+    except OptimizerMismatchError as error:
+        if not allow_fresh:
+            raise
+        if checkpoint.ranks.is_main:
+            logger.warning("The %s and its schedule start anew, as allow_fresh_optimizer permits (%s)", owner, error)
+        return None
+
+
 class SavedOptimizer:
     """The optimizer in a checkpoint, checked against a live one. Making one changes nothing; `restore` does."""
 
     def __init__(self, checkpoint: Checkpoint, owner: str, live: LiveOptimizer) -> None:
         self._checkpoint, self._owner, self._live = checkpoint, owner, live
+        if not checkpoint.holds(owner):
+            raise OptimizerMismatchError(NO_STATE)
         self._summary = pickles.load(checkpoint.folder / owner / "state.pt")
         self._slots: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
         for key, tensor in checkpoint.manifest.tensors.items():
@@ -101,7 +133,9 @@ class SavedOptimizer:
                 found = [self._summary["counters"].get(segment.name) or {} for segment in holder.segments]
                 counters = [{slot: Counter(*value) for slot, value in slots.items()} for slots in found]
                 latest = max(counters, key=lambda slots: _step(slots) or 0)
-                uneven += [s.name for s, slots in zip(holder.segments, counters, strict=True) if _step(slots) != _step(latest)]
+                uneven += [
+                    s.name for s, slots in zip(holder.segments, counters, strict=True) if _step(slots) != _step(latest)
+                ]
                 live.allocate(group, holder, self._slot_types(holder), latest)
         fill([piece for piece in live.pieces(self._owner) if piece.key in checkpoint.manifest.tensors], checkpoint)
         same_class = live.kind == self._summary["class"]

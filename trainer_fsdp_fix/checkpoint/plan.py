@@ -47,7 +47,9 @@ class Planner:
         coverage = agree(contents.pieces, ranks)
         layouts = ranks.gather("layout", xxhash.xxh3_64_intdigest(repr(contents.files).encode()))
         if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
-            raise CheckpointError(f"rank 0 and rank {odd[0]} would write different files. Give all ranks the same settings.")
+            raise CheckpointError(
+                f"rank 0 and rank {odd[0]} would write different files. Give all ranks the same settings."
+            )
         files, stored = lay_out(contents, coverage, ranks.rank, writers)
         mine = {piece.key: piece for piece in contents.pieces}
         wants = [want for file in files for item in file.items for want in _wants(item, coverage, mine, ranks.rank)]

@@ -17,7 +17,9 @@ class _Seen(NamedTuple):
     damaged: bool
 
 
-def rotate(root: Path, limit: int | None, keep: Collection[str], damaged: Collection[str], domains: Domains, ranks: Ranks) -> None:
+def rotate(
+    root: Path, limit: int | None, keep: Collection[str], damaged: Collection[str], domains: Domains, ranks: Ranks
+) -> None:
     """A collective. Damaged checkpoints do not count towards `limit`, and are set aside instead of being deleted."""
     if not limit or limit < 0:
         return
@@ -33,7 +35,9 @@ def rotate(root: Path, limit: int | None, keep: Collection[str], damaged: Collec
         bad -= set(keep)
         oldest_first = sorted(created.keys() - bad, key=lambda name: (created[name], folders.step_of(name)))
         for name in bad & mine.keys():
-            logger.warning("%s is damaged. It is kept as %s.", root / name, folders.set_aside(root / name, folders.new_id()))
+            logger.warning(
+                "%s is damaged. It is kept as %s.", root / name, folders.set_aside(root / name, folders.new_id())
+            )
         expired = retention.expired(oldest_first, limit, keep)
         trash = [folders.retire(root / name, mine[name].save_id) for name in expired if name in mine]
         ranks.barrier("retired")  # Trash tells the next run to finish this pruning, so it stays until all have renamed.

@@ -44,25 +44,28 @@ class Saver:
 
         The result replaces `target`. With `in_place`, a `target` that exists keeps whatever else it holds.
         """
-        ranks, began, staging = self.ranks, time.perf_counter(), None
+        ranks, began, draft, saved = self.ranks, time.perf_counter(), None, None
         try:
             with ranks.together(f"write {target.name}"):
                 domains, save_id = probe(target, ranks), ranks.broadcast("save id", folders.new_id())
                 staging = commit.staging_for(target, save_id, in_place=in_place and target.is_dir())
+                draft = Draft(staging, domains, ranks, self.planner, "all" if model_everywhere else "main")
                 staging.mkdir(parents=True, exist_ok=True)
                 ranks.barrier("staged")
-                draft = Draft(staging, domains, ranks, self.planner, "all" if model_everywhere else "main")
                 yield draft
-                self.last = self._finish(draft, target, save_id)
+                saved = self._finish(draft, target, save_id)
         except Exception as error:
-            # Staging with a manifest may be the only proof of the vote; the next run finishes or clears it.
-            if staging and domains.is_leader and not (staging / manifest.NAME).exists() and staging.exists():
-                folders.remove(staging.parent)
+            # After the vote, another domain may have renamed already; the next run finishes the commit.
+            if draft and draft.domains.is_leader and not draft.voted:
+                folders.discard(draft.folder)
             if isinstance(error, CheckpointError) and self.last:
                 error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)
             raise
-        if ranks.is_main:
-            logger.info("Saved %s (%s) in %.2f s", target, readable_size(self.last.manifest.size), time.perf_counter() - began)
+        self.last = saved or self.last
+        if saved and ranks.is_main:
+            logger.info(
+                "Saved %s (%s) in %.2f s", target, readable_size(saved.manifest.size), time.perf_counter() - began
+            )
 
     def accept_changes(self) -> None:
         """A collective: checksum the files of the last checkpoint that the script's own callbacks have rewritten."""
@@ -80,7 +83,9 @@ class Saver:
             changed = {path for report in reports for path in report}
             if not changed:
                 return
-            rewritten = [(rank, {path: new for path, new in report.items() if new}) for rank, report in enumerate(reports)]
+            rewritten = [
+                (rank, {path: new for path, new in report.items() if new}) for rank, report in enumerate(reports)
+            ]
             records, holders = merge_reports(rewritten, saved.domains.members)
             records = {**{path: record for path, record in old.files.items() if path not in changed}, **records}
             records, holders = self._spread(saved.folder, records, {**saved.holders, **holders}, saved.domains)
@@ -89,14 +94,17 @@ class Saver:
                 manifest.write(new, saved.folder)
             self.last = _saved(saved.folder, new, saved.domains, holders)
 
-    def _finish(self, draft: Draft, target: Path, save_id: str) -> Saved:
+    def _finish(self, draft: Draft, target: Path, save_id: str) -> Saved | None:
         ranks, domains = self.ranks, draft.domains
         ranks.barrier("draft done")
         records, holders = take_inventory(draft.folder, draft.written, draft.tensors, domains, ranks)
+        if not records:  # A subclass has chosen not to save this time.
+            folders.discard(draft.folder)
+            return None
         records, holders = self._spread(draft.folder, records, holders, domains)
         created, info = ranks.broadcast("info", (time.time(), {**draft.info, "domains": len(domains.members)}))
         record = Manifest(save_id, created, info, records, draft.tensors)
-        commit.commit(draft.folder, record, domains, ranks)
+        commit.commit(draft, record)
         return _saved(target, record, domains, holders)
 
     def _spread(

@@ -40,7 +40,9 @@ def _fill_files(plan: Plan, folder: Path, digests: dict[str, Digest]) -> _Sink:
         try:
             writer.write(header)
             for item in file.items:
-                yield from _append(item, writer) if isinstance(item, Entry) else _derive(item, plan.coverage.specs, writer)
+                yield from (
+                    _append(item, writer) if isinstance(item, Entry) else _derive(item, plan.coverage.specs, writer)
+                )
             digests[file.path] = writer.finish()
         finally:
             writer.close()

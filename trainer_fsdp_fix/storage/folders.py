@@ -92,13 +92,19 @@ def set_aside(folder: Path, tag: str) -> Path:
 def remove(path: Path) -> None:
     """Delete something hidden of ours. What cannot be deleted now is tried again at the start of the next run."""
     if path.is_dir() and not path.is_symlink():
-        with contextlib.suppress(OSError):
-            for found in path.glob(f"*/{manifest.NAME}"):  # First, or a half-deleted staging would pass for finished.
-                found.unlink()
         shutil.rmtree(path, ignore_errors=True)
     else:
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def discard(staging: Path) -> None:
+    """Delete staging, and the hidden folder around it unless another domain on the same disk still uses that."""
+    with contextlib.suppress(OSError):
+        (staging / manifest.NAME).unlink(missing_ok=True)  # First, or half of it would pass for finished.
+    remove(staging)
+    with contextlib.suppress(OSError):
+        staging.parent.rmdir()
 
 
 def _children(folder: Path) -> list[Path]:

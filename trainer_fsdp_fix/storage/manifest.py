@@ -65,9 +65,10 @@ class Manifest:
         return sum(record.digest.size for record in self.files.values())
 
     def files_of(self, owner: str) -> set[str]:
-        """The files that hold the tensors of one model or optimizer."""
+        """The files that hold one model or optimizer."""
         extents = (extent for key, tensor in self.tensors.items() if key.owner == owner for extent in tensor.extents)
-        return {path for extent in _distinct_holders(extents) for path in extent.paths()}
+        own_state = {path for path in self.files if path.startswith(f"{owner}_state/")}
+        return own_state | {path for extent in _distinct_holders(extents) for path in extent.paths()}
 
 
 def for_rank(pattern: str, rank: int) -> str:

@@ -75,12 +75,3 @@ def read_header(path: Path) -> dict[str, Located]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
         raise DamagedCheckpointError(f"{path} is not a whole safetensors file: {error}") from error
     return located
-
-
-def map_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """The tensors of a file that we wrote, backed by the page cache. Changing them does not change the file."""
-    data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
-    return {
-        name: data[offset : offset + spec.nbytes].view(spec.dtype).view(spec.shape)
-        for name, (spec, offset) in read_header(path).items()
-    }

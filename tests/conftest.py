@@ -1,0 +1,19 @@
+import os
+
+# Set before torch is imported: ranks are forked from this process, which must not have started thread pools.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", DS_ACCELERATOR="cpu")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", HF_DEACTIVATE_ASYNC_LOAD="1")
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def disks(tmp_path):
+    from tests.support.ranks import Disks
+
+    return Disks(tmp_path)

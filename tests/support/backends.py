@@ -1,0 +1,68 @@
+"""The ways of training that the tests run, and how to ask transformers for each."""
+
+import os
+from typing import NamedTuple
+
+import torch
+from accelerate import ParallelismConfig
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from trainer_fsdp_fix.hf.compat import IS_V5
+
+
+class Backend(NamedTuple):
+    live: str
+    version: int = 0
+    strategy: str = "FULL_SHARD"
+    use_orig_params: bool = True
+
+
+BACKENDS = {
+    "single": Backend("unsharded"),
+    "ddp": Backend("DDP"),
+    "fsdp2": Backend("FSDP2", 2),
+    "hsdp": Backend("FSDP2 HSDP", 2),
+    "on-load": Backend("FSDP2"),
+    "fsdp1": Backend("FSDP1 FULL_SHARD", 1),
+    "fsdp1-flat": Backend("FSDP1 FULL_SHARD", 1, use_orig_params=False),
+    "grad-op": Backend("FSDP1 SHARD_GRAD_OP", 1, "SHARD_GRAD_OP"),
+    "no-shard": Backend("FSDP1 NO_SHARD", 1, "NO_SHARD"),
+    "hybrid": Backend("FSDP1 HYBRID_SHARD", 1, "HYBRID_SHARD", use_orig_params=False),
+    "hybrid-zero2": Backend("FSDP1 _HYBRID_SHARD_ZERO2", 1, "HYBRID_SHARD_ZERO2"),
+}
+
+
+def shape_of(name):
+    """Options for `run`: the fewest ranks on which this backend is what its name says."""
+    return {"ranks": 4, "nodes": 2} if name in ("hsdp", "hybrid", "hybrid-zero2") else {"ranks": 1 + (name != "single")}
+
+
+def arguments_for(name, fsdp_config=()):
+    backend = BACKENDS[name]
+    if not backend.version:
+        return {}
+    os.environ["FSDP_VERSION"] = str(backend.version)
+    config = {"version": backend.version, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+    if backend.version == 1:
+        os.environ["FSDP_SHARDING_STRATEGY"] = backend.strategy
+        config |= {"use_orig_params": backend.use_orig_params, "reshard_after_forward": backend.strategy.lower()}
+    arguments = {"fsdp": True if IS_V5 else "full_shard auto_wrap", "fsdp_config": config | dict(fsdp_config)}
+    if name == "hsdp":
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        nodes = int(os.environ["WORLD_SIZE"]) // per_node
+        arguments["parallelism_config"] = ParallelismConfig(dp_replicate_size=nodes, dp_shard_size=per_node)
+    return arguments
+
+
+def live_backend(model):
+    """Worked out without the package's help."""
+    for module in model.modules():
+        if isinstance(module, FullyShardedDataParallel):
+            return f"FSDP1 {module.sharding_strategy.name}"
+    for param in model.parameters():
+        if isinstance(param, DTensor):
+            return "FSDP2 HSDP" if sum(size > 1 for size in param.device_mesh.shape) == 2 else "FSDP2"
+    return (
+        "DDP" if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()) else "unsharded"
+    )

@@ -1,0 +1,188 @@
+"""A small training run, and what to compare between two of them."""
+
+import dataclasses
+import logging
+import os
+import random
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback, TrainingArguments, set_seed
+from transformers.trainer_callback import ExportableState
+
+from tests.support import models
+from tests.support.backends import BACKENDS, arguments_for, live_backend, shape_of
+from tests.support.ranks import rank, run
+from trainer_fsdp_fix import FSDPSafeConfig, FSDPSafeTrainer
+
+GLOBAL_BATCH = 12
+
+
+class Tally(TrainerCallback, ExportableState):
+    """A callback with state."""
+
+    def __init__(self):
+        self.steps = 0
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.steps += 1
+
+    def state(self):
+        return {"args": {}, "attributes": {"steps": self.steps}}
+
+
+class At(TrainerCallback):
+    """Calls `action(control)` at the end of one step."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            self.action(control)
+
+
+class CrashError(Exception):
+    pass
+
+
+class CrashAfter(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            raise CrashError
+
+
+@dataclasses.dataclass
+class Result:
+    logits: torch.Tensor
+    losses: dict
+    state: dict
+    first_step: int
+    warnings: list
+    best: str | None
+
+
+def make_trainer(
+    folder, backend, *, model=models.llama, data=models.rows, cls=FSDPSafeTrainer, safe=(), given=(), **arguments
+):
+    """`given` goes to the trainer, `safe` to its config and the rest to `TrainingArguments`."""
+    defaults = {
+        "use_cpu": True,
+        "max_steps": 6,
+        "save_steps": 3,
+        "logging_steps": 1,
+        "learning_rate": 1e-2,
+        "warmup_steps": 4,
+        "per_device_train_batch_size": GLOBAL_BATCH // int(os.environ.get("WORLD_SIZE", 1)),
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    defaults |= arguments_for(backend, arguments.pop("fsdp_config", ()))
+    args = TrainingArguments(str(folder), **defaults | arguments)
+    set_seed(0)
+    given = {"train_dataset": data(), "eval_dataset": models.rows(12, seed=2), **dict(given)}
+    given["callbacks"] = [Tally(), *given.get("callbacks", ())]
+    if hasattr(cls, "safe_config") or "safe_config" in cls.__init__.__code__.co_varnames:
+        given["safe_config"] = FSDPSafeConfig(**{"timeout": 60, **dict(safe)})
+    return cls(model=model(), args=args, **given)
+
+
+def train(folder, backend, *, resume=None, stop=None, before=None, **options):
+    """Runs in a rank. With `stop`, the run breaks off after that step."""
+    warnings = catch_logs(logging.WARNING)
+    trainer = make_trainer(folder, backend, **options)
+    steps = []
+    trainer.add_callback(
+        type("Begin", (TrainerCallback,), {"on_train_begin": lambda _, a, state, c, **k: _begin(state, steps)})()
+    )
+    if stop:
+        trainer.add_callback(CrashAfter(stop))
+    if before:
+        before(trainer)
+    try:
+        trainer.train(resume_from_checkpoint=resume)
+    except CrashError:
+        assert stop
+    return result_of(trainer, backend, steps[0], warnings)
+
+
+def result_of(trainer, backend, first_step=0, warnings=()):
+    assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
+    optimizer = trainer.optimizer.optimizer
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    state = {
+        "slots": [{slot: _local(value) for slot, value in optimizer.state.get(param, {}).items()} for param in params],
+        "rates": [group["lr"] for group in optimizer.param_groups],
+        "scheduler": trainer.lr_scheduler.state_dict(),
+        "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
+        "random": (random.random(), np.random.rand(), torch.rand(()).item()),
+        "tally": next(one.steps for one in trainer.callback_handler.callbacks if isinstance(one, Tally)),
+        "epoch": trainer.state.epoch,
+    }
+    losses = {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
+    logits = models.logits_of(trainer.model_wrapped if BACKENDS[backend].version else trainer.model)
+    return Result(logits, losses, state, first_step, list(warnings), trainer.state.best_model_checkpoint)
+
+
+def trained(folder, backend, *, ranks=None, **options):
+    """Each rank's `Result`."""
+    return run(lambda: train(folder, backend, **options), **({"ranks": ranks} if ranks else shape_of(backend)))
+
+
+def check_exact_resume(folder, backend, *, step=3, **options):
+    """A run that breaks off after `step` and is resumed equals one that goes through. Returns the latter."""
+    options = {"save_steps": step, **options}
+    whole = trained(folder / "whole", backend, **options)
+    trained(folder / "parts", backend, stop=step, **options)
+    assert_same(trained(folder / "parts", backend, resume=True, **options), whole, resumed_at=step)
+    return whole
+
+
+def assert_same(resumed, whole, *, resumed_at):
+    for actual, expected in zip(resumed, whole, strict=True):
+        assert actual.first_step == resumed_at
+        assert actual.losses == expected.losses
+        assert torch.equal(actual.logits, expected.logits)
+        assert _plain(actual.state) == _plain(expected.state)
+
+
+def assert_close(resumed, whole, *, resumed_at=3, tolerance=1e-5):
+    for actual in resumed:
+        assert actual.first_step == resumed_at
+        torch.testing.assert_close(actual.logits, whole[0].logits, atol=tolerance, rtol=0)
+
+
+def catch_logs(level):
+    """A list that receives the messages of transformers and of the package."""
+    messages = []
+    handler = logging.Handler(level)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+    logging.getLogger("transformers.trainer_fsdp_fix").setLevel(level)
+    return messages
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def _begin(state, steps):
+    steps.append(state.global_step)
+    if not state.global_step:
+        set_seed(100 + rank())  # So that each rank has a random state of its own.
+
+
+def _local(value):
+    return value.to_local().clone() if isinstance(value, DTensor) else value
+
+
+def _plain(value):
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return (value.dtype, value.tolist()) if isinstance(value, torch.Tensor) else value

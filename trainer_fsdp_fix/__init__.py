@@ -1,0 +1,62 @@
+"""Whole, exact and portable checkpoints for Hugging Face `Trainer` under FSDP. Importing this patches nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trainer_fsdp_fix.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    NoCheckpointError,
+    OptimizerMismatchError,
+    UnsupportedSetupError,
+)
+
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
+    from trainer_fsdp_fix.config import FSDPSafeConfig
+    from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
+    from trainer_fsdp_fix.hf.loops import load_state, save_state
+    from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
+    from trainer_fsdp_fix.hf.trainer import FSDPSafeMixin, FSDPSafeSeq2SeqTrainer, FSDPSafeTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DamagedCheckpointError",
+    "FSDPSafeCallback",
+    "FSDPSafeConfig",
+    "FSDPSafeMixin",
+    "FSDPSafeSeq2SeqTrainer",
+    "FSDPSafeTrainer",
+    "NoCheckpointError",
+    "OptimizerMismatchError",
+    "SaveOnSignalCallback",
+    "UnsupportedSetupError",
+    "enable_cpu_sharding",
+    "load_state",
+    "save_state",
+]
+
+# These import torch and transformers, which takes seconds, so each waits until it is asked for.
+_HOMES = {
+    "FSDPSafeCallback": "hf.callback",
+    "FSDPSafeConfig": "config",
+    "FSDPSafeMixin": "hf.trainer",
+    "FSDPSafeSeq2SeqTrainer": "hf.trainer",
+    "FSDPSafeTrainer": "hf.trainer",
+    "SaveOnSignalCallback": "hf.signals",
+    "enable_cpu_sharding": "backends.cpu",
+    "load_state": "hf.loops",
+    "save_state": "hf.loops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

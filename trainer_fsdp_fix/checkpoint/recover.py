@@ -1,0 +1,74 @@
+"""Finishes the commits and prunings that a crash interrupted, and clears what is left. See `commit` for the rule."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer_fsdp_fix.checkpoint.commit import IN_PLACE, peek, put_in_place
+from trainer_fsdp_fix.cluster.domains import probe
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.report import logger
+from trainer_fsdp_fix.storage import folders, manifest
+from trainer_fsdp_fix.storage.manifest import Manifest
+
+
+def recover_root(root: Path, ranks: Ranks) -> None:
+    """A collective, for the folder that holds a run's checkpoints. No other job may be saving there."""
+    with ranks.together(f"tidy up {root.name} after an interrupted save"):
+        leads = probe(root, ranks, must_write=False).is_leader
+        published = folders.checkpoints_in(root) if leads else []
+        _finish_commits(_staged_in(root) if leads else [], published, ranks)
+        trash = folders.hidden_in(root, "trash") if leads else {}
+        pruned = {save_id for ids in ranks.gather("trash", list(trash)) for save_id in ids}
+        for path in published if pruned else ():
+            if (record := peek(path)) and record.save_id in pruned:
+                folders.retire(path, record.save_id)
+        ranks.barrier("pruned")  # Until here, one domain's trash tells the others to finish a pruning.
+        for purpose in ("staging", "trash", "scratch", "probe") if leads else ():
+            for path in folders.hidden_in(root, purpose).values():
+                folders.remove(path)
+
+
+def recover_folder(folder: Path, ranks: Ranks) -> None:
+    """A collective, for one checkpoint. Another job may be saving other checkpoints beside it."""
+    with ranks.together(f"tidy up {folder.name} after an interrupted save"):
+        leads = probe(folder, ranks, must_write=False).is_leader
+        beside = [path for path in _staged_in(folder.parent) if path.name == folder.name]
+        inside = [path for path in _staged_in(folder) if path.name == IN_PLACE]
+        _finish_commits(beside + inside if leads else [], [folder] if leads else [], ranks)
+
+
+def _finish_commits(staged: Sequence[Path], published: Sequence[Path], ranks: Ranks) -> None:
+    unfinished = {save_id for ids in ranks.gather("staged", [_save_id(path) for path in staged]) for save_id in ids}
+    if not unfinished:
+        return
+    voted = {r.save_id: r for path in (*published, *staged) if (r := peek(path)) and r.save_id in unfinished}
+    for other in ranks.gather_distinct("voted", voted).values():
+        voted.update(other)
+    replaced = []
+    for staging in staged:
+        if (record := voted.get(_save_id(staging))) and _is_newer(record, staging):
+            manifest.write(record, staging)
+            replaced.append(put_in_place(staging, record))
+            logger.warning("Finished a save in %s that was interrupted while being committed.", staging.parent.parent)
+    ranks.barrier("recovered")  # Staging that another domain needs as proof of the vote must outlive this.
+    for staging in staged:
+        folders.discard(staging)
+    for trash in filter(None, replaced):
+        folders.remove(trash)
+
+
+def _staged_in(home: Path) -> list[Path]:
+    return [
+        path for parent in folders.hidden_in(home, "staging").values() for path in parent.glob("*") if path.is_dir()
+    ]
+
+
+def _save_id(staging: Path) -> str:
+    return staging.parent.name.rpartition("-")[2]
+
+
+def _is_newer(record: Manifest, staging: Path) -> bool:
+    """A node that was away may bring back staging that a later save has superseded."""
+    home = staging.parent.parent
+    current = peek(home if staging.name == IN_PLACE else home / staging.name)
+    return current is None or current.created < record.created

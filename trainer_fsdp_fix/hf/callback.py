@@ -1,0 +1,75 @@
+"""What hangs on training events: the checks at the start, the data position, reports and the last pruning."""
+
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from typing_extensions import override
+
+from trainer_fsdp_fix.hf import preflight, saving
+from trainer_fsdp_fix.hf.run import Run
+from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
+from trainer_fsdp_fix.report import logger
+
+
+class FSDPSafeCallback(TrainerCallback):
+    """Refuses before step 1 what could not be saved, and reports what is live. A safe trainer adds it by itself."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        if not isinstance(run := getattr(trainer, "_run", None), Run):
+            raise TypeError("FSDPSafeCallback needs an FSDPSafeTrainer, which adds the callback by itself.")
+        self._run = run
+        self._first_step = 0
+
+    @override
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        run = self._run
+        self._first_step = state.global_step + 1
+        if run.resume:
+            run.resume.checkpoint.log_load()
+        preflight.check_start(run)
+        if run.ranks.is_main:
+            self._report_backend()
+
+    @override
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._run.cursor.begin_epoch()
+
+    @override
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._run.cursor.end_step()
+        if state.global_step == self._first_step:
+            preflight.check_optimizer_state(self._run)
+
+    @override
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._run.cursor.end_epoch()
+
+    @override
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        callbacks = self._run.trainer.callback_handler.callbacks
+        to_be_resumed = any(isinstance(other, SaveOnSignalCallback) and other.stopped for other in callbacks)
+        if args.save_total_limit == 1 and state.best_model_checkpoint and not to_be_resumed:
+            saving.prune(self._run, 1)
+
+    def _report_backend(self) -> None:
+        run = self._run
+        live = run.model().backend.describe()
+        logger.info("Training with %s on %d ranks", live, run.ranks.size)
+        plugin = getattr(run.trainer.accelerator.state, "fsdp_plugin", None)
+        asked = getattr(getattr(plugin, "reshard_after_forward", None), "name", None)
+        if asked and live.startswith("FSDP1") and live != f"FSDP1 {asked}":
+            logger.warning(
+                "The settings ask for %s, but the model is %s. accelerate takes FSDP1's strategy from the variable "
+                "FSDP_SHARDING_STRATEGY: set it to %s.",
+                asked,
+                live,
+                asked,
+            )

@@ -1,0 +1,158 @@
+"""`save_model`: a whole model in the Hub's layout, however the live one is sharded."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel, Trainer
+
+from trainer_fsdp_fix.backends.base import unwrap
+from trainer_fsdp_fix.checkpoint.contents import Entry, TensorFile
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.export import exporting
+from trainer_fsdp_fix.checkpoint.model_state import model_contents
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.config import parse_dtype
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.hf import compat, world
+from trainer_fsdp_fix.hf.layout import Layout
+from trainer_fsdp_fix.hf.model import LiveModel, exported_spec
+from trainer_fsdp_fix.hf.run import MODEL, Run
+from trainer_fsdp_fix.pieces import Key
+from trainer_fsdp_fix.report import listing
+from trainer_fsdp_fix.storage import folders
+
+_WHOLE = "whole.safetensors"
+
+
+def save_model(run: Run, folder: Path) -> None:
+    """A collective if the model is sharded. If not, the ranks that write need no other, and the others wait for them."""
+    model, args = run.model(), run.trainer.args
+    dtype = parse_dtype(run.config.export_dtype)
+    if model.backend.sharded or run.draft:
+        write_model(run, model, folder, dtype)
+        return
+    step = run.trainer.state.global_step
+    run.exports[step] = run.exports.get(step, 0) + 1
+    event = f"save_model (call {run.exports[step]} at step {step})"
+    if not args.should_save:
+        writer = args.process_index - args.local_process_index if args.save_on_each_node else 0
+        world.await_announcement(writer, event, run.config.timeout)
+        return
+    try:
+        write_model(run, model, folder, dtype)
+    except Exception as error:
+        world.announce(event, str(error) or repr(error))
+        raise
+    world.announce(event)
+
+
+def write_model(run: Run, model: LiveModel, folder: Path, dtype: torch.dtype | None) -> None:
+    """A collective if the model is sharded."""
+    if not (model.backend.sharded or run.trainer.args.should_save):
+        return
+    ranks = run.ranks if model.backend.sharded else Ranks()
+    with ranks.together("save the model with save_model"):
+        layout = layout_of(run, model, ranks, dtype=dtype, hub=True)
+    if not layout.streamable:
+        _write_through_save(run, model, folder, dtype, ranks)
+        return
+    with exporting(folder, ranks, everywhere=run.trainer.args.save_on_each_node) as draft:
+        _write_streamed(run, model, layout, draft, dtype)
+
+
+def layout_of(
+    run: Run, model: LiveModel, ranks: Ranks, *, dtype: torch.dtype | None = None, hub: bool = False
+) -> Layout:
+    """A collective. The script's own `_save` must do the writing, if it has one."""
+    layout = run.layouts.of(model, ranks, dtype=dtype, hub=hub)
+    wants_pickles = not getattr(run.trainer.args, "save_safetensors", True)
+    return layout.by_other_means() if run.overrides("_save") or wants_pickles else layout
+
+
+def write_description(
+    run: Run, model: LiveModel, layout: Layout, draft: Draft, dtype: torch.dtype | None = None
+) -> None:
+    """All that stock `_save` writes except the weights: config, tokenizer, arguments, remote code."""
+    layout.describe(draft, model, dtype, functools.partial(_stock_save, run))
+
+
+def save_on_one_rank(run: Run, folder: Path, state_dict: Mapping[str, Any] | None) -> None:
+    """`Trainer._save`, which is no collective and so cannot put shards together."""
+    trainer, model = run.trainer, run.model()
+    if not trainer.args.should_save:
+        return
+    if state_dict is None and not model.backend.sharded:
+        _stock_save(run, trainer.model, folder, None)
+        return
+    shapes = {name: weight.spec.shape for weight in model.weights for name in weight.names}
+    shards = [
+        name
+        for name, value in (state_dict or {}).items()
+        if isinstance(value, torch.Tensor) and model.backend.sharded and _is_shard(name, value, shapes)
+    ]
+    if state_dict is None or shards:
+        given = f"shards of {listing(shards, 3)}" if shards else "no state dict"
+        raise CheckpointError(
+            f"_save was given {given}, and one rank cannot put a sharded model together. Nothing was written. "
+            "Call trainer.save_model(folder) on every rank instead."
+        )
+    _stock_save(run, model.twin()[0] if model.backend.sharded else trainer.model, folder, dict(state_dict))
+
+
+def _write_streamed(run: Run, model: LiveModel, layout: Layout, draft: Draft, dtype: torch.dtype | None) -> None:
+    weights = [weight for weight in model.weights if weight.name in layout.sources]
+    draft.write_tensors(model_contents(MODEL, weights, layout.files, draft.ranks.rank, resumable=False))
+    write_description(run, model, layout, draft, dtype)
+
+
+def _write_through_save(run: Run, model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks) -> None:
+    """`_save` wants a whole model. It gets one that is mapped from a temporary file, so no rank has to hold it."""
+    trainer = run.trainer
+    if not model.backend.sharded and dtype is None:
+        trainer._save(str(folder))
+        return
+    with _assembled(model, folder, dtype, ranks, everywhere=trainer.args.save_on_each_node) as path:
+        if trainer.args.should_save:
+            twin, tensors = model.twin(dtype, safetensors.torch.load_file(path))
+            state_dict = {name: tensor.detach() for name, tensor in tensors.items()}
+            with compat.replaced(trainer, "model", twin):
+                trainer._save(str(folder), state_dict=state_dict)
+
+
+@contextlib.contextmanager
+def _assembled(
+    model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks, *, everywhere: bool
+) -> Iterator[Path]:
+    entries = [Entry(weight.name, exported_spec(weight, dtype), Key(MODEL, weight.name)) for weight in model.weights]
+    contents = model_contents(MODEL, model.weights, [TensorFile.of(_WHOLE, entries)], ranks.rank, resumable=False)
+    scratch = folders.hidden(folder, "scratch", ranks.broadcast("assembly id", folders.new_id()))
+    try:
+        with exporting(scratch / "model", ranks, everywhere=everywhere) as draft:
+            draft.write_tensors(contents)
+        with ranks.together("save the model with save_model"):
+            yield scratch / "model" / _WHOLE
+    finally:
+        folders.remove(scratch)
+    ranks.barrier("assembly removed")
+
+
+def _stock_save(run: Run, module: nn.Module, folder: Path, state_dict: dict[str, Any] | None) -> None:
+    inner = unwrap(module)
+    here = compat.writing_here(inner) if isinstance(inner, PreTrainedModel) else contextlib.nullcontext()
+    with compat.replaced(run.trainer, "model", module), here, run.redirect.lifted():
+        Trainer._save(run.trainer, os.fspath(folder), state_dict)
+
+
+def _is_shard(name: str, tensor: torch.Tensor, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    if isinstance(tensor, DTensor) or type(tensor).__name__ == "ShardedTensor" or name.endswith("_flat_param"):
+        return True
+    name = name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", "")
+    return name in shapes and tuple(tensor.shape) != shapes[name]

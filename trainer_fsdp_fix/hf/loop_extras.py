@@ -1,0 +1,122 @@
+"""A custom loop's small state: schedulers, scaler, samplers, registered objects and random generators."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+from accelerate import Accelerator
+from accelerate.data_loader import SeedableRandomSampler
+from torch import nn
+
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.checkpoint import random_state
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.hf.compat import Prepared
+from trainer_fsdp_fix.report import logger
+from trainer_fsdp_fix.storage import pickles
+from trainer_fsdp_fix.storage.manifest import for_rank
+
+_FILE = "loop/rank-*.pt"
+
+
+def is_sharded_model(item: object) -> bool:
+    return isinstance(item, nn.Module) and backend_of(item).sharded
+
+
+def save(draft: Draft, accelerator: Accelerator, prepared: Prepared) -> None:
+    """A collective. A rank writes this state only if its own differs from rank 0's."""
+    rank = draft.ranks.rank
+    state = {
+        "step": accelerator.step,
+        "scaler": accelerator.scaler and accelerator.scaler.state_dict(),
+        "schedulers": [scheduler.state_dict() for scheduler in prepared.schedulers],
+        "registered objects": [item.state_dict() for item in _objects(prepared)],
+        "stateful loaders": [loader.state_dict() for loader in _stateful(prepared)],
+    }
+    data = pickles.encode(state, "the state of a scheduler, data loader or registered object")
+    digest = xxhash.xxh3_64_intdigest(data)
+    if draft.ranks.broadcast("loop digest", digest) != digest or rank == 0:
+        draft.write_bytes(for_rank(_FILE, rank), data)
+    own = {"now": random_state.capture([accelerator.device]), "samplers": [_order_of(one) for one in prepared.loaders]}
+    draft.write_object(random_state.file_of(rank), own, "the random state")
+
+
+class Saved:
+    """The small state in a checkpoint, checked against the live objects. Making one changes nothing."""
+
+    def __init__(self, checkpoint: Checkpoint, accelerator: Accelerator, prepared: Prepared) -> None:
+        self._accelerator, self._prepared = accelerator, prepared
+        self._random = random_state.read_own(checkpoint)
+        self._state: dict[str, Any] = {"schedulers": [], "registered objects": [], "stateful loaders": []}
+        paths = [path for path in checkpoint.holders if path.startswith("loop/")]
+        same_ranks = checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size
+        if paths:
+            own = for_rank(_FILE, checkpoint.ranks.rank)
+            self._state = pickles.load(checkpoint.folder / (own if same_ranks and own in paths else for_rank(_FILE, 0)))
+        if len(paths) > 1 and not same_ranks and checkpoint.ranks.is_main:
+            logger.warning(
+                "The ranks' registered objects or loaders differed. On this number of ranks, all get rank 0's."
+            )
+        live = {
+            "schedulers": prepared.schedulers,
+            "registered objects": _objects(prepared),
+            "stateful loaders": _stateful(prepared),
+        }
+        for kind, items in live.items():
+            if len(items) != len(self._state[kind]) and (items or prepared.optimizers):
+                raise CheckpointError(
+                    f"it holds {len(self._state[kind])} {kind}, and this accelerator has {len(items)}. Nothing was "
+                    "changed. Prepare and register the same ones, in the same order, before load_state."
+                )
+
+    def schedulers(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        return zip(self._prepared.schedulers, self._state["schedulers"], strict=False)
+
+    def restore(self) -> None:
+        """All but the schedulers. The random state comes last, in case anything else draws from it."""
+        accelerator, prepared, state = self._accelerator, self._prepared, self._state
+        accelerator.step = state.get("step", 0)
+        if accelerator.scaler and state.get("scaler"):
+            accelerator.scaler.load_state_dict(state["scaler"])
+        for items, kind in ((_objects(prepared), "registered objects"), (_stateful(prepared), "stateful loaders")):
+            for item, saved in zip(items, state[kind], strict=False):
+                item.load_state_dict(saved)
+        if self._random:
+            for loader, order in zip(prepared.loaders, self._random.get("samplers", ()), strict=False):
+                _restore_order(loader, order)
+            random_state.restore(self._random["now"], [accelerator.device])
+
+
+def _objects(prepared: Prepared) -> list[Any]:
+    return [item for item in prepared.objects if not is_sharded_model(item)]
+
+
+def _stateful(prepared: Prepared) -> list[Any]:
+    return [loader for loader in prepared.loaders if getattr(loader, "use_stateful_dataloader", False)]
+
+
+def _sampler_of(loader: Any) -> Any:
+    for name in ("batch_sampler", "sampler"):
+        if (inner := getattr(loader, name, None)) is not None:
+            return _sampler_of(inner)
+    return loader
+
+
+def _order_of(loader: Any) -> dict[str, Any]:
+    """What decides the order of a loader's next epoch."""
+    sampler = _sampler_of(loader)
+    if isinstance(sampler, SeedableRandomSampler):
+        return {"epoch": loader.iteration, "seed": sampler.initial_seed}
+    generator = getattr(sampler, "generator", None)
+    return {"epoch": loader.iteration, "generator": generator and generator.get_state()}
+
+
+def _restore_order(loader: Any, order: dict[str, Any]) -> None:
+    sampler = _sampler_of(loader)
+    loader.set_epoch(order["epoch"])
+    if "seed" in order:
+        sampler.initial_seed = order["seed"]
+    elif order["generator"] is not None and getattr(sampler, "generator", None) is not None:
+        sampler.generator.set_state(order["generator"])

@@ -1,0 +1,149 @@
+"""`save_state` and `load_state` for custom accelerate loops."""
+
+import os
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+
+from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
+from trainer_fsdp_fix.checkpoint import find, groups
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.checkpoint.model_state import check_weights, load_own_state, load_weights, save_model_state
+from trainer_fsdp_fix.checkpoint.optimizer_state import save_optimizer_state, saved_optimizer
+from trainer_fsdp_fix.checkpoint.recover import recover_folder
+from trainer_fsdp_fix.checkpoint.save import Saver
+from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.hf import compat, loop_extras, loop_folders, world
+from trainer_fsdp_fix.hf.layout import Layouts
+from trainer_fsdp_fix.hf.model import LiveModel
+
+Folder = str | os.PathLike[str] | None
+
+_kept: weakref.WeakKeyDictionary[Accelerator, tuple[FSDPSafeConfig, Saver, Layouts]] = weakref.WeakKeyDictionary()
+
+
+def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> Path:
+    """Save all that `accelerator.save_state` saves. Every rank must call it; it returns when the folder is whole.
+
+    `folder` may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`, accelerate's
+    names and `total_limit` apply instead. Returns this rank's path to the checkpoint.
+    """
+    saver, layouts = _tools(accelerator, safe_config or FSDPSafeConfig())
+    prepared, project = compat.prepared_by(accelerator), accelerator.project_configuration
+    target = loop_folders.to_save(project, folder)
+    recover_folder(target, saver.ranks)
+    with saver.checkpoint(target, model_everywhere=project.save_on_each_node, in_place=True) as draft:
+        for owner, module in _models(prepared).items():
+            _save_model(draft, owner, module, layouts)
+        for owner, live in _optimizers(prepared).items():
+            save_optimizer_state(draft, owner, live)
+        loop_extras.save(draft, accelerator, prepared)
+        for hook in prepared.save_hooks:
+            hook(list(prepared.models), [model.state_dict() for model in _unsharded(prepared)], str(draft.folder))
+    loop_folders.after_saving(project, saver)
+    return target
+
+
+def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> None:
+    """Load what `save_state` wrote, on any number of ranks and any backend. Every rank must call it.
+
+    Nothing is changed unless the checkpoint is whole and fits all that the accelerator has been given.
+    """
+    config = safe_config or FSDPSafeConfig()
+    saver, layouts = _tools(accelerator, config)
+    ranks, prepared = saver.ranks, compat.prepared_by(accelerator)
+    source = loop_folders.to_load(accelerator.project_configuration, folder, ranks)
+    recover_folder(source, ranks)
+    checkpoint = find.open_checkpoint(source, ranks, copy_count=config.copy_count)
+    began = time.perf_counter()
+    optimizers = {
+        owner: saved_optimizer(checkpoint, owner, live, allow_fresh=config.allow_fresh_optimizer)
+        for owner, live in _optimizers(prepared).items()
+    }
+    with ranks.together(f"load {source.name}"):
+        models = {owner: LiveModel(module) for owner, module in _models(prepared).items()}
+        _check_owners(checkpoint, [*models, *optimizers])
+        required = {
+            owner: {weight.name for weight in model.to_keep(layouts.of(model, ranks, owner=owner).sources)}
+            for owner, model in models.items()
+        }
+        for owner, model in models.items():
+            check_weights(checkpoint, owner, model.backend, required[owner])
+        extras = loop_extras.Saved(checkpoint, accelerator, prepared)
+        ranks.barrier("everything fits")
+        for owner, model in models.items():
+            load_weights(checkpoint, owner, model.backend, required[owner])
+            load_own_state(checkpoint, owner, model.backend)
+        matches = dict(zip(map(id, prepared.optimizers), optimizers.values(), strict=True))
+        for scheduler, state in extras.schedulers():
+            saved = matches.get(
+                id(compat.bare_optimizer(getattr(getattr(scheduler, "scheduler", None), "optimizer", None)))
+            )
+            if saved or all(optimizers.values()):
+                scheduler.load_state_dict(groups.regroup_scheduler(state, saved.matches) if saved else state)
+        for saved in filter(None, optimizers.values()):
+            saved.restore()
+        for hook in prepared.load_hooks:
+            hook(_unsharded(prepared), str(source))
+        extras.restore()
+    checkpoint.seconds += time.perf_counter() - began
+    checkpoint.log_load()
+
+
+def _tools(accelerator: Accelerator, config: FSDPSafeConfig) -> tuple[Saver, Layouts]:
+    """Kept for each accelerator, so that plans are made once."""
+    if accelerator not in _kept or _kept[accelerator][0] != config:
+        _kept[accelerator] = (config, Saver(world.job_ranks(config.timeout), config.copy_count), Layouts())
+    return _kept[accelerator][1:]
+
+
+def _numbered(kind: str, index: int) -> str:
+    return f"{kind}_{index}" if index else kind
+
+
+def _models(prepared: compat.Prepared) -> dict[str, nn.Module]:
+    """A sharded model that is only registered, such as a moving average, is saved like a prepared one."""
+    registered = [item for item in prepared.objects if loop_extras.is_sharded_model(item)]
+    return {_numbered("model", index): model for index, model in enumerate([*prepared.models, *registered])}
+
+
+def _optimizers(prepared: compat.Prepared) -> dict[str, LiveOptimizer]:
+    models = {"" if owner == "model" else f"{owner}:": model for owner, model in _models(prepared).items()}
+    return {_numbered("optimizer", index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
+
+
+def _unsharded(prepared: compat.Prepared) -> list[nn.Module]:
+    """The models that accelerate hands to hooks."""
+    return [model for model in prepared.models if not backend_of(model).sharded]
+
+
+def _save_model(draft: Draft, owner: str, module: nn.Module, layouts: Layouts) -> None:
+    def describe(twin: Any, folder: Path, state_dict: dict[str, Any]) -> None:
+        if compat.is_pretrained(twin):
+            twin.save_pretrained(str(folder), state_dict=state_dict)
+
+    model = LiveModel(module)
+    layout = layouts.of(model, draft.ranks, owner=owner)
+    layout = layout if owner == "model" else layout.under(owner)
+    draft.info.setdefault("backend", model.backend.describe())
+    save_model_state(draft, owner, model.backend, model.to_keep(layout.sources), layout.files)
+    if layout.streamable:
+        layout.describe(draft, model, None, describe)
+
+
+def _check_owners(checkpoint: Checkpoint, live: list[str]) -> None:
+    """With no optimizer at all, the script only wants the weights."""
+    trains = any(owner.startswith("optimizer") for owner in live)
+    left = [owner for owner in checkpoint.manifest.info.get("owners", ()) if owner not in live]
+    if left and (trains or not all(owner.startswith("optimizer") for owner in left)):
+        raise CheckpointError(
+            f"it also holds {', '.join(left)}, which this accelerator has not been given. Prepare the same models and "
+            "optimizers, in the same order, before load_state."
+        )

@@ -1,0 +1,65 @@
+"""A live model as transformers and PEFT see it: unwrapped, under its own names."""
+
+import copy
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from trainer_fsdp_fix.backends.base import Weight, unwrap
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.skeleton import skeleton
+from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.pieces import Spec
+
+
+class LiveModel:
+    """Valid until the next forward pass, which may move the tensors that `weights` are views of."""
+
+    def __init__(self, wrapped: nn.Module) -> None:
+        self.backend = backend_of(wrapped)
+        self.backend.settle()
+        self.weights = self.backend.weights()
+        self.module = unwrap(wrapped)
+
+    @property
+    def has_adapters(self) -> bool:
+        return compat.is_peft_wrapper(self.module) or compat.has_native_adapter(self.module)
+
+    def to_keep(self, published: Collection[str]) -> list[Weight]:
+        """The weights that a checkpoint holds: all, or with adapters those that training may have changed."""
+        if not self.has_adapters:
+            return self.weights
+        quantised = getattr(self.module, "hf_quantizer", None) is not None  # Its buffers are the frozen weights.
+        adapters = set(self.module.peft_config)  # type: ignore[arg-type]
+        return [
+            weight
+            for weight in self.weights
+            if weight.trainable
+            or weight.name in published
+            or (weight.is_buffer and not quantised and not weight.data.is_meta)
+            or adapters.intersection(weight.name.split("."))
+        ]
+
+    def twin(
+        self, dtype: torch.dtype | None = None, values: Mapping[str, torch.Tensor] | None = None
+    ) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+        """An unsharded copy that one rank can save, and its tensors by name. They are `values`, or else have no data."""
+        if values is None:
+            specs = {weight.name: exported_spec(weight, dtype) for weight in self.weights}
+            values = {name: torch.empty(spec.shape, dtype=spec.dtype, device="meta") for name, spec in specs.items()}
+        twin, tensors = skeleton(self.backend.model, self.weights, values)
+        if isinstance(twin, PreTrainedModel):
+            twin.config = config = copy.deepcopy(twin.config)
+            vars(config).pop("distributed_config", None)  # With it, save_pretrained would be a collective.
+            for name in config.sub_configs if dtype else ():
+                if part := getattr(config, name, None):
+                    part.dtype = dtype
+        return twin, tensors
+
+
+def exported_spec(weight: Weight, dtype: torch.dtype | None) -> Spec:
+    """`dtype` applies to parameters, as in `from_pretrained`. Buffers and quantised weights keep their type."""
+    cast = weight.spec.dtype.is_floating_point and weight.spec.dtype.itemsize > 1 and not weight.is_buffer
+    return weight.spec._replace(dtype=dtype) if dtype and cast else weight.spec

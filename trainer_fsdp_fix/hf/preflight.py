@@ -1,0 +1,92 @@
+"""Checks before step 1 that the first save will work, so that no training is lost to finding out."""
+
+import math
+import shutil
+from pathlib import Path
+
+from trainer_fsdp_fix.checkpoint.coverage import check_replicas
+from trainer_fsdp_fix.checkpoint.model_state import model_contents
+from trainer_fsdp_fix.checkpoint.optimizer_state import check_optimizer
+from trainer_fsdp_fix.cluster.domains import Domains, probe
+from trainer_fsdp_fix.hf import exporting
+from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
+from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
+from trainer_fsdp_fix.report import logger, readable_size
+from trainer_fsdp_fix.storage import files, folders, pickles
+
+# Adam's two moments.
+_SLOTS_PER_WEIGHT = 2
+
+
+def will_checkpoint(run: Run) -> bool:
+    on_signal = any(isinstance(callback, SaveOnSignalCallback) for callback in run.trainer.callback_handler.callbacks)
+    return bool(run.trainer.args.save_strategy != "no" or on_signal)
+
+
+def check_start(run: Run) -> None:
+    """A collective."""
+    ranks, saves = run.ranks, will_checkpoint(run)
+    with ranks.together("start training"):
+        model = run.model()
+        if not (saves or model.backend.sharded):
+            return
+        if saves:
+            _try_writing(run.root)
+        domains = probe(run.root, ranks, must_write=False)
+        layout = exporting.layout_of(run, model, ranks)
+        kept = model.to_keep(layout.sources)
+        contents = model_contents(MODEL, kept, layout.files, ranks.rank)
+        plan = run.saver.planner.plan(contents, domains.members[0])
+        check_replicas({piece.key: piece for piece in contents.pieces}, plan.coverage, ranks)
+        if saves:
+            trained = 0 if run.trainer.args.save_only_model else sum(w.spec.nbytes for w in kept if w.trainable)
+            _check_space(run, sum(weight.spec.nbytes for weight in kept), _SLOTS_PER_WEIGHT * trained, domains)
+    check_optimizer_state(run)
+
+
+def check_optimizer_state(run: Run) -> None:
+    """A collective. Worth repeating after the first step, which creates the state."""
+    trainer = run.trainer
+    if will_checkpoint(run) and not trainer.args.save_only_model:
+        with run.ranks.together("prepare to save the optimizer"):
+            check_optimizer(OPTIMIZER, run.optimizer(), run.ranks)
+            if trainer.lr_scheduler is not None:
+                pickles.encode(trainer.lr_scheduler.state_dict(), "the scheduler's state")
+
+
+def _try_writing(root: Path) -> None:
+    path = folders.hidden(root, "scratch", folders.new_id())
+    try:
+        files.write_file(path, b"test")
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror}: checkpoints need a writable output_dir", str(root)) from error
+    finally:
+        folders.remove(path)
+
+
+def _check_space(run: Run, weights: int, state: int, domains: Domains) -> None:
+    if not domains.is_leader:
+        return
+    args, progress = run.trainer.args, run.trainer.state
+    count = len(domains.members)
+    spread = min(run.config.copy_count, count) / count
+    holds_model = domains.mine == 0 or args.save_on_each_node
+    each = (weights if holds_model else weights * spread) + state * spread
+    steps_left = max(0, progress.max_steps - progress.global_step)
+    if args.save_strategy == "steps":
+        to_come = math.ceil(steps_left / (progress.save_steps or args.save_steps))
+    else:
+        to_come = math.ceil(progress.num_train_epochs * steps_left / max(1, progress.max_steps))
+        to_come = 1 if to_come > steps_left else to_come  # A stream's epochs are not known.
+    if args.save_total_limit:  # A new checkpoint is whole before an old one goes.
+        to_come = min(to_come, max(1, args.save_total_limit + 1 - len(folders.checkpoints_in(run.root))))
+    free = shutil.disk_usage(run.root).free
+    if each * to_come > free:
+        logger.warning(
+            "The space in %s on %s will not last: %d checkpoints of about %s need %s, and %s is free. "
+            "Free some space or lower save_total_limit.",
+            run.root,
+            run.ranks.host,
+            to_come,
+            *map(readable_size, (each, each * to_come, free)),
+        )

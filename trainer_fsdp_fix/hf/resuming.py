@@ -1,0 +1,126 @@
+"""Puts a checkpoint back into a trainer, part by part, as the stock loop asks for them."""
+
+import contextlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from trainer_fsdp_fix.checkpoint import groups, random_state
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.checkpoint.model_state import load_own_state, load_weights
+from trainer_fsdp_fix.checkpoint.optimizer_state import NO_STATE, saved_optimizer
+from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
+from trainer_fsdp_fix.hf import best, compat
+from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
+from trainer_fsdp_fix.report import logger
+from trainer_fsdp_fix.storage import pickles
+
+
+class Resume:
+    """Making one checks that the checkpoint can continue a run. Every method is a collective."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+        self._run, self.checkpoint = run, checkpoint
+        self._weights_loaded = False
+        with self._loading():
+            if TRAINER_STATE_NAME not in checkpoint.holders:
+                raise CheckpointError(
+                    f"it has no {TRAINER_STATE_NAME}. If save_state wrote it, read it with load_state."
+                )
+            own_way = run.overrides("_load_optimizer_and_scheduler") or not checkpoint.holds(MODEL)
+            if not (checkpoint.holds(OPTIMIZER) or run.config.allow_fresh_optimizer or own_way):
+                raise OptimizerMismatchError(NO_STATE)
+
+    def is_at(self, folder: str | Path | None) -> bool:
+        return folder is not None and Path(folder).resolve() == self.checkpoint.folder.resolve()
+
+    def load_weights(self) -> None:
+        with self._loading():
+            model = self._run.model()
+            kept = model.to_keep(self._run.layouts.of(model, self.checkpoint.ranks).sources)
+            load_weights(self.checkpoint, MODEL, model.backend, {weight.name for weight in kept})
+        self._weights_loaded = True
+
+    def finish_model(self) -> None:
+        """Call once the model is wrapped: DDP's constructor overwrites each rank's buffers with rank 0's."""
+        if not self._weights_loaded:
+            self.load_weights()
+        self._weights_loaded = False  # auto_find_batch_size may start the loop again, after a few steps.
+        with self._loading():
+            load_own_state(self.checkpoint, MODEL, self._run.model().backend)
+
+    def load_optimizer_and_scheduler(self) -> None:
+        run, checkpoint = self._run, self.checkpoint
+        with self._loading():
+            saved = saved_optimizer(
+                checkpoint, OPTIMIZER, run.optimizer(), allow_fresh=run.config.allow_fresh_optimizer
+            )
+            if saved is None:
+                return
+            if SCHEDULER_NAME in checkpoint.holders:
+                state = pickles.load(checkpoint.folder / SCHEDULER_NAME)
+                run.trainer.lr_scheduler.load_state_dict(groups.regroup_scheduler(state, saved.matches))
+            saved.restore()
+
+    def load_scaler(self) -> None:
+        scaler = getattr(self._run.trainer.accelerator, "scaler", None)
+        with self._loading():
+            if scaler is not None and SCALER_NAME in self.checkpoint.holders:
+                scaler.load_state_dict(pickles.load(self.checkpoint.folder / SCALER_NAME))
+
+    def load_position(self) -> None:
+        """Call when the loop has read `trainer_state.json`."""
+        run, checkpoint = self._run, self.checkpoint
+        with self._loading():
+            run.cursor.reset(random_state.read_own(checkpoint), own_skipping=run.overrides("get_resumed_dataloader"))
+            recorded = json.loads((checkpoint.folder / TRAINER_STATE_NAME).read_bytes()).get("best_model_checkpoint")
+            best.find_again(run, checkpoint.folder, recorded)
+        self._restore_callback_attributes()
+        self._compare_batch_sizes()
+
+    def _restore_callback_attributes(self) -> None:
+        """What callbacks have counted is state. Their arguments are settings, and stay as the script has them now."""
+        trainer = self._run.trainer
+        live = defaultdict(list)
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                live[type(callback).__name__].append(callback)
+        for name, saved in trainer.state.stateful_callbacks.items():
+            for callback, state in zip(live[name], saved if isinstance(saved, list) else [saved], strict=False):
+                for attribute, value in state.get("attributes", {}).items():
+                    setattr(callback, attribute, value)
+
+    def _compare_batch_sizes(self) -> None:
+        trainer = self._run.trainer
+        then, now = self.checkpoint.manifest.info.get("global_batch"), trainer.get_total_train_batch_size(trainer.args)
+        if then and then != now and self.checkpoint.ranks.is_main:
+            per_device = compat.per_device_batch(trainer)
+            replicas = now // (per_device * trainer.args.gradient_accumulation_steps)
+            logger.warning(
+                "The global batch size was %d and is now %d, so this run will differ from the one that was saved. %s",
+                then,
+                now,
+                batch_advice(then, per_device, replicas),
+            )
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        began = time.perf_counter()
+        with self.checkpoint.ranks.together(f"load {self.checkpoint.folder.name}"):
+            yield
+        self.checkpoint.seconds += time.perf_counter() - began
+
+
+def batch_advice(wanted: int, per_device: int, replicas: int) -> str:
+    """The settings that give a global batch of `wanted`, with no larger batch on a device than now."""
+    if wanted % replicas:
+        return f"No setting gives {wanted} on {replicas} ranks: use a number of ranks that divides it."
+    share = wanted // replicas
+    size = max(size for size in range(1, per_device + 1) if share % size == 0)
+    also = "" if size == per_device else f"per_device_train_batch_size={size} and "
+    return f"Set {also}gradient_accumulation_steps={share // size} to restore it."

@@ -1,0 +1,92 @@
+"""What the layers around one trainer share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from transformers import Trainer
+
+from trainer_fsdp_fix.backends.base import unwrap
+from trainer_fsdp_fix.backends.detect import live_optimizer
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.save import Saver
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.hf import compat, world
+from trainer_fsdp_fix.hf.cursor import Cursor
+from trainer_fsdp_fix.hf.layout import Layouts
+from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.redirect import Redirect
+
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.hf.resuming import Resume
+
+MODEL, OPTIMIZER = "model", "optimizer"
+
+
+class Run:
+    """`user_class` is the trainer's class as the script wrote it, without the layers."""
+
+    def __init__(self, trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> None:
+        self.trainer: Any = trainer
+        self.user_class, self.config = user_class, config
+        self.layouts = Layouts()
+        self.cursor = Cursor(trainer)
+        self.redirect = Redirect(trainer)
+        self.draft: Draft | None = None
+        """The checkpoint that is being written."""
+        self.resume: Resume | None = None
+        self.damaged: set[str] = set()
+        """The checkpoints in the output folder that a resume passed over."""
+        self.trial: Any = None
+        self.save_is_due = False
+        """A save at the last step of an epoch waits for the end of that epoch."""
+        self.exports: dict[int, int] = {}
+        """How often `save_model` has been called at each step."""
+        self._saver: Saver | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ray Tune pickles a trainer. Connections and plans are made anew."""
+        return Run, (self.trainer, self.user_class, self.config)
+
+    @property
+    def ranks(self) -> Ranks:
+        return world.job_ranks(self.config.timeout)
+
+    @property
+    def saver(self) -> Saver:
+        if self._saver is None:
+            self._saver = Saver(self.ranks, self.config.copy_count)
+        return self._saver
+
+    @property
+    def root(self) -> Path:
+        """The folder that holds this run's checkpoints."""
+        with self.redirect.lifted():
+            return Path(self.trainer._get_output_dir(self.trial))
+
+    @property
+    def wrapped(self) -> nn.Module:
+        """The model in all its wrappers, unless the script has since given the trainer another model."""
+        model, wrapped = self.trainer.model, self.trainer.model_wrapped
+        return wrapped if wrapped is not None and unwrap(wrapped) is unwrap(model) else model  # type: ignore[no-any-return]
+
+    def model(self) -> LiveModel:
+        return LiveModel(self.wrapped)
+
+    def optimizer(self) -> LiveOptimizer:
+        return live_optimizer(compat.bare_optimizer(self.trainer.optimizer), {"": self.wrapped})
+
+    def overrides(self, method: str) -> bool:
+        """Whether the script has its own version of a method of `Trainer`."""
+        return method in vars(self.trainer) or getattr(self.user_class, method, None) is not getattr(
+            Trainer, method, None
+        )
+
+    def draft_at(self, folder: str | Path | None) -> Draft | None:
+        """The checkpoint that is being written, if `folder` is a name for it."""
+        if self.draft is None or folder is None:
+            return None
+        names = (self.draft.folder, self.root / self.draft.folder.name)
+        return self.draft if Path(folder).resolve() in [name.resolve() for name in names] else None

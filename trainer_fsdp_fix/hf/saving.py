@@ -1,0 +1,123 @@
+"""`_save_checkpoint`: what goes into a Trainer's checkpoint, and what happens around it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from transformers import TrainerState
+from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from trainer_fsdp_fix.checkpoint import random_state
+from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.model_state import save_model_state
+from trainer_fsdp_fix.checkpoint.optimizer_state import save_optimizer_state
+from trainer_fsdp_fix.checkpoint.rotate import rotate
+from trainer_fsdp_fix.hf import best, exporting
+from trainer_fsdp_fix.hf.layout import Layout
+from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
+from trainer_fsdp_fix.storage import folders
+
+
+@contextlib.contextmanager
+def checkpointing(run: Run) -> Iterator[None]:
+    """A collective. The block writes into staging; the result is committed, old ones are pruned, and it is pushed."""
+    trainer, args, root = run.trainer, run.trainer.args, run.root
+    target = root / f"checkpoint-{trainer.state.global_step}"
+    existed, before = target.exists(), run.saver.last
+    with run.saver.checkpoint(target, model_everywhere=args.save_on_each_node) as draft:
+        trainer.state.best_model_checkpoint = best_path = best.path_after_saving(run, target)
+        draft.info.update(step=trainer.state.global_step, global_batch=trainer.get_total_train_batch_size(args))
+        run.draft = draft
+        try:
+            with run.redirect.into(draft, root) if run.overrides("_save_checkpoint") else contextlib.nullcontext():
+                yield
+        finally:
+            run.draft = None
+        draft.ranks.barrier("trainer done")
+        if draft.domains.is_leader and not existed and target.is_dir():  # The script worked the path out by itself.
+            folders.merge(target, draft.folder)
+            folders.remove(target)
+        if run.redirect.names_mirror(trainer.state.best_model_checkpoint):
+            trainer.state.best_model_checkpoint = best_path
+            write_trainer_state(run, draft)
+    if run.saver.last is not before:
+        run.damaged.discard(target.name)
+        prune(run, args.save_total_limit, target.name)
+        if args.push_to_hub:
+            trainer._push_from_checkpoint(str(target))
+
+
+def prune(run: Run, limit: int | None, *also_keep: str) -> None:
+    """A collective."""
+    best_path = run.trainer.state.best_model_checkpoint
+    keep = {*also_keep, Path(best_path).name} if best_path else set(also_keep)
+    if saved := run.saver.last:
+        rotate(saved.folder.parent, limit, keep, run.damaged, saved.domains, run.ranks)
+
+
+def write_checkpoint(run: Run, draft: Draft) -> None:
+    """A collective. Goes through the trainer's methods, so that a subclass's versions of them take part."""
+    trainer, folder = run.trainer, str(draft.folder)
+    if trainer.hp_search_backend is None and run.trial is None:
+        trainer.store_flos()
+    trainer.save_model(folder, _internal_call=True)
+    if not draft.holds(MODEL):
+        model = run.model()
+        _write_weights(draft, model, run.layouts.of(model, draft.ranks).by_other_means())
+    if not trainer.args.save_only_model:
+        trainer._save_optimizer_and_scheduler(folder)
+        trainer._save_scaler(folder)
+        trainer._save_rng_state(folder)
+    write_trainer_state(run, draft)
+
+
+def write_model(run: Run, draft: Draft) -> None:
+    """`save_model` into a checkpoint. Where the script has a say in the files, an exact copy is kept beside them."""
+    model = run.model()
+    if run.overrides("save_model") and not model.backend.sharded:  # It may be calling this on one rank only.
+        exporting.write_model(run, model, draft.folder, None)
+        return
+    layout = exporting.layout_of(run, model, draft.ranks)
+    if not draft.holds(MODEL):
+        _write_weights(draft, model, layout)
+    if layout.streamable:
+        exporting.write_description(run, model, layout, draft)
+        draft.ranks.barrier("described")
+    else:
+        exporting.write_model(run, model, draft.folder, None)
+
+
+def write_optimizer_and_scheduler(run: Run, draft: Draft) -> None:
+    """A collective."""
+    if not draft.holds(OPTIMIZER):
+        save_optimizer_state(draft, OPTIMIZER, run.optimizer())
+    if draft.ranks.is_main and run.trainer.lr_scheduler is not None:
+        draft.write_object(SCHEDULER_NAME, run.trainer.lr_scheduler.state_dict(), "the scheduler's state")
+
+
+def write_scaler(run: Run, draft: Draft) -> None:
+    scaler = getattr(run.trainer.accelerator, "scaler", None)
+    if draft.ranks.is_main and scaler is not None:
+        draft.write_object(SCALER_NAME, scaler.state_dict(), "the loss scaler's state")
+
+
+def write_random_state(run: Run, draft: Draft) -> None:
+    draft.write_object(random_state.file_of(draft.ranks.rank), run.cursor.state_dict(), "the random state")
+
+
+def write_trainer_state(run: Run, draft: Draft) -> None:
+    trainer = run.trainer
+    stateful = [
+        item for item in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(item, ExportableState)
+    ]
+    # Made anew, because stock appends the states of two callbacks of one class, and a resume then reads the oldest.
+    trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks  # type: ignore[arg-type]
+    if draft.ranks.is_main:
+        trainer.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
+
+
+def _write_weights(draft: Draft, model: LiveModel, layout: Layout) -> None:
+    draft.info["backend"] = model.backend.describe()
+    save_model_state(draft, MODEL, model.backend, model.to_keep(layout.sources), layout.files)

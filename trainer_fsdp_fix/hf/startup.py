@@ -1,0 +1,84 @@
+"""What happens around `Trainer.__init__`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS
+from transformers import TrainingArguments
+from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+
+from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
+from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.hf import compat, world
+from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
+from trainer_fsdp_fix.hf.run import Run
+from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
+from trainer_fsdp_fix.storage import folders
+
+
+def settle_config(given: object, args: TrainingArguments | None) -> FSDPSafeConfig:
+    if given is None:
+        return FSDPSafeConfig()
+    if not isinstance(given, FSDPSafeConfig):
+        raise TypeError(f"safe_config must be an FSDPSafeConfig, not {type(given).__name__}.")
+    return given
+
+
+@contextlib.contextmanager
+def constructing(run: Run, model: object, args: TrainingArguments | None) -> Iterator[None]:
+    """Around stock's constructor: lift its refusals of what we can save, and add our callbacks."""
+    _refuse_unsupported(args)
+    on_signal = run.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
+    with contextlib.ExitStack() as masks:
+        if args is not None:
+            if (
+                args.device.type == "cpu"
+                and world.is_distributed()
+                and (asks_for_fsdp(args) or asks_for_deepspeed(args))
+            ):
+                enable_cpu_sharding()
+            # Stock's callback lets each rank decide alone.
+            masks.enter_context(compat.replaced(args, "enable_jit_checkpoint", False))
+            if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
+                masks.enter_context(compat.replaced(args, "save_only_model", True))
+        yield
+    trainer = run.trainer
+    _refuse_parallelism(trainer)
+    callbacks = trainer.callback_handler.callbacks
+    callbacks.insert(0, FSDPSafeCallback(trainer))
+    if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
+        trainer.add_callback(SaveOnSignalCallback(timeout=run.config.timeout))
+    if trainer.args.push_to_hub:  # An upload runs in the background, and may meet the next save's staging.
+        unfinished = [f"{folders.HIDDEN_PREFIX}*", "damaged-checkpoint-*"]
+        DEFAULT_IGNORE_PATTERNS.extend(pattern for pattern in unfinished if pattern not in DEFAULT_IGNORE_PATTERNS)
+
+
+def asks_for_fsdp(args: TrainingArguments) -> bool:
+    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def asks_for_deepspeed(args: TrainingArguments) -> bool:
+    return getattr(args, "deepspeed_plugin", None) is not None
+
+
+def _refuse_unsupported(args: TrainingArguments | None) -> None:
+    if is_torch_xla_available() or is_sagemaker_mp_enabled():
+        raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
+    if args is not None and asks_for_deepspeed(args):
+        raise UnsupportedSetupError("DeepSpeed cannot be saved yet. Use FSDP, or stock Trainer.")
+
+
+def _refuse_parallelism(trainer: Any) -> None:
+    configs = (
+        getattr(trainer.accelerator, "parallelism_config", None),
+        getattr(getattr(trainer.model, "config", None), "distributed_config", None),
+        trainer.model,
+    )
+    for size in ("tp_size", "ep_size", "pp_size"):
+        if any((getattr(config, size, None) or 1) > 1 for config in configs):
+            raise UnsupportedSetupError(
+                f"{size} is above 1, and tensor, expert and pipeline parallelism cannot be saved. Use FSDP alone."
+            )
