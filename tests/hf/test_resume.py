@@ -116,4 +116,4 @@ def test_plain_module_with_each_ranks_own_buffers(tmp_path, backend):
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp2"])
 def test_fused_experts(tmp_path, backend):
-    check_exact_resume(tmp_path, backend, model=models.mixtral, fsdp_config={})
+    check_exact_resume(tmp_path, backend, model=models.mixtral)

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 import torch
-from accelerate import ParallelismConfig
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
@@ -66,3 +66,14 @@ def live_backend(model):
     return (
         "DDP" if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()) else "unsharded"
     )
+
+
+def accelerator_options(name):
+    """The same backends for a custom loop."""
+    backend = BACKENDS[name]
+    if not backend.version:
+        return {}
+    settings = {"sharding_strategy": backend.strategy, "use_orig_params": backend.use_orig_params}
+    settings = settings if backend.version == 1 else {}
+    plugin = FullyShardedDataParallelPlugin(backend.version, auto_wrap_policy="TRANSFORMER_BASED_WRAP", **settings)
+    return {"fsdp_plugin": plugin}

@@ -1,13 +1,16 @@
 """Tiny models and data. Sizes are odd, so that shards are uneven."""
 
 import datasets
+import deepspeed
 import peft
 import torch
 import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from trainer_fsdp_fix.hf.compat import IS_V5
 
 VOCABULARY, LENGTH = 37, 8
 PROBE = torch.arange(2 * LENGTH).view(2, LENGTH) % VOCABULARY
@@ -22,9 +25,9 @@ def llama(dropout=0.0, **changes):
 
 
 def mixtral():
-    config = transformers.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=3)
-    return AutoModelForCausalLM.from_config(
-        config, **({"experts_implementation": "eager"} if hasattr(config, "_experts_implementation") else {})
+    sizes = SIZES | {"intermediate_size": 20}  # Fused experts need rows of a multiple of 16 bytes.
+    return transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**sizes, num_key_value_heads=2, num_local_experts=3)
     )
 
 
@@ -70,7 +73,7 @@ class Plain(nn.Module):
 
 def tokenizer():
     vocabulary = WordLevel({f"t{index}": index for index in range(VOCABULARY)}, unk_token="t0")
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary))
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), pad_token="t0")
 
 
 def rows(count=48, seed=1):
@@ -102,4 +105,10 @@ def logits_of(model):
 
 
 # transformers imports a model's code on first use, which each forked rank would otherwise repeat.
-_PRELOADED = (transformers.MixtralForCausalLM, transformers.GPTNeoXForCausalLM, transformers.AutoTokenizer)
+_PRELOADED = (
+    deepspeed,
+    transformers.core_model_loading if IS_V5 else None,
+    transformers.MixtralForCausalLM,
+    transformers.GPTNeoXForCausalLM,
+    transformers.AutoTokenizer,
+)

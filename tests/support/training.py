@@ -14,7 +14,7 @@ from transformers.trainer_callback import ExportableState
 from tests.support import models
 from tests.support.backends import BACKENDS, arguments_for, live_backend, shape_of
 from tests.support.ranks import rank, run
-from trainer_fsdp_fix import FSDPSafeConfig, FSDPSafeTrainer
+from trainer_fsdp_fix import FSDPSafeConfig, FSDPSafeMixin, FSDPSafeTrainer
 
 GLOBAL_BATCH = 12
 
@@ -82,11 +82,11 @@ def make_trainer(
         "report_to": [],
     }
     defaults |= arguments_for(backend, arguments.pop("fsdp_config", ()))
-    args = TrainingArguments(str(folder), **defaults | arguments)
+    args = arguments.pop("arguments_class", TrainingArguments)(str(folder), **defaults | arguments)
     set_seed(0)
     given = {"train_dataset": data(), "eval_dataset": models.rows(12, seed=2), **dict(given)}
     given["callbacks"] = [Tally(), *given.get("callbacks", ())]
-    if hasattr(cls, "safe_config") or "safe_config" in cls.__init__.__code__.co_varnames:
+    if issubclass(cls, FSDPSafeMixin):
         given["safe_config"] = FSDPSafeConfig(**{"timeout": 60, **dict(safe)})
     return cls(model=model(), args=args, **given)
 
@@ -186,3 +186,26 @@ def _plain(value):
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return (value.dtype, value.tolist()) if isinstance(value, torch.Tensor) else value
+
+
+def best_at(step, *, by_rank=False):
+    """Options for a run that evaluates and saves at every step, and whose best step is `step`."""
+    scores = []
+
+    def score(_):
+        return {"score": abs(scores[0].global_step - step - (rank() if by_rank else 0))}
+
+    class KeepState(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            scores[:] = [state]
+
+    return {
+        "given": {"compute_metrics": score, "callbacks": [KeepState()]},
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "save_steps": 1,
+        "max_steps": 4,
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "score",
+        "greater_is_better": False,
+    }

@@ -1,6 +1,7 @@
 """FSDP2 and HSDP: parameters are DTensors, cut along their first dimension."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,9 +31,10 @@ class FSDP2Backend(PlainBackend):
 
     @override
     def settle(self) -> None:
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        modules = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        for module in modules:
+            module.reshard()
+        _share_tied_shards(modules)
 
     @override
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
@@ -55,6 +57,21 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return next(
         kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, FSDPModule)
     )
+
+
+def _share_tied_shards(modules: list[FSDPModule]) -> None:
+    """Make weights that were tied after sharding, as `from_pretrained` ties them, gather from the same memory.
+
+    Otherwise each pads an uneven shard for itself, and one of the two goes on using a copy that is never trained.
+    """
+    first: dict[int, Any] = {}
+    for state in {id(state): state for state in (module._get_fsdp_state() for module in modules)}.values():
+        for param in (param for group in state._fsdp_param_groups for param in group.fsdp_params):
+            owner = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
+            if owner is not param:
+                with torch.no_grad():
+                    owner.reset_sharded_param()
+                param._sharded_param_data = owner._sharded_param_data
 
 
 def _local_range(name: str, tensor: DTensor) -> tuple[int, int]:

@@ -107,8 +107,10 @@ class LiveOptimizer:
     ) -> None:
         """Give one parameter new state, with zeroed slots to be filled. No step has to be taken for this."""
         param = holder.param
+        if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
+            return
         self.optimizer.state.pop(param, None)
-        if not (slots or counters) or param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
+        if not (slots or counters):
             return
         state: dict[str, Any] = {}
         for slot, (value, dtype, on_device) in counters.items():

@@ -68,10 +68,15 @@ def peek(folder: Path) -> Manifest | None:
     return None
 
 
+def looks_ours(folder: Path) -> bool:
+    """Tells a checkpoint whose manifest is lost or unreadable from one that stock Trainer wrote."""
+    return any((folder / path).exists() for path in (manifest.NAME, "rng/rank-00000.pt", "optimizer/state.pt"))
+
+
 def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False) -> bool:
     """Whether this domain's part of a checkpoint is known to be bad. `record` is from `peek`; `quick` trusts sizes."""
     if record is None:
-        return (folder / manifest.NAME).exists()
+        return looks_ours(folder)
     for path, (digest, _, hosts) in record.files.items():
         try:
             if (folder / path).stat().st_size != digest.size or not (quick or files.adopt(folder / path) == digest):

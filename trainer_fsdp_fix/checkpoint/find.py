@@ -10,11 +10,8 @@ from trainer_fsdp_fix.cluster.domains import Domains, probe
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import DamagedCheckpointError, ForeignCheckpointError, NoCheckpointError
 from trainer_fsdp_fix.report import listing, logger, readable_size
-from trainer_fsdp_fix.storage import files, folders, manifest
+from trainer_fsdp_fix.storage import folders, manifest
 from trainer_fsdp_fix.storage.manifest import Manifest
-
-# Only our checkpoints have these, so they tell one that has lost its manifest from one that stock Trainer wrote.
-_OUR_FILES = ("rng/rank-00000.pt", "optimizer/state.pt")
 
 
 @dataclass
@@ -124,7 +121,7 @@ def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Mani
             problem = f"on {ranks.host}, {error}"
         if record is None and folder.is_dir():
             names = [path.name for path in folder.iterdir() if not path.name.startswith(folders.HIDDEN_PREFIX)]
-            if not problem and any(files.stamp(folder / path) for path in _OUR_FILES):
+            if not problem and commit.looks_ours(folder):
                 problem = f"{manifest.NAME} is missing on {ranks.host}"
     reports = ranks.gather("manifests", (record and (record.created, record.save_id), problem, bool(names)))
     versions = {rank: version for rank, (version, _, _) in enumerate(reports) if version}

@@ -8,7 +8,7 @@ from trainer_fsdp_fix.checkpoint import commit
 from trainer_fsdp_fix.cluster.domains import Domains
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.report import logger
-from trainer_fsdp_fix.storage import folders, manifest, retention
+from trainer_fsdp_fix.storage import folders, retention
 
 
 class _Seen(NamedTuple):
@@ -51,7 +51,7 @@ def _look_at(folder: Path) -> _Seen | None:
     """`None` for a folder that merely has a checkpoint's name."""
     if record := commit.peek(folder):
         return _Seen(record.created, record.save_id, commit.is_damaged(folder, record, quick=True))
-    if (folder / manifest.NAME).exists():
+    if commit.looks_ours(folder):
         return _Seen(0, None, True)
     state = folder / "trainer_state.json"
     return _Seen(state.stat().st_mtime, None, False) if state.is_file() else None

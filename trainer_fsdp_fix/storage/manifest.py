@@ -149,6 +149,11 @@ def decode(text: bytes) -> Manifest:
         save_id = _typed(document["save_id"], str)
         _require(re.fullmatch("[0-9a-f]{16}", save_id), "its save id is not 16 hexadecimal digits")
         created, info = _typed(document["created"], float), _typed(document["info"], dict)
+        _require(_count(info.get("ranks", 1)), "it was saved by no rank")
+        for name in ("step", "global_batch", "domains"):
+            _count(info.get(name, 0))
+        for owner in _typed(info.get("owners", []), list):
+            _inside(owner)
         _require(checksum(document) == expected, "its content does not match its checksum")
     except KeyError as error:
         raise DamagedCheckpointError(f"it is malformed: {error} is missing or unknown") from None

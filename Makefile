@@ -1,0 +1,43 @@
+# Each target makes the environment that it needs.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+MODEL ?= EleutherAI/pythia-14m
+VENV := .venv
+OLDEST := .venv-oldest
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: test lint test-newest test-oldest demo soak
+
+test: lint test-newest test-oldest
+
+lint: $(VENV)/ready
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+test-newest: $(VENV)/ready
+	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal
+
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/python -m pytest -q -n 2 --dist worksteal -m core
+
+demo: $(VENV)/ready
+	$(VENV)/bin/python examples/demo.py --model $(MODEL)
+
+soak: $(VENV)/ready
+	$(VENV)/bin/python -m tests.soak --kills 200
+
+$(VENV)/ready: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q '$(TORCH)'
+	$(VENV)/bin/pip install -q -e '.[dev]'
+	touch $@
+
+# The oldest transformers, in front of everything else in the main environment.
+$(OLDEST)/ready: $(VENV)/ready
+	$(PYTHON) -m venv $(OLDEST)
+	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+	$(OLDEST)/bin/pip install -q --no-warn-conflicts 'transformers==4.57.*'
+	touch $@

@@ -1,0 +1,115 @@
+"""SIGKILL before each change to the disk that a save, a commit or a pruning makes."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.faults import assert_all_whole, watch_changes
+from tests.support.ranks import launch, rank, run
+from trainer_fsdp_fix.checkpoint import find
+from trainer_fsdp_fix.checkpoint.contents import Contents, Entry, TensorFile
+from trainer_fsdp_fix.checkpoint.fill import fill
+from trainer_fsdp_fix.checkpoint.recover import recover_folder, recover_root
+from trainer_fsdp_fix.checkpoint.rotate import rotate
+from trainer_fsdp_fix.checkpoint.save import Saver
+from trainer_fsdp_fix.hf.world import job_ranks
+from trainer_fsdp_fix.pieces import Key, Piece, Spec
+
+SPEC = Spec(torch.float32, (4,))
+KEYS = (Key("model", "weight"), Key("model", "weight", "moment"))
+
+
+def connect():
+    dist.init_process_group("gloo")
+    job_ranks(30).barrier("connected")
+    return job_ranks(30)
+
+
+def pieces(value):
+    return [Piece(key, SPEC, 2 * rank(), torch.full((2,), float(value))) for key in KEYS]
+
+
+def save(saver, folder, value, **options):
+    with saver.checkpoint(folder, **options) as draft:
+        public = [TensorFile("model.safetensors", (Entry("weight", SPEC, KEYS[0]),))]
+        draft.write_tensors(Contents("model", pieces(value), public, "rank-*.safetensors"))
+
+
+def values_in(checkpoint):
+    filled = pieces(0)
+    fill(filled, checkpoint)
+    return {value for piece in filled for value in piece.data.tolist()}
+
+
+def each_kill(disks, order, victim, change):
+    """Runs `change` on a copy of the disks as they are now, once for each moment at which the victim can die."""
+
+    def job(moment):
+        saver = Saver(connect(), 2)
+        seen = watch_changes(moment if rank() == victim else None)
+        change(saver)
+        return len(seen)
+
+    def reset():
+        for index in set(order):
+            shutil.rmtree(disks[index])
+            shutil.copytree(disks[f"start-{index}"], disks[index], dirs_exist_ok=True)
+
+    for index in set(order):
+        shutil.copytree(disks[index], disks[f"start-{index}"], dirs_exist_ok=True)
+    moments = run(lambda: job(None), **disks.on(*order))[victim]
+    assert moments > 10
+    for moment in range(moments):
+        reset()
+        outcomes = launch(lambda moment=moment: job(moment), **disks.on(*order))
+        assert outcomes[1 - victim].error is None or outcomes[1 - victim].error.startswith("CheckpointError")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("order", "victim", "name"),
+    [((0, 1), 0, "checkpoint-2"), ((0, 1), 1, "checkpoint-2"), ((0, 0), 0, "checkpoint-1")],
+    ids=["main node", "other node", "same step again on a shared disk"],
+)
+def test_save_commit_and_pruning(disks, order, victim, name):
+    def change(saver):
+        save(saver, disks.here() / name, 2)
+        rotate(disks.here(), 1, [name], (), saver.last.domains, saver.ranks)
+
+    def resume():
+        ranks = connect()
+        recover_root(disks.here(), ranks)
+        checkpoint, damaged = find.newest_good(disks.here(), ranks, copy_count=None)
+        assert not damaged
+        return values_in(checkpoint)
+
+    run(lambda: save(Saver(connect(), 2), disks.here() / "checkpoint-1", 1), **disks.on(*order))
+    found = []
+    for _ in each_kill(disks, order, victim, change):
+        for index in order:
+            assert_all_whole(disks[index])
+        first, second = run(resume, **disks.on(*order))
+        assert first == second in ({1}, {2})
+        assert not [path for index in order for path in disks[index].glob(".*")]
+        found += first
+    assert found == sorted(found)
+    assert set(found) == {1, 2}
+
+
+def test_saving_into_a_folder_that_exists(disks):
+    def load():
+        ranks = connect()
+        recover_folder(disks.here(), ranks)
+        return values_in(find.open_checkpoint(disks.here(), ranks, copy_count=None))
+
+    (disks[1] / "notes.txt").write_text("mine")
+    run(lambda: save(Saver(connect(), 2), disks.here(), 1, in_place=True), **disks.on(0, 1))
+    found = []
+    for _ in each_kill(disks, (0, 1), 1, lambda saver: save(saver, disks.here(), 2, in_place=True)):
+        first, second = run(load, **disks.on(0, 1))
+        assert first == second in ({1}, {2})
+        assert (disks[1] / "notes.txt").read_text() == "mine"
+        found += first
+    assert set(found) == {1, 2}

@@ -1,0 +1,145 @@
+"""`save_state` and `load_state` in custom accelerate loops."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import ProjectConfiguration, set_seed
+from transformers import AutoModelForCausalLM, default_data_collator
+
+from tests.support import models
+from tests.support.backends import BACKENDS, accelerator_options, live_backend, shape_of
+from tests.support.ranks import failure, node, rank, run
+from tests.support.training import names_in
+from trainer_fsdp_fix import enable_cpu_sharding, load_state, save_state
+
+
+class History:
+    """A registered object that differs by rank."""
+
+    def __init__(self):
+        self.losses = []
+
+    def state_dict(self):
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state):
+        self.losses = state["losses"]
+
+
+class Loop:
+    """Two models, each with its optimizer and scheduler. An epoch is two steps."""
+
+    def __init__(self, backend, builders=(models.llama, models.Plain), **options):
+        enable_cpu_sharding()
+        self.accelerator = accelerator = Accelerator(**accelerator_options(backend), **options)
+        set_seed(0)
+        self.parts, self.history = [], History()
+        for build in builders:
+            model = build()
+            if BACKENDS[backend].version:
+                accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = list(model._no_split_modules)
+            if BACKENDS[backend].version == 1:
+                model = accelerator.prepare(model)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+            model, optimizer = accelerator.prepare(model, optimizer)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer.optimizer, 0.8)
+            accelerator.register_for_checkpointing(scheduler)
+            self.parts.append((model, optimizer, scheduler))
+            assert live_backend(model) == BACKENDS[backend].live
+        size = 12 // accelerator.num_processes
+        loader = torch.utils.data.DataLoader(models.rows(24), size, shuffle=True, collate_fn=default_data_collator)
+        self.loader = accelerator.prepare(loader)
+        accelerator.register_for_checkpointing(self.history)
+
+    def epoch(self):
+        for batch in self.loader:
+            for model, optimizer, scheduler in self.parts:
+                loss = model(**batch)["loss"]
+                self.accelerator.backward(loss)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+                self.history.losses.append(loss.item())
+
+    def outcome(self):
+        return self.history.losses, torch.rand(()).item(), [models.logits_of(part[0]).tolist() for part in self.parts]
+
+
+def through(backend, folder, **options):
+    loop = Loop(backend, **options)
+    loop.epoch()
+    save_state(loop.accelerator, folder)
+    loop.epoch()
+    return loop.outcome()
+
+
+def resumed(backend, folder, **options):
+    loop = Loop(backend, **options)
+    set_seed(5)
+    load_state(loop.accelerator, folder)
+    loop.epoch()
+    return loop.outcome()
+
+
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1-flat", "ddp", "single"])
+def test_exact_in_a_folder_that_exists_and_is_then_moved(tmp_path, backend):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/notes.txt").write_text("mine")
+    whole = run(lambda: through(backend, tmp_path / "saved"), **shape_of(backend))
+    (tmp_path / "saved").rename(tmp_path / "moved")
+    assert run(lambda: resumed(backend, tmp_path / "moved"), **shape_of(backend)) == whole
+    assert (tmp_path / "moved/notes.txt").read_text() == "mine"
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "moved").config.hidden_size == 12
+
+
+def test_a_folder_for_each_node_of_which_one_is_lost(tmp_path):
+    whole = run(lambda: through("hybrid", tmp_path / f"node-{node()}"), **shape_of("hybrid"))
+    assert names_in(tmp_path) == ["node-0", "node-1"]
+    shutil.rmtree(tmp_path / "node-0")
+    assert run(lambda: resumed("hybrid", tmp_path / f"node-{node()}"), **shape_of("hybrid")) == whole
+
+
+def test_another_backend_and_number_of_ranks(tmp_path):
+    options = {"builders": [models.llama], "dataloader_config": DataLoaderConfiguration(use_seedable_sampler=True)}
+    whole = run(lambda: through("fsdp1", tmp_path, **options))
+    torch.testing.assert_close(
+        run(lambda: resumed("fsdp2", tmp_path, **options), 3)[0][2], whole[0][2], atol=1e-5, rtol=0
+    )
+
+
+def test_prepared_scheduler_scaler_hooks_and_automatic_names(tmp_path):
+    def job(resume):
+        project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, total_limit=2)
+        loop = Loop("fsdp2", [models.llama], project_config=project)
+        accelerator, seen = loop.accelerator, []
+        scheduler = accelerator.prepare(torch.optim.lr_scheduler.ConstantLR(loop.parts[0][1], total_iters=99))
+        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0 if resume else 8.0)
+        accelerator.register_save_state_pre_hook(lambda _, __, folder: Path(folder, f"hook-{rank()}").write_text("x"))
+        accelerator.register_load_state_pre_hook(lambda _, folder: seen.extend(os.listdir(folder)))
+        if resume:
+            load_state(accelerator)
+            assert {"hook-0", "hook-1"} <= set(seen)
+        for _ in range(1 if resume else 3):
+            scheduler.scheduler.step()
+            save_state(accelerator)
+        return scheduler.scheduler.last_epoch, accelerator.scaler.get_scale()
+
+    assert run(lambda: job(False)) == [(3, 8)] * 2
+    assert run(lambda: job(True)) == [(4, 8)] * 2
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_2", "checkpoint_3"]
+
+
+def test_other_objects_than_were_saved_are_refused(tmp_path):
+    run(lambda: through("fsdp2", tmp_path))
+    assert "also holds model_1, optimizer_1" in failure(lambda: resumed("fsdp2", tmp_path, builders=[models.llama]))
+
+    def one_more():
+        loop = Loop("fsdp2")
+        loop.accelerator.register_for_checkpointing(History())
+        load_state(loop.accelerator, tmp_path)
+
+    assert "holds 3 registered objects, and this accelerator has 4" in failure(one_more)

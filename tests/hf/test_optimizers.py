@@ -1,0 +1,113 @@
+"""Optimizer state of every shape: absent, frozen, regrouped, and not element-wise."""
+
+import functools
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.support import models
+from tests.support.ranks import failure, rank
+from tests.support.training import At, assert_close, check_exact_resume, names_in, train, trained
+from trainer_fsdp_fix import FSDPSafeTrainer
+
+
+class FourGroups(FSDPSafeTrainer):
+    def create_optimizer(self, model=None):
+        named = [(name, param) for name, param in (model or self.model).named_parameters() if param.requires_grad]
+        kinds = {"mlp": 1e-2, "self_attn": 3e-3, "no such parameter": 1.0}
+        groups = [{"params": [p for name, p in named if kind in name], "lr": rate} for kind, rate in kinds.items()]
+        groups.append({"params": [p for name, p in named if not any(kind in name for kind in kinds)], "lr": 1e-3})
+        self.optimizer = self.optimizer or torch.optim.AdamW(groups)
+        return self.optimizer
+
+
+def partly_frozen():
+    model = models.llama()
+    model.model.layers[0].mlp.requires_grad_(False)
+    model.model.embed_tokens.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(("backend", "other"), [("fsdp1", "fsdp2"), ("fsdp2", "ddp")])
+def test_four_groups_one_empty_and_frozen_parts(tmp_path, backend, other):
+    options = {"cls": FourGroups, "model": partly_frozen}
+    whole = check_exact_resume(tmp_path, backend, **options)
+    assert_close(trained(tmp_path / "other", other, ranks=3, resume=tmp_path / "whole/checkpoint-3", **options), whole)
+
+
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp"])
+def test_parameter_without_a_gradient_and_one_smaller_than_the_rank_count(tmp_path, backend):
+    check_exact_resume(tmp_path, backend, ranks=3, model=functools.partial(models.Plain, unused=True))
+
+
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1-flat"])
+def test_gradients_still_set_at_the_load(tmp_path, backend):
+    class LeavesGradients(FSDPSafeTrainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            if checkpoint:
+                self.model_wrapped(input_ids=models.PROBE, labels=models.PROBE).loss.backward()
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    check_exact_resume(tmp_path, backend, cls=LeavesGradients)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "backend"),
+    [
+        (torch.optim.SGD, {"momentum": 0.9}, "fsdp1"),
+        (torch.optim.NAdam, {}, "fsdp2"),
+        (torch.optim.Adagrad, {}, "fsdp1"),
+    ],
+)
+def test_other_elementwise_optimizers_are_portable(tmp_path, kind, settings, backend):
+    given = {"optimizer_cls_and_kwargs": (kind, {"lr": 1e-2, **settings})}
+    whole = check_exact_resume(tmp_path, backend, given=given)
+    resumed = trained(tmp_path / "other", "single", resume=tmp_path / "whole/checkpoint-3", given=given)
+    assert_close(resumed, whole)
+
+
+@pytest.mark.parametrize("backend", ["fsdp1-flat", "ddp"])
+def test_adafactor_is_exact_on_its_layout_and_refused_on_another(tmp_path, backend):
+    check_exact_resume(tmp_path, backend, optim="adafactor")
+    error = failure(lambda: train(tmp_path / "whole", "fsdp1", resume=True, optim="adafactor"), 3)
+    assert "OptimizerMismatchError" in error
+    assert "Adafactor is not element-wise" in error
+
+
+def test_another_optimizer_is_refused(tmp_path):
+    trained(tmp_path, "single", stop=3)
+    assert "saved with AdamW, and this run uses SGD" in failure(
+        lambda: train(tmp_path, "fsdp2", resume=True, optim="sgd")
+    )
+
+
+def test_a_checkpoint_without_an_optimizer_is_not_resumed_in_silence(tmp_path):
+    trained(tmp_path, "fsdp2", stop=3, save_only_model=True)
+    assert "optimizer" not in names_in(tmp_path / "checkpoint-3")
+    assert "allow_fresh_optimizer=True" in failure(lambda: train(tmp_path, "fsdp2", resume=True))
+
+
+def test_state_that_one_rank_has_lost_is_a_hole(tmp_path):
+    def lose_state(trainer):
+        trainer.add_callback(At(3, lambda _: rank() and trainer.optimizer.state.pop(trainer.model.model.norm.weight)))
+
+    error = failure(lambda: train(tmp_path, "fsdp2", before=lose_state))
+    assert "CheckpointError: could not write checkpoint-3" in error
+    assert "model.norm.weight is exp_avg, exp_avg_sq at step 3 on rank 0 and empty on rank 1" in error
+    assert names_in(tmp_path) == []
+
+
+def test_an_optimizer_that_cannot_be_saved_is_refused_before_step_1(tmp_path):
+    class Unpicklable(FSDPSafeTrainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.AdamW([{"params": self.model.parameters(), "rule": lambda: 0}])
+            return self.optimizer
+
+    class NoStep(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            raise AssertionError("a step was taken")
+
+    error = failure(lambda: train(tmp_path, "fsdp2", cls=Unpicklable, given={"callbacks": [NoStep()]}))
+    assert error.startswith("UnsupportedSetupError")
+    assert "cannot be pickled" in error

@@ -1,0 +1,102 @@
+import contextlib
+import json
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainer_fsdp_fix import CheckpointError
+from trainer_fsdp_fix.pieces import Key, Run, Spec
+from trainer_fsdp_fix.storage import manifest
+from trainer_fsdp_fix.storage.files import Digest
+from trainer_fsdp_fix.storage.manifest import Extent, FileRecord, Manifest, StoredTensor
+
+RECORD = FileRecord(Digest(10, ("0" * 16,)), "any", ("node-a",))
+TENSOR = StoredTensor(Spec(torch.bfloat16, (2, 3)), (Extent(Run(0, 3, 2, 0), "rank-*.safetensors", "w"),))
+FILES = {"rank-00000.safetensors": RECORD, "rank-00001.safetensors": RECORD}
+GOOD = Manifest("a" * 16, 1.5, {"step": 3, "ranks": 2, "owners": ["model"]}, FILES, {Key("model", "w"): TENSOR})
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=6)
+    | st.sampled_from(["..", "/x", 1 << 62]),
+    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=6,
+)
+
+
+def document():
+    return {name: value for name, value in json.loads(manifest.encode(GOOD)).items() if name != "checksum"}
+
+
+def sealed(content):
+    return json.dumps({**content, "checksum": manifest.checksum(content)}).encode()
+
+
+def test_round_trip_even_when_pretty_printed():
+    assert manifest.decode(json.dumps(json.loads(manifest.encode(GOOD)), indent=2).encode()) == GOOD
+
+
+@given(st.data())
+def test_no_changed_byte_goes_unnoticed(data):
+    text = bytearray(manifest.encode(GOOD))
+    text[data.draw(st.integers(0, len(text) - 1))] = data.draw(st.integers(0, 255))
+    with contextlib.suppress(CheckpointError):
+        assert manifest.decode(bytes(text)) == GOOD
+
+
+@settings(max_examples=500)
+@given(st.data())
+def test_any_value_anywhere_is_refused_or_harmless(data):
+    content = parent = document()
+    while True:
+        key = data.draw(st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent))))
+        if not (isinstance(parent[key], dict | list) and parent[key] and data.draw(st.integers(0, 3))):
+            break
+        parent = parent[key]
+    parent[key] = data.draw(JSON)
+    with contextlib.suppress(CheckpointError):
+        parsed = manifest.decode(sealed(content))
+        assert parsed.files_of("model") <= parsed.files.keys()
+        assert parsed.info.get("ranks", 1) >= 1
+        assert all(isinstance(owner, str) for owner in parsed.info.get("owners", ()))
+
+
+@pytest.mark.parametrize("path", ["../secret", "/etc/passwd", "a/../../b", "", "a\0b"])
+def test_paths_outside_the_folder(path):
+    content = document()
+    content["files"][path] = content["files"]["rank-00000.safetensors"]
+    with pytest.raises(CheckpointError, match="points outside"):
+        manifest.decode(sealed(content))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b'{"format": 99}', "format 99.*Upgrade"),
+        (b"[" * 100_000, "malformed"),
+        (b"\xff\xfe\x00", "malformed"),
+        (b"", "malformed"),
+    ],
+    ids=["newer", "deep", "binary", "empty"],
+)
+def test_refusals(tmp_path, text, message):
+    (tmp_path / manifest.NAME).write_bytes(text)
+    with pytest.raises(CheckpointError, match=message):
+        manifest.read(tmp_path)
+
+
+def test_an_oversized_manifest_or_a_pipe_is_not_even_read(tmp_path):
+    path = tmp_path / manifest.NAME
+    path.touch()
+    os.truncate(path, 1 << 40)
+    with pytest.raises(CheckpointError, match="no manifest has more than"):
+        manifest.read(tmp_path)
+    path.unlink()
+    os.mkfifo(path)
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        manifest.read(tmp_path)

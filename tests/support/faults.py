@@ -1,0 +1,44 @@
+"""Ways to damage a file or to die, and a check of a folder that does not use the package."""
+
+import json
+import os
+import signal
+import sys
+
+import xxhash
+
+_CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "open"}
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGES = {
+    "flip": flip_a_byte,
+    "truncate": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "delete": os.unlink,
+}
+
+
+def watch_changes(die_at=None):
+    """Lists this process's changes to files from now on, and sends it SIGKILL just before change number `die_at`."""
+    seen = []
+
+    def hook(event, arguments):
+        if event in _CHANGES and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+            if len(seen) == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            seen.append(event)
+
+    sys.addaudithook(hook)
+    return seen
+
+
+def assert_all_whole(root):
+    """Every `checkpoint-N` in `root` has each file that its manifest lists."""
+    for folder in root.glob("checkpoint-*"):
+        for path, record in json.loads((folder / "fsdp_safe.json").read_text())["files"].items():
+            assert [xxhash.xxh3_64_hexdigest((folder / path).read_bytes())] == record["xxh3"], folder / path

@@ -1,0 +1,77 @@
+"""The range arithmetic, against plain lists and tensors."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainer_fsdp_fix import CheckpointError
+from trainer_fsdp_fix.checkpoint.coverage import solve
+from trainer_fsdp_fix.pieces import Key, Piece, Spec, chunks, overlaps, tiles
+
+KEY = Key("model", "weight")
+LENGTHS = st.lists(st.integers(0, 5), min_size=1, max_size=7)
+
+
+def ranges_of(lengths):
+    return list(itertools.pairwise([0, *itertools.accumulate(lengths)]))
+
+
+def solved(ranges, numel):
+    return solve({KEY: Spec(torch.float32, (numel,))}, np.array([ranges]))[0][KEY]
+
+
+@given(LENGTHS, st.integers(1, 3), st.data())
+def test_each_wanted_element_comes_once_from_a_rank_that_holds_it(lengths, replicas, data):
+    ranges, numel = data.draw(st.permutations(ranges_of(lengths) * replicas)), sum(lengths)
+    runs = solved(ranges, numel)
+    assert tiles(runs, numel)
+    start = data.draw(st.integers(0, numel))
+    stop = data.draw(st.integers(start, numel))
+    parts = list(overlaps(runs, start, stop))
+    assert [index for part in parts for index in range(part.start, part.stop)] == list(range(start, stop))
+    for holder, base, low, high in parts:
+        assert ranges[holder][0] == base <= low < high <= ranges[holder][1]
+
+
+@given(LENGTHS.filter(any), st.data())
+def test_a_missing_piece_is_a_hole(lengths, data):
+    ranges = ranges_of(lengths)
+    lost = data.draw(st.sampled_from([pair for pair in ranges if pair[0] < pair[1]]))
+    with pytest.raises(CheckpointError, match=f"no rank holds elements {lost[0]}:{lost[1]} of weight"):
+        solved([(0, 0) if pair == lost else pair for pair in ranges], sum(lengths))
+
+
+def test_an_overlap_names_both_ranks():
+    with pytest.raises(CheckpointError, match="overlap in elements 2:3 of weight, between rank 0's piece and rank 1's"):
+        solved([(0, 3), (2, 5)], 5)
+
+
+def test_even_sharding_is_one_run_and_replicas_share_the_work():
+    assert len(solved(ranges_of([4] * 100), 400)) == 1
+    specs = {Key("model", name): Spec(torch.float32, (4,)) for name in "abcd"}
+    runs, _ = solve(specs, np.array([[(0, 4), (0, 4)]] * 4))
+    assert sorted(found[0].first for found in runs.values()) == [0, 0, 1, 1]
+
+
+@given(st.integers(0, 20), st.integers(0, 20), st.integers(1, 9))
+def test_chunks(start, length, size):
+    parts = list(chunks(start, start + length, size))
+    assert [index for low, high in parts for index in range(low, high)] == list(range(start, start + length))
+    assert all(0 < high - low <= size for low, high in parts)
+
+
+@given(st.lists(st.integers(1, 4), max_size=4), st.integers(0, 9), st.data())
+def test_a_piece_is_row_major_whatever_its_strides(shape, base, data):
+    order = data.draw(st.permutations(range(len(shape))))
+    tensor = torch.arange(float(np.prod(shape))).view(shape).permute(order)
+    piece, expected = Piece(KEY, Spec.of(tensor), base, tensor), tensor.flatten().clone()
+    start = data.draw(st.integers(0, tensor.numel() - 1))
+    stop = data.draw(st.integers(start + 1, tensor.numel()))
+    assert torch.equal(piece.read(base + start, base + stop).view(torch.float32), expected[start:stop])
+    expected[start:stop] = -1 - torch.arange(stop - start)
+    piece.write(base + start, expected[start:stop])
+    assert torch.equal(tensor.flatten(), expected)
