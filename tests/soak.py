@@ -17,7 +17,15 @@ from tests.support.faults import assert_all_whole, watch_changes
 from tests.support.ranks import Disks, launch, rank, run
 from tests.support.training import assert_same, names_in, train
 
-SETUPS = [("fsdp2", (0, 1)), ("fsdp1", (0, 0)), ("ddp", (0, 1)), ("fsdp1-flat", (0, 1)), ("fsdp2", (0, 0))]
+SETUPS = [
+    ("fsdp2", (0, 1)),
+    ("fsdp1", (0, 0)),
+    ("zero3", (0, 1)),
+    ("ddp", (0, 1)),
+    ("zero2", (0, 0)),
+    ("fsdp1-flat", (0, 1)),
+    ("fsdp2", (0, 0)),
+]
 KILLS_PER_RUN = 5
 # Rank 0 changes about 50 files and folders in each save, and another rank fewer.
 LATEST_KILL = 90

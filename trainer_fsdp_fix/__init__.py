@@ -13,8 +13,11 @@ from trainer_fsdp_fix.errors import (
 
 if TYPE_CHECKING:
     from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
+    from trainer_fsdp_fix.bundled import bundled_config
     from trainer_fsdp_fix.config import FSDPSafeConfig
+    from trainer_fsdp_fix.hf.arguments import FSDPSafeArguments
     from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
+    from trainer_fsdp_fix.hf.flag import install
     from trainer_fsdp_fix.hf.loops import load_state, save_state
     from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
     from trainer_fsdp_fix.hf.trainer import FSDPSafeMixin, FSDPSafeSeq2SeqTrainer, FSDPSafeTrainer
@@ -24,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "DamagedCheckpointError",
+    "FSDPSafeArguments",
     "FSDPSafeCallback",
     "FSDPSafeConfig",
     "FSDPSafeMixin",
@@ -33,20 +37,25 @@ __all__ = [
     "OptimizerMismatchError",
     "SaveOnSignalCallback",
     "UnsupportedSetupError",
+    "bundled_config",
     "enable_cpu_sharding",
+    "install",
     "load_state",
     "save_state",
 ]
 
 # These import torch and transformers, which takes seconds, so each waits until it is asked for.
 _HOMES = {
+    "FSDPSafeArguments": "hf.arguments",
     "FSDPSafeCallback": "hf.callback",
     "FSDPSafeConfig": "config",
     "FSDPSafeMixin": "hf.trainer",
     "FSDPSafeSeq2SeqTrainer": "hf.trainer",
     "FSDPSafeTrainer": "hf.trainer",
     "SaveOnSignalCallback": "hf.signals",
+    "bundled_config": "bundled",
     "enable_cpu_sharding": "backends.cpu",
+    "install": "hf.flag",
     "load_state": "hf.loops",
     "save_state": "hf.loops",
 }

@@ -1,53 +1,65 @@
 """The settings of this package."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Literal
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
+from trainer_fsdp_fix.bundled import ZERO_CONFIGS
+from trainer_fsdp_fix.report import suggestion
 
-_EXPORT_DTYPES = {
-    torch.float32: ("float32", "fp32", "float"),
-    torch.bfloat16: ("bfloat16", "bf16"),
-    torch.float16: ("float16", "fp16", "half"),
+if TYPE_CHECKING:
+    import torch
+
+_DTYPE_SPELLINGS = {
+    "float32": ("float32", "fp32", "float"),
+    "bfloat16": ("bfloat16", "bf16"),
+    "float16": ("float16", "fp16", "half"),
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+def _setting(default: Any, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": meaning})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class FSDPSafeConfig:
-    """Settings for `FSDPSafeTrainer`. The defaults suit most runs.
+    """Settings for `FSDPSafeTrainer`. The defaults suit most runs. Each is also a flag, `--fsdp_safe_<name>`."""
 
-    Attributes:
-        async_save: Whether checkpoints are written in the background. Every save blocks for now, so `True` is refused.
-        copies: How many storage domains keep each file when the nodes share no disk. `"auto"` is two.
-        fallback: When to train with DeepSpeed instead of FSDP. There is no fallback yet: `"auto"` or `"never"`.
-        timeout: Seconds to wait for another rank before giving up.
-        export_dtype: The precision that `save_model` writes. Checkpoints always keep the precision of the run.
-        allow_fresh_optimizer: If a checkpoint has no optimizer state that fits, resume with a new optimizer and schedule.
-        enable_jit_checkpoint: Save and stop on SIGTERM or SIGUSR1. For transformers 4.57, which lacks that argument.
-    """
+    async_save: bool | Literal["auto"] = _setting("auto", "Write checkpoints in the background: auto, true or false.")
+    copies: int | Literal["auto"] = _setting("auto", "How many nodes keep each file if they share no disk. auto is 2.")
+    fallback: str | os.PathLike[str] = _setting(
+        "auto", "When to train with DeepSpeed instead of FSDP: auto, never, a bundled config such as zero2, or a path."
+    )
+    fallback_gpus: Sequence[str] = _setting(("A40",), "The GPU models on which auto falls back, separated by commas.")
+    timeout: float = _setting(1800, "Seconds to wait for another rank before giving up.")
+    export_dtype: "torch.dtype | str | None" = _setting(
+        None, "The precision that save_model writes: bf16, fp16 or fp32."
+    )
+    allow_fresh_optimizer: bool = _setting(False, "Resume with a new optimizer if the checkpoint has none that fits.")
+    enable_jit_checkpoint: bool = _setting(False, "Save and stop on SIGTERM or SIGUSR1, on transformers 4.57 too.")
 
-    async_save: bool | Literal["auto"] = "auto"
-    copies: int | Literal["auto"] = "auto"
-    fallback: str = "auto"
-    timeout: float = 1800
-    export_dtype: torch.dtype | str | None = None
-    allow_fresh_optimizer: bool = False
-    enable_jit_checkpoint: bool = False
+    def __new__(cls, **settings: Any) -> "FSDPSafeConfig":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in settings.keys() - known:
+            raise TypeError(f"FSDPSafeConfig has no setting {name!r}.{suggestion(name, known)}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if self.async_save not in ("auto", False):
-            raise ValueError(f'async_save={self.async_save!r} is not available: saves block. Use "auto" or False.')
+        if self.async_save != "auto" and not isinstance(self.async_save, bool):
+            raise ValueError(f'async_save must be "auto", True or False, not {self.async_save!r}.')
         if self.copies != "auto" and (type(self.copies) is not int or self.copies < 1):
             raise ValueError(f'copies must be "auto" or a whole number from 1 up, not {self.copies!r}.')
-        if self.fallback not in ("auto", "never"):
-            raise ValueError(f'fallback={self.fallback!r} is not available. Use "auto" or "never".')
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
         for name in ("allow_fresh_optimizer", "enable_jit_checkpoint"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        parse_dtype(self.export_dtype)
+        _dtype_name(self.export_dtype)
+        gpus = self.fallback_gpus.split(",") if isinstance(self.fallback_gpus, str) else self.fallback_gpus
+        object.__setattr__(self, "fallback_gpus", tuple(name.strip() for name in gpus if name.strip()))
+        object.__setattr__(self, "fallback", _fallback(self.fallback))
 
     @property
     def copy_count(self) -> int:
@@ -55,12 +67,29 @@ class FSDPSafeConfig:
         return 2 if self.copies == "auto" else self.copies
 
 
-def parse_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
+def parse_dtype(value: "torch.dtype | str | None") -> "torch.dtype | None":
     """The floating-point type that `value` names: `torch.bfloat16`, `"bfloat16"`, `"BF16"` and so on."""
-    if value is None:
-        return None
-    name = str(value).strip().lower().removeprefix("torch.")
-    for dtype, spellings in _EXPORT_DTYPES.items():
-        if name in spellings:
-            return dtype
-    raise ValueError(f'export_dtype must be "bf16", "fp16", "fp32" or None, not {value!r}.')
+    import torch
+
+    return None if value is None else getattr(torch, _dtype_name(value))
+
+
+def _dtype_name(value: object) -> str:
+    text = str(value).strip().lower().removeprefix("torch.")
+    name = next((name for name, spellings in _DTYPE_SPELLINGS.items() if text in spellings), "")
+    if value is not None and not name:
+        raise ValueError(f'export_dtype must be "bf16", "fp16", "fp32" or None, not {value!r}.')
+    return name
+
+
+def _fallback(value: object) -> str:
+    names = ("auto", "never", *ZERO_CONFIGS)
+    text = os.path.expanduser(value) if isinstance(value, str | os.PathLike) else repr(value)
+    if text.lower() in names:
+        return text.lower()
+    if not os.path.isfile(text):
+        raise ValueError(
+            f"fallback must be one of {', '.join(names)}, or the path of a DeepSpeed config, and there is no file "
+            f"{text}.{suggestion(text, names)}"
+        )
+    return text

@@ -1,5 +1,6 @@
 """The logger, and the wording of sizes and lists in messages."""
 
+import difflib
 import logging
 from collections.abc import Iterable
 
@@ -21,3 +22,9 @@ def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> s
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return separator.join(texts[:limit]) + rest
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest name, with a space before it, or nothing."""
+    nearest = difflib.get_close_matches(wrong, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -19,14 +19,14 @@ def assert_at_step_2(results, folder, backend, **options):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "grad-op", "ddp", "single"])
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "grad-op", "ddp", "single", "zero2", "zero3"])
 def test_with_save_only_model_and_a_limit_of_one(tmp_path, backend):
     results = trained(tmp_path / "run", backend, save_only_model=True, save_total_limit=1, **best_at(2))
     assert_at_step_2(results, tmp_path, backend)
     assert names_in(tmp_path / "run") == ["checkpoint-2"]
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1"])
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "zero3"])
 def test_with_adapters_in_bf16(tmp_path, backend):
     options = {"model": models.lora, "bf16": True}
     assert_at_step_2(trained(tmp_path / "run", backend, **best_at(2), **options), tmp_path, backend, **options)

@@ -38,7 +38,7 @@ def assert_loads(folder, logits, **tolerance):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("backend", ["single", "ddp", "fsdp1", "fsdp1-flat", "fsdp2"])
+@pytest.mark.parametrize("backend", ["single", "ddp", "fsdp1", "fsdp1-flat", "fsdp2", "zero2", "zero3"])
 def test_opens_with_config_and_tokenizer(tmp_path, backend):
     sharded = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
     logits = train_and_export(tmp_path, backend, given={"processing_class": models.tokenizer()}, **sharded)
@@ -158,13 +158,14 @@ def test_save_model_on_one_rank_of_a_sharded_model(tmp_path, others):
     assert "Every rank must call it" in error
 
 
-def test_save_model_on_one_rank_is_enough_under_ddp(tmp_path):
+@pytest.mark.parametrize("backend", ["ddp", "zero2"])
+def test_save_model_on_one_rank_is_enough_where_it_is_for_stock(tmp_path, backend):
     def job():
-        trainer = make_trainer(tmp_path, "ddp", max_steps=1, save_strategy="no")
+        trainer = make_trainer(tmp_path, backend, max_steps=1, save_strategy="no")
         trainer.train()
         if rank() == 0:
             trainer.save_model(tmp_path / "final")
-        return result_of(trainer, "ddp").logits
+        return result_of(trainer, backend).logits
 
     logits = run(job)[0]
     assert_loads(tmp_path / "final", logits)

@@ -44,9 +44,9 @@ class Loop:
                 accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = list(model._no_split_modules)
             if BACKENDS[backend].version == 1:
                 model = accelerator.prepare(model)
-            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+            optimizer = bare = torch.optim.AdamW(model.parameters(), lr=1e-2)
             model, optimizer = accelerator.prepare(model, optimizer)
-            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer.optimizer, 0.8)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(bare, 0.8)
             accelerator.register_for_checkpointing(scheduler)
             self.parts.append((model, optimizer, scheduler))
             assert live_backend(model) == BACKENDS[backend].live
@@ -94,6 +94,12 @@ def test_exact_in_a_folder_that_exists_and_is_then_moved(tmp_path, backend):
     assert run(lambda: resumed(backend, tmp_path / "moved"), **shape_of(backend)) == whole
     assert (tmp_path / "moved/notes.txt").read_text() == "mine"
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "moved").config.hidden_size == 12
+
+
+@pytest.mark.parametrize("backend", ["zero2", "zero3"])
+def test_deepspeed(tmp_path, backend):
+    whole = run(lambda: through(backend, tmp_path, builders=[models.llama]))
+    assert run(lambda: resumed(backend, tmp_path, builders=[models.llama])) == whole
 
 
 def test_a_folder_for_each_node_of_which_one_is_lost(tmp_path):

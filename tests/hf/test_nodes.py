@@ -31,6 +31,8 @@ def whole(tmp_path_factory):
         pytest.param("fsdp2", 2, False, marks=pytest.mark.core),
         pytest.param("fsdp1", 2, True, marks=pytest.mark.core),
         pytest.param("ddp", 2, False, marks=pytest.mark.core),
+        pytest.param("zero3", 2, False, marks=pytest.mark.core),
+        ("zero2", 2, True),
         ("hsdp", 4, True),
         ("hybrid", 4, False),
     ],

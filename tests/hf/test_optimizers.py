@@ -29,7 +29,7 @@ def partly_frozen():
     return model
 
 
-@pytest.mark.parametrize(("backend", "other"), [("fsdp1", "fsdp2"), ("fsdp2", "ddp")])
+@pytest.mark.parametrize(("backend", "other"), [("fsdp1", "fsdp2"), ("zero2", "fsdp1"), ("fsdp2", "ddp")])
 def test_four_groups_one_empty_and_frozen_parts(tmp_path, backend, other):
     options = {"cls": FourGroups, "model": partly_frozen}
     whole = check_exact_resume(tmp_path, backend, **options)
@@ -67,7 +67,7 @@ def test_other_elementwise_optimizers_are_portable(tmp_path, kind, settings, bac
     assert_close(resumed, whole)
 
 
-@pytest.mark.parametrize("backend", ["fsdp1-flat", "ddp"])
+@pytest.mark.parametrize("backend", ["fsdp1-flat", "ddp", "zero3"])
 def test_adafactor_is_exact_on_its_layout_and_refused_on_another(tmp_path, backend):
     check_exact_resume(tmp_path, backend, optim="adafactor")
     error = failure(lambda: train(tmp_path / "whole", "fsdp1", resume=True, optim="adafactor"), 3)

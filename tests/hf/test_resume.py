@@ -14,7 +14,7 @@ from trainer_fsdp_fix.hf.compat import IS_V5
 
 WITH_DROPOUT = functools.partial(models.llama, dropout=0.3)
 NOISY = {"model": WITH_DROPOUT, "given": {"data_collator": models.noisy_collator}}
-CORE = ("ddp", "fsdp1", "fsdp2")
+CORE = ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_with_dropout_warm_up_ties_and_accumulation(tmp_path, backend):
     )
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "ddp"])
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "ddp", "zero1", "zero2_offload", "zero3"])
 def test_bf16(tmp_path, backend):
     check_exact_resume(tmp_path, backend, model=lambda: WITH_DROPOUT().bfloat16(), bf16=True)
 
@@ -104,12 +104,12 @@ def test_early_stopping_keeps_its_count(tmp_path, rebuild):
     assert_same(trained(tmp_path, "fsdp2", **options(tmp_path / "checkpoint-3")), whole, resumed_at=3)
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "grad-op"])
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "grad-op", "zero3"])
 def test_save_straight_after_an_evaluation(tmp_path, backend):
     check_exact_resume(tmp_path, backend, model=WITH_DROPOUT, eval_strategy="steps", eval_steps=3)
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp"])
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp", "zero2"])
 def test_plain_module_with_each_ranks_own_buffers(tmp_path, backend):
     check_exact_resume(tmp_path, backend, model=models.Plain, ddp_broadcast_buffers=False)
 

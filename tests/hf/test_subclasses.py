@@ -89,7 +89,7 @@ def test_a_subclass_may_save_nothing_or_only_its_own_files(tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp"])
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp", "zero3"])
 def test_an_override_of_save_gets_the_whole_model(tmp_path, backend):
     class OwnSave(FSDPSafeTrainer):
         def _save(self, output_dir=None, state_dict=None):

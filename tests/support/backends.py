@@ -1,13 +1,17 @@
 """The ways of training that the tests run, and how to ask transformers for each."""
 
+import json
 import os
+from pathlib import Path
 from typing import NamedTuple
 
+import deepspeed
 import torch
-from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate import DeepSpeedPlugin, FullyShardedDataParallelPlugin, ParallelismConfig
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.compat import IS_V5
 
 
@@ -16,6 +20,7 @@ class Backend(NamedTuple):
     version: int = 0
     strategy: str = "FULL_SHARD"
     use_orig_params: bool = True
+    stage: int = 0
 
 
 BACKENDS = {
@@ -30,6 +35,11 @@ BACKENDS = {
     "no-shard": Backend("FSDP1 NO_SHARD", 1, "NO_SHARD"),
     "hybrid": Backend("FSDP1 HYBRID_SHARD", 1, "HYBRID_SHARD", use_orig_params=False),
     "hybrid-zero2": Backend("FSDP1 _HYBRID_SHARD_ZERO2", 1, "HYBRID_SHARD_ZERO2"),
+    "zero1": Backend("ZeRO-1", stage=1),
+    "zero2": Backend("ZeRO-2", stage=2),
+    "zero3": Backend("ZeRO-3", stage=3),
+    "zero2_offload": Backend("ZeRO-2 offload", stage=2),
+    "zero3_offload": Backend("ZeRO-3 offload", stage=3),
 }
 
 
@@ -38,8 +48,21 @@ def shape_of(name):
     return {"ranks": 4, "nodes": 2} if name in ("hsdp", "hybrid", "hybrid-zero2") else {"ranks": 1 + (name != "single")}
 
 
+def zero_config(name, **changes):
+    """The bundled config, with buckets to suit a tiny model, several sub-groups and no gather at a save."""
+    config = json.loads(Path(bundled_config(name.replace("1", "2"))).read_text())
+    small = {"stage": BACKENDS[name].stage, "reduce_bucket_size": 10_000}
+    if BACKENDS[name].stage == 3:
+        small |= {"sub_group_size": 600, "stage3_param_persistence_threshold": 20}
+        small |= {"stage3_gather_16bit_weights_on_model_save": False}
+    config["zero_optimization"] |= small | changes
+    return config
+
+
 def arguments_for(name, fsdp_config=()):
     backend = BACKENDS[name]
+    if backend.stage:
+        return {"deepspeed": zero_config(name)}
     if not backend.version:
         return {}
     os.environ["FSDP_VERSION"] = str(backend.version)
@@ -57,6 +80,9 @@ def arguments_for(name, fsdp_config=()):
 
 def live_backend(model):
     """Worked out without the package's help."""
+    if isinstance(model, deepspeed.DeepSpeedEngine):
+        offload = " offload" * model.zero_use_cpu_optimizer()
+        return f"ZeRO-{int(model.zero_optimization_stage())}{offload}"
     for module in model.modules():
         if isinstance(module, FullyShardedDataParallel):
             return f"FSDP1 {module.sharding_strategy.name}"
@@ -71,6 +97,12 @@ def live_backend(model):
 def accelerator_options(name):
     """The same backends for a custom loop."""
     backend = BACKENDS[name]
+    if backend.stage:
+        return {
+            "deepspeed_plugin": DeepSpeedPlugin(
+                zero_config(name) | {"gradient_clipping": 0, "train_micro_batch_size_per_gpu": 6}
+            )
+        }
     if not backend.version:
         return {}
     settings = {"sharding_strategy": backend.strategy, "use_orig_params": backend.use_orig_params}

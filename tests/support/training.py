@@ -87,11 +87,11 @@ def make_trainer(
     given = {"train_dataset": data(), "eval_dataset": models.rows(12, seed=2), **dict(given)}
     given["callbacks"] = [Tally(), *given.get("callbacks", ())]
     if issubclass(cls, FSDPSafeMixin):
-        given["safe_config"] = FSDPSafeConfig(**{"timeout": 60, **dict(safe)})
+        given["safe_config"] = FSDPSafeConfig(**{"timeout": 60, "fallback": "never", **dict(safe)})
     return cls(model=model(), args=args, **given)
 
 
-def train(folder, backend, *, resume=None, stop=None, before=None, **options):
+def train(folder, backend, *, live=None, resume=None, stop=None, before=None, **options):
     """Runs in a rank. With `stop`, the run breaks off after that step."""
     warnings = catch_logs(logging.WARNING)
     trainer = make_trainer(folder, backend, **options)
@@ -107,15 +107,21 @@ def train(folder, backend, *, resume=None, stop=None, before=None, **options):
         trainer.train(resume_from_checkpoint=resume)
     except CrashError:
         assert stop
-    return result_of(trainer, backend, steps[0], warnings)
+    return result_of(trainer, live or backend, steps[0], warnings)
 
 
 def result_of(trainer, backend, first_step=0, warnings=()):
     assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
-    optimizer = trainer.optimizer.optimizer
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    wrapper = trainer.optimizer.optimizer
+    optimizer = getattr(wrapper, "optimizer", wrapper)
+    params = getattr(wrapper, "fp32_partitioned_groups_flat", None)
+    params = params or [param for group in optimizer.param_groups for param in group["params"]]
     state = {
         "slots": [{slot: _local(value) for slot, value in optimizer.state.get(param, {}).items()} for param in params],
+        "masters": params if BACKENDS[backend].stage else None,
+        "loss scaler": {
+            k: v for k, v in vars(getattr(wrapper, "loss_scaler", Tally())).items() if type(v) in (int, float)
+        },
         "rates": [group["lr"] for group in optimizer.param_groups],
         "scheduler": trainer.lr_scheduler.state_dict(),
         "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),

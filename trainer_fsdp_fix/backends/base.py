@@ -1,5 +1,6 @@
 """What every backend offers, and the walk through a wrapped model that they share."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ class Holder:
 
 
 class Backend(ABC):
-    """A live model, seen as pieces. No method is a collective, and none gathers anything."""
+    """A live model, seen as pieces. Only `refresh` may be a collective."""
 
     sharded: bool
 
@@ -64,6 +65,10 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str:
         """The live backend and strategy, such as `FSDP1 HYBRID_SHARD`."""
+
+    def for_export(self, dtype: torch.dtype | None = None) -> "Backend":
+        """The view that `save_model` takes. ZeRO has one of its own, which needs fewer bytes or fewer ranks."""
+        return self
 
     def settle(self) -> None:  # noqa: B027
         """Return to the sharded state. An evaluation leaves gathered copies behind, which would hide a fill."""
@@ -80,11 +85,17 @@ class Backend(ABC):
         """Pass filled weights on to any copy of them that the forward pass uses."""
 
 
+def is_engine(module: nn.Module) -> bool:
+    """Whether it is a `DeepSpeedEngine`, without importing DeepSpeed."""
+    deepspeed = sys.modules.get("deepspeed")
+    return isinstance(module, getattr(deepspeed, "DeepSpeedEngine", ()))
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any number of wrappers."""
     while True:
         inner = next((module._modules[name] for name in WRAPPED_ATTRIBUTES if name in module._modules), None)
-        if isinstance(module, _PARALLEL_WRAPPERS):
+        if isinstance(module, _PARALLEL_WRAPPERS) or is_engine(module):
             inner = module.module
         if inner is None:
             return module

@@ -7,14 +7,17 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from trainer_fsdp_fix.backends.base import Backend
+from trainer_fsdp_fix.backends.base import Backend, is_engine
 from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.fsdp2 import FSDP2Backend
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.backends.zero import ZeROBackend, ZeROOptimizer, is_partitioned, is_zero_optimizer
 
 
 def backend_of(model: nn.Module) -> Backend:
+    if is_engine(model) or any(map(is_partitioned, model.parameters())):
+        return ZeROBackend(model)
     modules = list(model.modules())
     if any(isinstance(module, FullyShardedDataParallel) for module in modules):
         return FSDP1Backend(model)
@@ -30,4 +33,4 @@ def live_optimizer(optimizer: Any, models: Mapping[str, nn.Module]) -> LiveOptim
     backends = {prefix: backend_of(model) for prefix, model in models.items()}
     for backend in backends.values():
         backend.settle()
-    return LiveOptimizer(optimizer, backends)
+    return (ZeROOptimizer if is_zero_optimizer(optimizer) else LiveOptimizer)(optimizer, backends)

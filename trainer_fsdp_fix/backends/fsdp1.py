@@ -112,6 +112,13 @@ class FSDP1Backend(Backend):
         )
 
 
+def release_groups(model: torch.nn.Module) -> None:
+    """Close the process groups that a hybrid strategy made for a model which is no longer needed."""
+    if isinstance(model, FullyShardedDataParallel) and (across_nodes := getattr(model, "_inter_node_pg", None)):
+        for group in (model.process_group, across_nodes):
+            torch.distributed.destroy_process_group(group)
+
+
 def _is_view(param: torch.Tensor, flat: torch.Tensor) -> bool:
     if param.numel() == 0:
         return param.dtype == flat.dtype

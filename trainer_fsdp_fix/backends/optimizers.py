@@ -1,6 +1,7 @@
 """A live optimizer's state, by parameter name: slots as pieces, counters as plain numbers."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +68,17 @@ class LiveOptimizer:
     def holders(self) -> Iterator[Holder]:
         return (holder for group in self.groups for holder in group.holders)
 
+    def params_in_groups(self) -> AbstractContextManager[None]:
+        """Inside this block the optimizer's groups list their parameters, as they always do outside DeepSpeed."""
+        return nullcontext()
+
+    def extra_state(self) -> dict[str, Any]:
+        """What a wrapper around the optimizer counts by itself."""
+        return {}
+
+    def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """Takes what `extra_state` gave, on any backend."""
+
     def is_elementwise(self) -> bool:
         """Whether this rank's state is nothing but counters and tensors with one value for each weight."""
         stock = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
@@ -114,7 +126,14 @@ class LiveOptimizer:
             return
         state: dict[str, Any] = {}
         for slot, (value, dtype, on_device) in counters.items():
-            if slot == "step":
+            if slot == "step":  # torch's optimizers count in a tensor, DeepSpeed's in an int.
+                home = type(self.optimizer).__module__
+                dtype = (
+                    None
+                    if home.startswith("deepspeed.")
+                    else dtype or (torch.float32 if home.startswith("torch.") else None)
+                )
+                value = int(value) if dtype is None and value is not None else value
                 on_device = bool(group.options.get("fused") or group.options.get("capturable"))
             device = param.device if on_device else "cpu"
             state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
@@ -149,7 +168,8 @@ def _counter(value: Any) -> Counter:
 
 def opaque_state(live: LiveOptimizer) -> dict[str, Any]:
     """The optimizer's own state dict, with this rank's part in place of each DTensor."""
-    state = live.optimizer.state_dict()
+    with live.params_in_groups():
+        state = live.optimizer.state_dict()
     cuts = {}
     slots = {
         index: dict(entry) if isinstance(entry, dict) else entry for index, entry in state.get("state", {}).items()
@@ -164,6 +184,11 @@ def opaque_state(live: LiveOptimizer) -> dict[str, Any]:
 
 
 def load_opaque_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
+    with live.params_in_groups():
+        _load_opaque_state(live, saved)
+
+
+def _load_opaque_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
     params = [param for group in live.optimizer.param_groups for param in group["params"]]
     slots = saved["state_dict"].get("state", {})
     for (index, slot), (placements, shape, stride) in saved["cuts"].items():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainer_fsdp_fix.backends.optimizers import Group
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.report import listing
 
 # These choose an implementation, or list parameters. They belong to the machine and the layout, not to the run.
@@ -24,6 +25,9 @@ _PER_GROUP = {
     "max_momentums",
     "_init_lrs",
 }
+
+# Where torch's schedulers and DeepSpeed's keep their position.
+_PROGRESS = {"last_epoch", "last_batch_iteration"}
 
 SavedGroup = dict[str, Any]
 """`names` and `options`."""
@@ -75,12 +79,22 @@ def restore_options(
     return listing(changes, 4, "; ")
 
 
-def regroup_scheduler(state: Mapping[str, Any], matches: Sequence[int]) -> dict[str, Any]:
+def restore_scheduler(scheduler: Any, state: Mapping[str, Any], matches: Sequence[int] | None) -> None:
+    """`matches` is `None` if it is not known which optimizer the scheduler steers."""
+    if _PROGRESS & state.keys() != _PROGRESS & scheduler.state_dict().keys():
+        raise CheckpointError(
+            "its learning-rate schedule is of another kind than this run's: one is DeepSpeed's own and the other is "
+            'torch\'s. Give both runs the same "scheduler" section in their DeepSpeed configs, or none.'
+        )
+    scheduler.load_state_dict(_regrouped(state, matches) if matches else state)
+
+
+def _regrouped(state: Mapping[str, Any], matches: Sequence[int]) -> dict[str, Any]:
     """A scheduler's state dict, for the live groups."""
     result = dict(state)
     for name, value in state.items():
         if name in _PER_GROUP and isinstance(value, list) and len(value) > max(matches):
             result[name] = [value[match] for match in matches]
         elif name == "_schedulers":
-            result[name] = [regroup_scheduler(inner, matches) for inner in value]
+            result[name] = [_regrouped(inner, matches) for inner in value]
     return result

@@ -60,6 +60,7 @@ def load_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required:
     pieces = check_weights(checkpoint, owner, backend, required)
     checkpoint.ranks.barrier("model matches")
     fill(pieces, checkpoint)
+    checkpoint.ranks.barrier("filled")  # A rank that has failed would never join ZeRO's refresh.
     backend.refresh()
 
 

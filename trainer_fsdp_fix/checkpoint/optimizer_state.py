@@ -37,7 +37,11 @@ Counters = dict[str, dict[str, Counter]]
 def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer) -> None:
     """A collective."""
     ranks = draft.ranks
-    summary: dict[str, Any] = {"class": live.kind, "groups": groups.describe_groups(live.groups)}
+    summary: dict[str, Any] = {
+        "class": live.kind,
+        "groups": groups.describe_groups(live.groups),
+        "extra": live.extra_state(),
+    }
     if (state := agree_on_state(owner, live, ranks)) is None:
         layouts = ranks.gather("layouts", _layout(live, ranks))
         summary["opaque"] = {layout: _opaque_file(owner, layouts.index(layout)) for layout in layouts}
@@ -122,6 +126,7 @@ class SavedOptimizer:
     def restore(self) -> None:
         """A collective."""
         checkpoint, live = self._checkpoint, self._live
+        live.load_extra_state(self._summary["extra"])
         if "opaque" in self._summary:
             path = self._summary["opaque"][_layout(live, checkpoint.ranks)]
             checkpoint.fetch([path])

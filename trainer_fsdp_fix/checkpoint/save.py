@@ -39,7 +39,9 @@ class Saver:
         self._told_about_copies = False
 
     @contextlib.contextmanager
-    def checkpoint(self, target: Path, *, model_everywhere: bool = False, in_place: bool = False) -> Iterator[Draft]:
+    def checkpoint(
+        self, target: Path, *, model_everywhere: bool = False, in_place: bool = False, quiet: bool = False
+    ) -> Iterator[Draft]:
         """A collective. Commits what the block writes if every rank leaves it cleanly; otherwise all raise.
 
         The result replaces `target`. With `in_place`, a `target` that exists keeps whatever else it holds.
@@ -62,7 +64,7 @@ class Saver:
                 error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)
             raise
         self.last = saved or self.last
-        if saved and ranks.is_main:
+        if saved and ranks.is_main and not quiet:
             logger.info(
                 "Saved %s (%s) in %.2f s", target, readable_size(saved.manifest.size), time.perf_counter() - began
             )

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from typing_extensions import override
 
+from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.hf import preflight, saving
 from trainer_fsdp_fix.hf.run import Run
 from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
@@ -61,7 +62,7 @@ class FSDPSafeCallback(TrainerCallback):
 
     def _report_backend(self) -> None:
         run = self._run
-        live = run.model().backend.describe()
+        live = backend_of(run.wrapped).describe()
         logger.info("Training with %s on %d ranks", live, run.ranks.size)
         plugin = getattr(run.trainer.accelerator.state, "fsdp_plugin", None)
         asked = getattr(getattr(plugin, "reshard_after_forward", None), "name", None)

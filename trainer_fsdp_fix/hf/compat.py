@@ -1,6 +1,7 @@
 """What differs between versions of transformers, and the private parts of it, accelerate and torch that `hf` needs."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -11,9 +12,11 @@ import torch.distributed as dist
 import transformers
 import transformers.trainer as stock
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.state import AcceleratorState
+from accelerate.utils import FullyShardedDataParallelPlugin
 from packaging.version import Version
 from torch import nn
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 IS_V5 = Version(transformers.__version__).major >= 5
 
@@ -73,6 +76,48 @@ def prepared_by(accelerator: Any) -> Prepared:
 def per_device_batch(trainer: Trainer) -> int:
     """Not always what the arguments say: `auto_find_batch_size` lowers it."""
     return int(trainer._train_batch_size)
+
+
+def asks_for_fsdp(args: TrainingArguments) -> bool:
+    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def asks_for_deepspeed(args: TrainingArguments) -> bool:
+    return getattr(args, "deepspeed_plugin", None) is not None
+
+
+def fsdp_plugin_of(args: TrainingArguments) -> Any:
+    """The FSDP settings, however they were spelt, as accelerate will read them."""
+    plugin = FullyShardedDataParallelPlugin(**getattr(args, "fsdp_plugin_args", None) or {})
+    if not IS_V5 and isinstance(args.fsdp_config, dict):
+        plugin.activation_checkpointing = args.fsdp_config.get(
+            "activation_checkpointing", plugin.activation_checkpointing
+        )
+    if (precision := mixed_precision_of(args)) != "no":
+        plugin.set_mixed_precision(precision)
+    return plugin
+
+
+def mixed_precision_of(args: TrainingArguments) -> str:
+    return str(getattr(args, "mixed_precision", None) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+
+
+def set_mixed_precision(args: TrainingArguments, precision: str) -> None:
+    args.bf16, args.fp16, args.mixed_precision = precision == "bf16", precision == "fp16", precision
+    os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+
+
+def enable_activation_checkpointing(args: TrainingArguments) -> None:
+    setattr(
+        args,
+        "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing",
+        True,
+    )
+
+
+def has_accelerator() -> bool:
+    """Whether an `Accelerator` has fixed this process's backend."""
+    return "_mixed_precision" in AcceleratorState._shared_state
 
 
 def is_sharded_on_load(model: object) -> bool:
@@ -141,11 +186,12 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 @contextlib.contextmanager
-def training_seams(trainer: Trainer) -> Iterator[None]:
+def training_seams(trainer: Trainer, *, resumes: bool) -> Iterator[None]:
     """For the length of `train()`, switch off the parts of the stock loop that no method leads to.
 
     One is the last clean-up, which deletes checkpoints in place and on one rank. The other is the warning about a
-    changed per-device batch size, which on another number of ranks is the way to keep the global one.
+    changed per-device batch size, which on another number of ranks is the way to keep the global one. If we
+    are the ones who resume, DeepSpeed's own load goes too.
     """
     owner: Any = stock if IS_V5 else trainer
     lister = "sort_checkpoints" if IS_V5 else "_sorted_checkpoints"
@@ -162,7 +208,12 @@ def training_seams(trainer: Trainer) -> Iterator[None]:
         if args is trainer.args:
             state.train_batch_size = per_device_batch(trainer)
 
-    with replaced(owner, lister, list_checkpoints), replaced(owner, "compare_trainer_and_checkpoint_args", compare):
+    load = (lambda *_, **__: None) if resumes else stock.deepspeed_load_checkpoint
+    with (
+        replaced(owner, lister, list_checkpoints),
+        replaced(owner, "compare_trainer_and_checkpoint_args", compare),
+        replaced(stock, "deepspeed_load_checkpoint", load),
+    ):
         yield
 
 

@@ -34,8 +34,8 @@ _WHOLE = "whole.safetensors"
 
 def save_model(run: Run, folder: Path) -> None:
     """A collective if the model is sharded. If not, the ranks that write need no other, and the others wait for them."""
-    model, args = run.model(), run.trainer.args
     dtype = parse_dtype(run.config.export_dtype)
+    model, args = run.model_to_export(dtype), run.trainer.args
     if model.backend.sharded or run.draft:
         write_model(run, model, folder, dtype)
         return
@@ -86,7 +86,7 @@ def write_description(
 
 def save_on_one_rank(run: Run, folder: Path, state_dict: Mapping[str, Any] | None) -> None:
     """`Trainer._save`, which is no collective and so cannot put shards together."""
-    trainer, model = run.trainer, run.model()
+    trainer, model = run.trainer, run.model_to_export()
     if not trainer.args.should_save:
         return
     if state_dict is None and not model.backend.sharded:

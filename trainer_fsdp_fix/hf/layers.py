@@ -124,7 +124,7 @@ class Inner(Trainer):
 
     def __init__(self, model: Any = None, args: TrainingArguments | None = None, *others: Any, **kwargs: Any) -> None:
         given = kwargs.pop("safe_config", None) or getattr(self, "safe_config", None)
-        self.safe_config: FSDPSafeConfig = startup.settle_config(given, args)
+        self.safe_config: FSDPSafeConfig = startup.settle_config(given)
         self._run = Run(self, self._user_class, self.safe_config)
         with startup.constructing(self._run, model, args):
             super().__init__(model, args, *others, **kwargs)
@@ -142,7 +142,7 @@ class Inner(Trainer):
         checkpoint = choosing.choose(run, resume_from_checkpoint)
         run.resume = checkpoint and Resume(run, checkpoint)
         try:
-            with compat.training_seams(self):
+            with compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))):
                 return super().train(checkpoint and str(checkpoint.folder), trial, *args, **kwargs)
         finally:
             run.resume = None

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
+from trainer_fsdp_fix.backends.base import is_engine
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.checkpoint import find, groups
@@ -68,7 +69,7 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         for owner, live in _optimizers(prepared).items()
     }
     with ranks.together(f"load {source.name}"):
-        models = {owner: LiveModel(module) for owner, module in _models(prepared).items()}
+        models = {owner: LiveModel(backend_of(module)) for owner, module in _models(prepared).items()}
         _check_owners(checkpoint, [*models, *optimizers])
         required = {
             owner: {weight.name for weight in model.to_keep(layouts.of(model, ranks, owner=owner).sources)}
@@ -87,7 +88,7 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
                 id(compat.bare_optimizer(getattr(getattr(scheduler, "scheduler", None), "optimizer", None)))
             )
             if saved or all(optimizers.values()):
-                scheduler.load_state_dict(groups.regroup_scheduler(state, saved.matches) if saved else state)
+                groups.restore_scheduler(scheduler, state, saved.matches if saved else None)
         for saved in filter(None, optimizers.values()):
             saved.restore()
         for hook in prepared.load_hooks:
@@ -121,7 +122,7 @@ def _optimizers(prepared: compat.Prepared) -> dict[str, LiveOptimizer]:
 
 def _unsharded(prepared: compat.Prepared) -> list[nn.Module]:
     """The models that accelerate hands to hooks."""
-    return [model for model in prepared.models if not backend_of(model).sharded]
+    return [model for model in prepared.models if not (backend_of(model).sharded or is_engine(model))]
 
 
 def _save_model(draft: Draft, owner: str, module: nn.Module, layouts: Layouts) -> None:
@@ -129,7 +130,7 @@ def _save_model(draft: Draft, owner: str, module: nn.Module, layouts: Layouts) -
         if compat.is_pretrained(twin):
             twin.save_pretrained(str(folder), state_dict=state_dict)
 
-    model = LiveModel(module)
+    model = LiveModel(backend_of(module))
     layout = layouts.of(model, draft.ranks, owner=owner)
     layout = layout if owner == "model" else layout.under(owner)
     draft.info.setdefault("backend", model.backend.describe())

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from trainer_fsdp_fix.backends.base import Weight, unwrap
-from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.base import Backend, Weight, unwrap
 from trainer_fsdp_fix.backends.skeleton import skeleton
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.pieces import Spec
@@ -17,11 +16,11 @@ from trainer_fsdp_fix.pieces import Spec
 class LiveModel:
     """Valid until the next forward pass, which may move the tensors that `weights` are views of."""
 
-    def __init__(self, wrapped: nn.Module) -> None:
-        self.backend = backend_of(wrapped)
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self.backend.settle()
         self.weights = self.backend.weights()
-        self.module = unwrap(wrapped)
+        self.module = unwrap(backend.model)
 
     @property
     def has_adapters(self) -> bool:

@@ -27,7 +27,7 @@ def check_start(run: Run) -> None:
     """A collective."""
     ranks, saves = run.ranks, will_checkpoint(run)
     with ranks.together("start training"):
-        model = run.model()
+        model = run.model() if saves else run.model_to_export()
         if not (saves or model.backend.sharded):
             return
         if saves:

@@ -64,7 +64,7 @@ class Resume:
                 return
             if SCHEDULER_NAME in checkpoint.holders:
                 state = pickles.load(checkpoint.folder / SCHEDULER_NAME)
-                run.trainer.lr_scheduler.load_state_dict(groups.regroup_scheduler(state, saved.matches))
+                groups.restore_scheduler(run.trainer.lr_scheduler, state, saved.matches)
             saved.restore()
 
     def load_scaler(self) -> None:

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from transformers import Trainer
 
 from trainer_fsdp_fix.backends.base import unwrap
-from trainer_fsdp_fix.backends.detect import live_optimizer
+from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.save import Saver
@@ -73,7 +74,10 @@ class Run:
         return wrapped if wrapped is not None and unwrap(wrapped) is unwrap(model) else model  # type: ignore[no-any-return]
 
     def model(self) -> LiveModel:
-        return LiveModel(self.wrapped)
+        return LiveModel(backend_of(self.wrapped))
+
+    def model_to_export(self, dtype: torch.dtype | None = None) -> LiveModel:
+        return LiveModel(backend_of(self.wrapped).for_export(dtype))
 
     def optimizer(self) -> LiveOptimizer:
         return live_optimizer(compat.bare_optimizer(self.trainer.optimizer), {"": self.wrapped})

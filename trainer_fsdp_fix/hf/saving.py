@@ -76,8 +76,8 @@ def write_checkpoint(run: Run, draft: Draft) -> None:
 def write_model(run: Run, draft: Draft) -> None:
     """`save_model` into a checkpoint. Where the script has a say in the files, an exact copy is kept beside them."""
     model = run.model()
-    if run.overrides("save_model") and not model.backend.sharded:  # It may be calling this on one rank only.
-        exporting.write_model(run, model, draft.folder, None)
+    if run.overrides("save_model") and not model.backend.for_export().sharded:  # It may call this on one rank only.
+        exporting.write_model(run, run.model_to_export(), draft.folder, None)
         return
     layout = exporting.layout_of(run, model, draft.ranks)
     if not draft.holds(MODEL):
@@ -86,7 +86,7 @@ def write_model(run: Run, draft: Draft) -> None:
         exporting.write_description(run, model, layout, draft)
         draft.ranks.barrier("described")
     else:
-        exporting.write_model(run, model, draft.folder, None)
+        exporting.write_model(run, run.model_to_export(), draft.folder, None)
 
 
 def write_optimizer_and_scheduler(run: Run, draft: Draft) -> None:

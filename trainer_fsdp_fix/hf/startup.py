@@ -1,7 +1,6 @@
 """What happens around `Trainer.__init__`."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,37 +8,37 @@ from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS
 from transformers import TrainingArguments
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
+from trainer_fsdp_fix import options
+from trainer_fsdp_fix.backends import zero
 from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
+from trainer_fsdp_fix.cluster.caches import keep_triton_cache_local
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.hf import compat, world
+from trainer_fsdp_fix.hf import compat, flag, world
 from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
+from trainer_fsdp_fix.hf.fallback.switch import fall_back_if_needed
 from trainer_fsdp_fix.hf.run import Run
 from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.storage import folders
 
 
-def settle_config(given: object, args: TrainingArguments | None) -> FSDPSafeConfig:
-    if given is None:
-        return FSDPSafeConfig()
-    if not isinstance(given, FSDPSafeConfig):
+def settle_config(given: object) -> FSDPSafeConfig:
+    """The script's settings, overridden by any flags."""
+    if not isinstance(given, FSDPSafeConfig | None):
         raise TypeError(f"safe_config must be an FSDPSafeConfig, not {type(given).__name__}.")
-    return given
+    flag.note_honoured()
+    return options.apply(flag.requested(), given or FSDPSafeConfig())
 
 
 @contextlib.contextmanager
-def constructing(run: Run, model: object, args: TrainingArguments | None) -> Iterator[None]:
-    """Around stock's constructor: lift its refusals of what we can save, and add our callbacks."""
-    _refuse_unsupported(args)
+def constructing(run: Run, model: Any, args: TrainingArguments | None) -> Iterator[None]:
+    """Around stock's constructor: choose the backend, lift its refusals of what we can save, and add our callbacks."""
+    if is_torch_xla_available() or is_sagemaker_mp_enabled():
+        raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
     on_signal = run.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
     with contextlib.ExitStack() as masks:
         if args is not None:
-            if (
-                args.device.type == "cpu"
-                and world.is_distributed()
-                and (asks_for_fsdp(args) or asks_for_deepspeed(args))
-            ):
-                enable_cpu_sharding()
+            _choose_backend(run, model, args)
             # Stock's callback lets each rank decide alone.
             masks.enter_context(compat.replaced(args, "enable_jit_checkpoint", False))
             if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
@@ -56,19 +55,16 @@ def constructing(run: Run, model: object, args: TrainingArguments | None) -> Ite
         DEFAULT_IGNORE_PATTERNS.extend(pattern for pattern in unfinished if pattern not in DEFAULT_IGNORE_PATTERNS)
 
 
-def asks_for_fsdp(args: TrainingArguments) -> bool:
-    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-
-
-def asks_for_deepspeed(args: TrainingArguments) -> bool:
-    return getattr(args, "deepspeed_plugin", None) is not None
-
-
-def _refuse_unsupported(args: TrainingArguments | None) -> None:
-    if is_torch_xla_available() or is_sagemaker_mp_enabled():
-        raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
-    if args is not None and asks_for_deepspeed(args):
-        raise UnsupportedSetupError("DeepSpeed cannot be saved yet. Use FSDP, or stock Trainer.")
+def _choose_backend(run: Run, model: Any, args: TrainingArguments) -> None:
+    shards = (
+        compat.asks_for_fsdp(args) or compat.asks_for_deepspeed(args) or run.config.fallback not in ("auto", "never")
+    )
+    if shards and args.device.type == "cpu" and world.is_distributed():
+        enable_cpu_sharding()
+    fall_back_if_needed(run.config, model, args, run.ranks)
+    if compat.asks_for_deepspeed(args):
+        keep_triton_cache_local()
+        zero.refuse_unsupported(args.deepspeed_plugin.deepspeed_config)
 
 
 def _refuse_parallelism(trainer: Any) -> None:

@@ -1,0 +1,70 @@
+"""What is particular to DeepSpeed. The other test modules run ZeRO beside FSDP."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.support import models
+from tests.support.backends import zero_config
+from tests.support.ranks import failure
+from tests.support.training import CrashAfter, assert_close, check_exact_resume, train, trained
+from trainer_fsdp_fix import bundled_config
+from trainer_fsdp_fix.bundled import ZERO_CONFIGS
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("whole"), "single", max_steps=2, warmup_steps=0)
+
+
+@pytest.mark.parametrize("name", ZERO_CONFIGS)
+def test_bundled_configs_follow_the_training_arguments(tmp_path, whole, name):
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 2, "warmup_steps": 0}
+    assert_close(trained(tmp_path, name, deepspeed=bundled_config(name), **options), whole, resumed_at=0)
+
+
+def test_checkpoints_hold_the_fp32_masters(tmp_path):
+    trained(tmp_path, "zero2", bf16=True, stop=3)
+    weight = load_file(tmp_path / "checkpoint-3/model.safetensors")["model.embed_tokens.weight"]
+    assert weight.dtype == torch.float32
+    assert not torch.equal(weight, weight.bfloat16().float())
+
+
+def test_stage_1_with_fp32_accumulation(tmp_path):
+    config = zero_config("zero1") | {"data_types": {"grad_accum_dtype": "fp32"}}
+    check_exact_resume(tmp_path, "zero1", deepspeed=config, bf16=True)
+
+
+def test_dynamic_loss_scale(tmp_path):
+    config = zero_config("zero2") | {"fp16": {"enabled": "auto", "initial_scale_power": 4, "loss_scale_window": 2}}
+    whole = check_exact_resume(tmp_path, "zero2", deepspeed=config, fp16=True)
+    assert whole[0].state["loss scaler"]["cur_scale"] > 16
+
+
+def test_optimizer_and_scheduler_from_the_deepspeed_config(tmp_path):
+    own = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
+    own["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
+    check_exact_resume(tmp_path, "zero2_offload", deepspeed=zero_config("zero2_offload") | own)
+    assert "schedule is of another kind" in failure(lambda: train(tmp_path / "whole", "fsdp2", resume=True))
+
+
+def test_model_partitioned_while_it_is_loaded(tmp_path):
+    models.llama().save_pretrained(tmp_path / "base")
+    whole = check_exact_resume(tmp_path, "zero3", model=lambda: AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-6")
+    torch.testing.assert_close(models.logits_of(loaded), whole[0].logits)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"offload_optimizer": {"device": "nvme", "nvme_path": "unused"}}, "NVMe offload"),
+        ({"stage": 0}, "DeepSpeed's FP16_UnfusedOptimizer"),
+    ],
+)
+def test_refused_before_step_1(tmp_path, changes, named):
+    options = {"deepspeed": zero_config("zero2", **changes), "bf16": True, "given": {"callbacks": [CrashAfter(0)]}}
+    error = failure(lambda: train(tmp_path, "zero2", **options))
+    assert error.startswith("UnsupportedSetupError")
+    assert named in error
