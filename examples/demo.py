@@ -51,7 +51,7 @@ def train(name: str, folder: Path, stage: str, use_cpu: bool) -> None:
         use_cpu=use_cpu,
         max_steps=STEPS,
         per_device_train_batch_size=GLOBAL_BATCH // ranks,
-        learning_rate=1e-4,
+        learning_rate=3e-5,
         warmup_steps=3,
         logging_steps=1,
         eval_strategy="steps",

@@ -15,7 +15,9 @@ def test_demo():
     assert "Loaded the best model from" in output
     losses = [tuple(map(float, row)) for row in re.findall(r"^ +\d+ +(\d\.\d+) +(\d\.\d+)", output, re.MULTILINE)]
     assert len(losses) == 12
-    assert all(abs(whole - resumed) < 2e-3 for whole, resumed in losses)
+    differences = [abs(whole - resumed) for whole, resumed in losses]
+    assert max(differences[:8]) < 1e-4
+    assert max(differences) < 0.02  # This model amplifies the rounding of another order of summation.
     assert re.search("from checkpoint-12: .A class definition.{30}", output)
 
 

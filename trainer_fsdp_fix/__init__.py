@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from trainer_fsdp_fix.config import FSDPSafeConfig
     from trainer_fsdp_fix.hf.arguments import FSDPSafeArguments
     from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
+    from trainer_fsdp_fix.hf.copying import sharded_copy
     from trainer_fsdp_fix.hf.flag import install
+    from trainer_fsdp_fix.hf.inference import sharded_inference
     from trainer_fsdp_fix.hf.loops import load_state, save_state
+    from trainer_fsdp_fix.hf.pretrained import LoadReport, load_pretrained
     from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
     from trainer_fsdp_fix.hf.trainer import FSDPSafeMixin, FSDPSafeSeq2SeqTrainer, FSDPSafeTrainer
 
@@ -33,6 +36,7 @@ __all__ = [
     "FSDPSafeMixin",
     "FSDPSafeSeq2SeqTrainer",
     "FSDPSafeTrainer",
+    "LoadReport",
     "NoCheckpointError",
     "OptimizerMismatchError",
     "SaveOnSignalCallback",
@@ -40,8 +44,11 @@ __all__ = [
     "bundled_config",
     "enable_cpu_sharding",
     "install",
+    "load_pretrained",
     "load_state",
     "save_state",
+    "sharded_copy",
+    "sharded_inference",
 ]
 
 # These import torch and transformers, which takes seconds, so each waits until it is asked for.
@@ -56,8 +63,12 @@ _HOMES = {
     "bundled_config": "bundled",
     "enable_cpu_sharding": "backends.cpu",
     "install": "hf.flag",
+    "LoadReport": "hf.pretrained",
+    "load_pretrained": "hf.pretrained",
     "load_state": "hf.loops",
     "save_state": "hf.loops",
+    "sharded_copy": "hf.copying",
+    "sharded_inference": "hf.inference",
 }
 
 

@@ -17,9 +17,5 @@ class UnsupportedSetupError(CheckpointError):
     """The run is set up in a way that cannot be saved whole."""
 
 
-class ForeignCheckpointError(CheckpointError):
-    """A folder exists and was not written by this package."""
-
-
 class OptimizerMismatchError(CheckpointError):
     """A checkpoint has no optimizer state, or none that fits this run's optimizer."""

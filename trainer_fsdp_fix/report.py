@@ -1,11 +1,23 @@
 """The logger, and the wording of sizes and lists in messages."""
 
+import contextlib
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 # A child of transformers' logger, so that its handlers and `log_level` govern this one.
 logger = logging.getLogger("transformers.trainer_fsdp_fix")
+PROGRESS_DELAY = 3.0
+
+
+@contextlib.contextmanager
+def progress(what: str, total: int, *, shown: bool = True) -> Iterator[Callable[[int], object]]:
+    """A bar of bytes, which appears only if the work is long. Yields the function that advances it."""
+    from tqdm.auto import tqdm
+
+    hidden = not shown or logger.getEffectiveLevel() > logging.WARNING
+    with tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY, disable=hidden) as bar:
+        yield bar.update
 
 
 def readable_size(size: float) -> str:

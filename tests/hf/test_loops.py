@@ -33,7 +33,7 @@ class History:
 class Loop:
     """Two models, each with its optimizer and scheduler. An epoch is two steps."""
 
-    def __init__(self, backend, builders=(models.llama, models.Plain), **options):
+    def __init__(self, backend, builders=(models.llama, models.Plain), shuffle=True, **options):
         enable_cpu_sharding()
         self.accelerator = accelerator = Accelerator(**accelerator_options(backend), **options)
         set_seed(0)
@@ -51,7 +51,7 @@ class Loop:
             self.parts.append((model, optimizer, scheduler))
             assert live_backend(model) == BACKENDS[backend].live
         size = 12 // accelerator.num_processes
-        loader = torch.utils.data.DataLoader(models.rows(24), size, shuffle=True, collate_fn=default_data_collator)
+        loader = torch.utils.data.DataLoader(models.rows(24), size, shuffle=shuffle, collate_fn=default_data_collator)
         self.loader = accelerator.prepare(loader)
         accelerator.register_for_checkpointing(self.history)
 

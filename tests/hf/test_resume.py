@@ -22,7 +22,13 @@ CORE = ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
 )
 def test_with_dropout_warm_up_ties_and_accumulation(tmp_path, backend):
     check_exact_resume(
-        tmp_path, backend, data=models.table, gradient_accumulation_steps=2, per_device_train_batch_size=1, **NOISY
+        tmp_path,
+        backend,
+        crash=backend in CORE,
+        data=models.table,
+        gradient_accumulation_steps=2,
+        per_device_train_batch_size=1,
+        **NOISY,
     )
 
 

@@ -71,7 +71,7 @@ def test_a_copy_of_stocks_method_gets_safe_checkpoints(tmp_path):
         def _save_checkpoint(self, model, trial):
             Trainer._save_checkpoint(self, model, trial)
 
-    check_exact_resume(tmp_path, "fsdp2", cls=Copied, save_total_limit=2, **best_at(2))
+    check_exact_resume(tmp_path, "fsdp2", cls=Copied, crash=True, save_total_limit=2, **best_at(2))
     assert names_in(tmp_path / "whole") == ["checkpoint-2", "checkpoint-4"]
     state = json.loads((tmp_path / "whole/checkpoint-4/trainer_state.json").read_text())
     assert state["best_model_checkpoint"] == str(tmp_path / "whole/checkpoint-2")

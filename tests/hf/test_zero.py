@@ -1,7 +1,9 @@
 """What is particular to DeepSpeed. The other test modules run ZeRO beside FSDP."""
 
+import deepspeed
 import pytest
 import torch
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -9,7 +11,7 @@ from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.ranks import failure
 from tests.support.training import CrashAfter, assert_close, check_exact_resume, train, trained
-from trainer_fsdp_fix import bundled_config
+from trainer_fsdp_fix import FSDPSafeTrainer, bundled_config
 from trainer_fsdp_fix.bundled import ZERO_CONFIGS
 
 
@@ -37,9 +39,14 @@ def test_stage_1_with_fp32_accumulation(tmp_path):
 
 
 def test_dynamic_loss_scale(tmp_path):
-    config = zero_config("zero2") | {"fp16": {"enabled": "auto", "initial_scale_power": 4, "loss_scale_window": 2}}
-    whole = check_exact_resume(tmp_path, "zero2", deepspeed=config, fp16=True)
-    assert whole[0].state["loss scaler"]["cur_scale"] > 16
+    class Scales(FSDPSafeTrainer):
+        """DeepSpeed makes such a scaler for fp16 only, which few CPUs have."""
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            self.deepspeed.optimizer.loss_scaler = DynamicLossScaler(4, 2, 1, 1, False)
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    assert check_exact_resume(tmp_path, "zero2", cls=Scales)[0].state["loss scaler"]["cur_scale"] > 4
 
 
 def test_optimizer_and_scheduler_from_the_deepspeed_config(tmp_path):
@@ -51,7 +58,12 @@ def test_optimizer_and_scheduler_from_the_deepspeed_config(tmp_path):
 
 def test_model_partitioned_while_it_is_loaded(tmp_path):
     models.llama().save_pretrained(tmp_path / "base")
-    whole = check_exact_resume(tmp_path, "zero3", model=lambda: AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+
+    def load():
+        deepspeed.init_distributed("gloo")  # accelerate does this on GPUs only.
+        return AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+
+    whole = check_exact_resume(tmp_path, "zero3", model=load, before=lambda trainer: trainer.evaluate())
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-6")
     torch.testing.assert_close(models.logits_of(loaded), whole[0].logits)
 

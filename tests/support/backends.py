@@ -94,7 +94,7 @@ def live_backend(model):
     )
 
 
-def accelerator_options(name):
+def accelerator_options(name, policy="TRANSFORMER_BASED_WRAP"):
     """The same backends for a custom loop."""
     backend = BACKENDS[name]
     if backend.stage:
@@ -107,5 +107,5 @@ def accelerator_options(name):
         return {}
     settings = {"sharding_strategy": backend.strategy, "use_orig_params": backend.use_orig_params}
     settings = settings if backend.version == 1 else {}
-    plugin = FullyShardedDataParallelPlugin(backend.version, auto_wrap_policy="TRANSFORMER_BASED_WRAP", **settings)
+    plugin = FullyShardedDataParallelPlugin(backend.version, auto_wrap_policy=policy, **settings)
     return {"fsdp_plugin": plugin}

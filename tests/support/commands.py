@@ -7,7 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.ranks import free_port
+from click.testing import CliRunner
+
+from tests.support.ranks import free_port, run
+from trainer_fsdp_fix.cli.main import commands
 
 ROOT = Path(__file__).parents[2]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -17,11 +20,11 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
 
 
-def call(*commands, timeout=400, cwd=ROOT, **variables):
+def call(*lines, timeout=400, cwd=ROOT, **variables):
     """Runs the commands side by side, and returns what the first one printed. Each must succeed."""
     with contextlib.ExitStack() as stack:
         started = []
-        for command in commands:
+        for command in lines:
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
             process = subprocess.Popen(
                 list(map(str, command)), cwd=cwd, env=os.environ | variables, stdout=log, stderr=log
@@ -35,3 +38,15 @@ def call(*commands, timeout=400, cwd=ROOT, **variables):
             outputs.append(log.read())
             assert process.returncode == 0, outputs[-1][-5000:]
         return outputs[0]
+
+
+def cli(*words, status=0):
+    """What a subcommand prints, run in a forked process. An exception that would show a traceback fails the test."""
+
+    def job():
+        result = CliRunner().invoke(commands, list(map(str, words)), catch_exceptions=False)
+        return result.exit_code, result.stdout if "--json" in words else result.output
+
+    code, output = run(job, 1)[0]
+    assert code == status, output
+    return output

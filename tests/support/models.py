@@ -1,7 +1,6 @@
 """Tiny models and data. Sizes are odd, so that shards are uneven."""
 
 import datasets
-import deepspeed
 import peft
 import torch
 import transformers
@@ -10,7 +9,7 @@ from tokenizers.models import WordLevel
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from trainer_fsdp_fix.hf.compat import IS_V5
+from tests.support import preload  # noqa: F401
 
 VOCABULARY, LENGTH = 37, 8
 PROBE = torch.arange(2 * LENGTH).view(2, LENGTH) % VOCABULARY
@@ -98,17 +97,8 @@ def noisy_collator(features):
 
 def logits_of(model):
     was_training = model.training
+    model.eval()
     with torch.no_grad():
-        logits = model.eval()(input_ids=PROBE)["logits"].float()
+        logits = model(input_ids=PROBE)["logits"].float()
     model.train(was_training)
     return logits
-
-
-# transformers imports a model's code on first use, which each forked rank would otherwise repeat.
-_PRELOADED = (
-    deepspeed,
-    transformers.core_model_loading if IS_V5 else None,
-    transformers.MixtralForCausalLM,
-    transformers.GPTNeoXForCausalLM,
-    transformers.AutoTokenizer,
-)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import random
+import shutil
 
 import numpy as np
 import torch
@@ -139,11 +140,14 @@ def trained(folder, backend, *, ranks=None, **options):
     return run(lambda: train(folder, backend, **options), **({"ranks": ranks} if ranks else shape_of(backend)))
 
 
-def check_exact_resume(folder, backend, *, step=3, **options):
+def check_exact_resume(folder, backend, *, step=3, crash=False, **options):
     """A run that breaks off after `step` and is resumed equals one that goes through. Returns the latter."""
     options = {"save_steps": step, **options}
     whole = trained(folder / "whole", backend, **options)
-    trained(folder / "parts", backend, stop=step, **options)
+    if crash:
+        trained(folder / "parts", backend, stop=step, **options)
+    else:  # The same folder as a run that broke off leaves, for one launch less.
+        shutil.copytree(folder / f"whole/checkpoint-{step}", folder / f"parts/checkpoint-{step}")
     assert_same(trained(folder / "parts", backend, resume=True, **options), whole, resumed_at=step)
     return whole
 

@@ -70,6 +70,18 @@ class Backend(ABC):
         """The view that `save_model` takes. ZeRO has one of its own, which needs fewer bytes or fewer ranks."""
         return self
 
+    def compute_dtype(self) -> torch.dtype | None:
+        """What the backend casts parameters to for a forward pass, if it casts them."""
+        return None
+
+    def compute_device(self) -> torch.device:
+        """Where a forward pass runs, even if the weights are offloaded."""
+        return next(self.model.parameters()).device
+
+    def unsynchronised(self) -> list[str]:
+        """The trainable parameters whose gradients nothing averages over the ranks."""
+        return []
+
     def settle(self) -> None:  # noqa: B027
         """Return to the sharded state. An evaluation leaves gathered copies behind, which would hide a fill."""
 
@@ -117,6 +129,14 @@ def named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and attribute not in module._non_persistent_buffers_set:
                 yield prefix + attribute, module, attribute, tensor
+
+
+def unsaved_buffers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """As `named_tensors`, for the buffers that a state dict leaves out."""
+    for prefix, module in named_modules(model):
+        for attribute in sorted(module._non_persistent_buffers_set):
+            if (buffer := module._buffers.get(attribute)) is not None:
+                yield prefix + attribute, module, attribute, buffer
 
 
 def group_ties(named: Iterator[tuple[str, torch.Tensor]]) -> list[tuple[tuple[str, ...], torch.Tensor]]:

@@ -38,6 +38,18 @@ class FSDP1Backend(Backend):
         return f"FSDP1 {FullyShardedDataParallel.fsdp_modules(self.model)[0].sharding_strategy.name}"
 
     @override
+    def compute_dtype(self) -> torch.dtype | None:
+        return FullyShardedDataParallel.fsdp_modules(self.model)[0].mixed_precision.param_dtype
+
+    @override
+    def compute_device(self) -> torch.device:
+        return FullyShardedDataParallel.fsdp_modules(self.model)[0].compute_device
+
+    @override
+    def unsynchronised(self) -> list[str]:
+        return [names[0] for names, tensor in self._unmanaged() if tensor.requires_grad]
+
+    @override
     def settle(self) -> None:
         for handle in self._handles():
             flat = handle.flat_param

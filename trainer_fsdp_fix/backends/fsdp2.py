@@ -30,11 +30,25 @@ class FSDP2Backend(PlainBackend):
         return "FSDP2 HSDP" if hybrid else "FSDP2"
 
     @override
+    def compute_dtype(self) -> torch.dtype | None:
+        return next((param.mp_policy.param_dtype for param in fsdp_params(self.model)), None)
+
+    @override
+    def compute_device(self) -> torch.device:
+        return next((param.device for param in fsdp_params(self.model)), None) or super().compute_device()
+
+    @override
+    def unsynchronised(self) -> list[str]:
+        return [
+            names[0] for names, tensor in self._tensors() if tensor.requires_grad and not isinstance(tensor, DTensor)
+        ]
+
+    @override
     def settle(self) -> None:
-        modules = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
-        for module in modules:
-            module.reshard()
-        _share_tied_shards(modules)
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        _share_tied_shards(self.model)
 
     @override
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
@@ -59,19 +73,24 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     )
 
 
-def _share_tied_shards(modules: list[FSDPModule]) -> None:
+def fsdp_params(model: nn.Module) -> list[Any]:
+    """FSDP2's record of each parameter that it manages."""
+    states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    return [param for state in states for group in state._fsdp_param_groups for param in group.fsdp_params]
+
+
+def _share_tied_shards(model: nn.Module) -> None:
     """Make weights that were tied after sharding, as `from_pretrained` ties them, gather from the same memory.
 
     Otherwise each pads an uneven shard for itself, and one of the two goes on using a copy that is never trained.
     """
     first: dict[int, Any] = {}
-    for state in {id(state): state for state in (module._get_fsdp_state() for module in modules)}.values():
-        for param in (param for group in state._fsdp_param_groups for param in group.fsdp_params):
-            owner = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
-            if owner is not param:
-                with torch.no_grad():
-                    owner.reset_sharded_param()
-                param._sharded_param_data = owner._sharded_param_data
+    for param in fsdp_params(model):
+        owner = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
+        if owner is not param:
+            with torch.no_grad():
+                owner.reset_sharded_param()
+            param._sharded_param_data = owner._sharded_param_data
 
 
 def _local_range(name: str, tensor: DTensor) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.fsdp import FlatParameter
 from torch.distributed.tensor import DTensor
 
 from trainer_fsdp_fix.backends.base import Backend, Holder, Segment
@@ -63,6 +64,11 @@ class LiveOptimizer:
             Group(group, [known[id(param)] for param in group["params"] if id(param) in known])
             for group in optimizer.param_groups
         ]
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its groups list parameters as the script gave them, which FSDP1's flat parameters do not."""
+        return not any(isinstance(holder.param, FlatParameter) for holder in self.holders)
 
     @property
     def holders(self) -> Iterator[Holder]:

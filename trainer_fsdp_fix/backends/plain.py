@@ -13,6 +13,13 @@ class PlainBackend(Backend):
         replicated = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
         return "DDP" if replicated else "unsharded"
 
+    def unsynchronised(self) -> list[str]:
+        wrapper = next((m for m in self.model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
+        if wrapper is None or wrapper.parameters_to_ignore:
+            return []
+        known = set(map(id, wrapper._module_parameters))
+        return [names[0] for names, tensor in self._tensors() if tensor.requires_grad and id(tensor) not in known]
+
     def weights(self) -> list[Weight]:
         return [self._weight(names, tensor) for names, tensor in self._tensors()]
 

@@ -85,6 +85,17 @@ class ZeROBackend(Backend):
         return ZeROBackend(self.model, use_masters=dtype == torch.float32)
 
     @override
+    def compute_device(self) -> torch.device:
+        return self.engine.device if self.engine else super().compute_device()
+
+    @override
+    def unsynchronised(self) -> list[str]:
+        if not is_zero_optimizer(self._zero):
+            return []
+        known = set(map(id, self.engine.param_names))
+        return [names[0] for names, tensor in self._tensors() if tensor.requires_grad and id(tensor) not in known]
+
+    @override
     def weights(self) -> list[Weight]:
         tensors = self._tensors()
         masters = {s.name: (holder.param, s) for holder in self._masters(tensors) for s in holder.segments}
@@ -143,6 +154,12 @@ class ZeROBackend(Backend):
                 "the optimizer steps a parameter that is not in the model. Make it part of the model."
             )
         return [Holder(master, tuple(cut(group, names))) for group, master in zip(groups, masters, strict=True)]
+
+
+def release_engine(engine: Any) -> None:
+    """Take a stage 3 engine for inference off its model, so that another can be built on it."""
+    engine.optimizer.partition_all_parameters()
+    engine.destroy()
 
 
 def is_zero_optimizer(optimizer: object) -> bool:

@@ -1,7 +1,7 @@
 """Fills live pieces from stored ones, by intersecting their ranges. Resharding is nothing more than this."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,18 +9,21 @@ import torch
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.cluster.transfer import WINDOW, Route, Want
 from trainer_fsdp_fix.errors import DamagedCheckpointError
-from trainer_fsdp_fix.pieces import Piece, as_bytes, chunks, overlaps
+from trainer_fsdp_fix.pieces import Key, Piece, as_bytes, chunks, overlaps
+from trainer_fsdp_fix.report import progress
 from trainer_fsdp_fix.storage import files, tensor_files
 from trainer_fsdp_fix.storage.manifest import StoredTensor
+from trainer_fsdp_fix.storage.tensor_files import Located
 
 
 class _Stored(NamedTuple):
-    """One tensor in one file, as the manifest describes it."""
+    """One tensor in one file. Without `place`, the file's header says where it is."""
 
     path: str
     entry: str
     dtype: torch.dtype
     numel: int
+    place: Located | None
 
 
 class _Need(NamedTuple):
@@ -34,43 +37,88 @@ class _Need(NamedTuple):
 
 
 def fill(pieces: Sequence[Piece], checkpoint: Checkpoint) -> None:
-    """A collective. A rank reads the files in its own storage domain itself, and is sent the ranges that it lacks."""
-    domains, holders = checkpoint.domains, checkpoint.holders
-    header = functools.cache(lambda path: tensor_files.read_header(checkpoint.folder / path))
+    """A collective."""
+    Reader(checkpoint).fill(pieces)
 
-    def read_into(stored: _Stored, start: int, buffer: torch.Tensor) -> torch.Tensor:
-        found = header(stored.path).get(stored.entry)
-        if not found or (found.spec.dtype, found.spec.numel) != (stored.dtype, stored.numel):
-            raise DamagedCheckpointError(f"{stored.path} does not hold {stored.entry} as the manifest describes it.")
-        files.read_into(checkpoint.folder / stored.path, found.offset + start, buffer.numpy().data)
-        return buffer
 
-    def read(stored: _Stored, start: int, stop: int) -> torch.Tensor:
-        return read_into(stored, start, torch.empty(stop - start, dtype=torch.uint8, device="cpu"))
+class Reader:
+    """A rank reads the files in its own storage domain itself, and is sent the ranges that it lacks."""
 
-    remote, wants = [], []
-    for need in (need for piece in pieces for need in _needs(piece, checkpoint.manifest.tensors[piece.key])):
+    def __init__(self, checkpoint: Checkpoint, *, quiet: bool = False) -> None:
+        self._checkpoint, self._shows_progress = checkpoint, checkpoint.ranks.is_main and not quiet
+        self._header = functools.cache(lambda path: tensor_files.read_header(checkpoint.path_of(path)))
+        self._row_major = functools.lru_cache(1)(self._read_strided)
+
+    def fill(self, pieces: Sequence[Piece], tensors: Mapping[Key, StoredTensor] | None = None) -> None:
+        """A collective. `tensors` are the manifest's, unless given."""
+        tensors = self._checkpoint.manifest.tensors if tensors is None else tensors
+        self._fill_ranges([need for piece in pieces for need in _needs(piece, tensors[piece.key])])
+        for piece in pieces:
+            if recipe := tensors[piece.key].recipe:
+                sources = {Key("source", name): source for name, source in recipe.sources.items()}
+                whole = [
+                    Piece(key, s.spec, 0, torch.empty(s.spec.shape, dtype=s.spec.dtype)) for key, s in sources.items()
+                ]
+                self.fill(whole, sources)
+                made = recipe.make({source.key.name: source.data for source in whole})
+                piece.write(piece.start, made.reshape(-1)[piece.start : piece.stop])
+
+    def _fill_ranges(self, needs: list[_Need]) -> None:
+        checkpoint = self._checkpoint
+        domains, holders = checkpoint.domains, checkpoint.holders
+        remote, wants = [], []
+        total = sum((need.stop - need.start) * need.stored.dtype.itemsize for need in needs)
+        with progress(f"Loading {checkpoint.folder.name}", total, shown=self._shows_progress) as advance:
+            for need in needs:
+                size, length, found = need.stored.dtype.itemsize, need.stop - need.start, holders[need.stored.path]
+                if domains.mine in found:
+                    self._fill_from_disk(need)
+                    advance(length * size)
+                else:
+                    source = domains.member(found[domains.rank % len(found)], domains.rank)
+                    remote.append(need)
+                    wants.append(Want(source, need.stored, need.skip * size, (need.skip + length) * size))
+
+            def deliver(index: int, offset: int, data: torch.Tensor) -> None:
+                piece, start, _, stored, _ = remote[index]
+                piece.write(start + offset // stored.dtype.itemsize, data.view(stored.dtype))
+                advance(len(data))
+
+            if len(domains.members) > 1:
+                Route(checkpoint.ranks, wants).run(self._read, deliver)
+
+    def _fill_from_disk(self, need: _Need) -> None:
         piece, start, stop, stored, skip = need
         size = stored.dtype.itemsize
-        if domains.mine not in holders[stored.path]:
-            domain = holders[stored.path][domains.rank % len(holders[stored.path])]
-            remote.append(need)
-            wants.append(Want(domains.member(domain, domains.rank), stored, skip * size, (skip + stop - start) * size))
-        elif piece.data.is_cpu and piece.data.is_contiguous() and piece.data.dtype == stored.dtype:
-            read_into(stored, skip * size, as_bytes(piece.data.view(-1)[start - piece.start : stop - piece.start]))
-        else:
-            for low, high in chunks(0, stop - start, WINDOW // size):
-                piece.write(start + low, read(stored, (skip + low) * size, (skip + high) * size).view(stored.dtype))
+        if piece.data.is_cpu and piece.data.is_contiguous() and piece.data.dtype == stored.dtype:
+            self._read_into(
+                stored, skip * size, as_bytes(piece.data.view(-1)[start - piece.start : stop - piece.start])
+            )
+            return
+        for low, high in chunks(0, stop - start, WINDOW // size):
+            piece.write(start + low, self._read(stored, (skip + low) * size, (skip + high) * size).view(stored.dtype))
 
-    def deliver(index: int, offset: int, data: torch.Tensor) -> None:
-        piece, start, _, stored, _ = remote[index]
-        piece.write(start + offset // stored.dtype.itemsize, data.view(stored.dtype))
+    def _read(self, stored: _Stored, start: int, stop: int) -> torch.Tensor:
+        return self._read_into(stored, start, torch.empty(stop - start, dtype=torch.uint8, device="cpu"))
 
-    Route(checkpoint.ranks, wants).run(read, deliver)
+    def _read_into(self, stored: _Stored, start: int, buffer: torch.Tensor) -> torch.Tensor:
+        place = stored.place or self._header(stored.path).get(stored.entry)
+        if not place or not (stored.place or (place.spec.dtype, place.spec.numel) == (stored.dtype, stored.numel)):
+            raise DamagedCheckpointError(f"{stored.path} does not hold {stored.entry} as the manifest describes it.")
+        if place.strides:
+            return buffer.copy_(self._row_major(stored.path, place)[start : start + len(buffer)])
+        files.read_into(self._checkpoint.path_of(stored.path), place.offset + start, buffer.numpy().data)
+        return buffer
+
+    def _read_strided(self, path: str, place: Located) -> torch.Tensor:
+        """`torch.save` keeps a transposed tensor as it lay in memory."""
+        raw = torch.empty(place.span, dtype=place.spec.dtype, device="cpu")
+        files.read_into(self._checkpoint.path_of(path), place.offset, as_bytes(raw).numpy().data)
+        return as_bytes(raw.as_strided(place.spec.shape, place.strides or ()))
 
 
 def _needs(piece: Piece, tensor: StoredTensor) -> Iterator[_Need]:
     for extent in tensor.extents:
         for holder, base, start, stop in overlaps([extent.run], piece.start, piece.stop):
-            stored = _Stored(extent.path(holder), extent.entry, tensor.spec.dtype, extent.run.length)
-            yield _Need(piece, start, stop, stored, start - base)
+            stored = _Stored(extent.path(holder), extent.entry, tensor.spec.dtype, extent.run.length, extent.place)
+            yield _Need(piece, start, stop, stored, extent.skip + start - base)

@@ -2,16 +2,22 @@
 
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from trainer_fsdp_fix.checkpoint import commit, copies, verify
+from trainer_fsdp_fix.checkpoint import commit, copies, foreign, verify
+from trainer_fsdp_fix.checkpoint.shelves import ClusterShelf
 from trainer_fsdp_fix.cluster.domains import Domains, probe
 from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.errors import DamagedCheckpointError, ForeignCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
 from trainer_fsdp_fix.report import listing, logger, readable_size
-from trainer_fsdp_fix.storage import folders, manifest
+from trainer_fsdp_fix.storage import folders, manifest, pickles
+from trainer_fsdp_fix.storage.foreign import folder as foreign_folder
+from trainer_fsdp_fix.storage.foreign.folder import Foreign
 from trainer_fsdp_fix.storage.manifest import Manifest
+
+TRAINER_STATE = "trainer_state.json"
 
 
 @dataclass
@@ -25,6 +31,21 @@ class Checkpoint:
     ranks: Ranks
     seconds: float
     """Spent on it so far."""
+    foreign: Foreign | None = None
+    """What was found in it, if another program wrote it."""
+    objects: dict[str, Any] = field(default_factory=dict)
+    """Small state that has been read already, by the path that it has or would have in a checkpoint of ours."""
+    locations: dict[str, Path] = field(default_factory=dict)
+    """For a checkpoint that was collected into several folders, where each file is."""
+
+    def path_of(self, path: str) -> Path:
+        return self.locations.get(path) or self.folder / path
+
+    def read(self, path: str) -> Any:
+        """The small state in a file, or `None` if there is no such file."""
+        if self.foreign or path not in self.holders:
+            return self.objects.get(path)
+        return pickles.load(self.path_of(path))
 
     def holds(self, owner: str) -> bool:
         return owner in self.manifest.info.get("owners", ())
@@ -63,7 +84,12 @@ class Checkpoint:
 
     def log_load(self, what: str = "") -> None:
         if self.ranks.is_main:
-            size = sum(self.manifest.files[path].digest.size for path in self.holders)
+            used = (
+                {extent.file for tensor in self.manifest.tensors.values() for extent in tensor.extents}
+                if self.foreign
+                else self.holders
+            )
+            size = sum(self.manifest.files[path].digest.size for path in used)
             logger.info("Loaded %s%s (%s) in %.2f s", what, self.folder, readable_size(size), self.seconds)
 
 
@@ -74,15 +100,24 @@ def names_in(root: Path, ranks: Ranks) -> list[str]:
     return sorted({name for names in seen.values() for name in names}, key=lambda name: -(folders.step_of(name) or 0))
 
 
-def open_checkpoint(folder: Path, ranks: Ranks, *, copy_count: int | None, owner: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    folder: Path, ranks: Ranks, *, copy_count: int | None, owner: str | None = None, only: str | None = None
+) -> Checkpoint:
     """A collective. Checks every file, or those of one `owner`, and changes nothing unless all are to be had.
 
     With `copy_count`, each domain then gets the files that it should hold. Without, nothing is written.
+    With `only`, the checkpoint is that one file of weights.
     """
     began = time.perf_counter()
     with ranks.together(f"load {folder.name}"):
         domains = probe(folder, ranks, must_write=False)
-        record, present, current = _choose_manifest(folder, domains, ranks)
+        chosen = None if only else _choose_manifest(folder, domains, ranks)
+        if chosen is None:
+            shelf = ClusterShelf(folder, domains, ranks, only)
+            checkpoint = _open_foreign(shelf, only, whole=owner is None, share=copy_count is not None)
+            checkpoint.seconds = time.perf_counter() - began
+            return checkpoint
+        record, present, current = chosen
         paths = record.files if owner is None else record.files_of(owner)
         holders, faults = verify.survey(folder, record, paths, present, domains, ranks)
         if losses := verify.describe_losses(record, holders, faults, domains):
@@ -105,14 +140,37 @@ def newest_good(
     for name in names_in(root, ranks):
         try:
             if name not in skip:
-                return open_checkpoint(root / name, ranks, copy_count=copy_count), damaged
+                checkpoint = open_checkpoint(root / name, ranks, copy_count=copy_count)
+                if not checkpoint.foreign or TRAINER_STATE in checkpoint.holders:
+                    return checkpoint, damaged
+                damaged[name] = f"{name} is a half-written save: it has no {TRAINER_STATE}, which is written last."
         except (DamagedCheckpointError, NoCheckpointError) as error:
             damaged[name] = str(error)
     return None, damaged
 
 
-def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Manifest, list[int], list[int]]:
-    """The newest manifest in any domain, the domains whose files may be of that save, and those that have it."""
+def _open_foreign(shelf: ClusterShelf, only: str | None, *, whole: bool, share: bool) -> Checkpoint:
+    found = (
+        Foreign(weights={"model": foreign_folder.read_public(shelf, only)})
+        if only
+        else foreign_folder.read(shelf, optimizers=whole)
+    )
+    if found.problems and (whole or not found.weights):
+        raise found.problems[0]
+    if found.problems and shelf.ranks.is_main:
+        logger.warning("The weights are taken from %s, because %s", found.weights["model"].source, found.problems[0])
+    objects = foreign.small_state(found, shelf) if whole else {}
+    if share:
+        foreign.share_file(TRAINER_STATE, shelf.folder, shelf, is_leader=shelf.domains.is_leader)
+    record = foreign.manifest_of(found, shelf)
+    return Checkpoint(shelf.folder, record, shelf.holders, shelf.domains, shelf.ranks, 0, found, objects)
+
+
+def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Manifest, list[int], list[int]] | None:
+    """The newest manifest in any domain, the domains whose files may be of that save, and those that have it.
+
+    `None` for a folder that another program wrote.
+    """
     record, problem, names = None, None, []
     if domains.is_leader:
         try:
@@ -129,7 +187,7 @@ def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Mani
         if problems := [problem for _, problem, _ in reports if problem]:
             raise DamagedCheckpointError(f"{listing(problems, 2, '; ')}.")
         if any(occupied for _, _, occupied in reports):
-            raise ForeignCheckpointError(f"it has no {manifest.NAME}, so it was not written by trainer_fsdp_fix.")
+            return None
         shown = ranks.broadcast("path", str(folder))
         raise NoCheckpointError(f"there is no checkpoint at {shown} on any node. Check the path.")
     source = max(versions, key=versions.__getitem__)

@@ -11,7 +11,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.report import listing
 
 # These choose an implementation, or list parameters. They belong to the machine and the layout, not to the run.
-_NOT_STATE = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+NOT_STATE = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 # What optimizers of different classes have in common.
 _COMMON = {"lr", "initial_lr", "betas", "eps", "weight_decay", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 # The entries of torch's and transformers' schedulers that have one value for each group.
@@ -37,18 +37,18 @@ def describe_groups(groups: Sequence[Group]) -> list[SavedGroup]:
     return [
         {
             "names": group.names,
-            "options": {name: value for name, value in group.options.items() if name not in _NOT_STATE},
+            "options": {name: value for name, value in group.options.items() if name not in NOT_STATE},
         }
         for group in groups
     ]
 
 
-def match_groups(live: Sequence[Group], saved: Sequence[SavedGroup]) -> list[int]:
-    """For each live group, the saved one that held most of its parameters."""
+def match_groups(live: Sequence[Sequence[str]], saved: Sequence[SavedGroup]) -> list[int]:
+    """For the names of each live group, the saved one that held most of its parameters."""
     home = {name: index for index, group in enumerate(saved) for name in group["names"]}
     matches = []
-    for index, group in enumerate(live):
-        votes = Counter(home[name] for name in group.names if name in home)
+    for index, names in enumerate(live):
+        votes = Counter(home[name] for name in names if name in home)
         matches.append(votes.most_common(1)[0][0] if votes else index if len(live) == len(saved) else 0)
     return matches
 
@@ -86,15 +86,15 @@ def restore_scheduler(scheduler: Any, state: Mapping[str, Any], matches: Sequenc
             "its learning-rate schedule is of another kind than this run's: one is DeepSpeed's own and the other is "
             'torch\'s. Give both runs the same "scheduler" section in their DeepSpeed configs, or none.'
         )
-    scheduler.load_state_dict(_regrouped(state, matches) if matches else state)
+    scheduler.load_state_dict(regrouped(state, matches) if matches else state)
 
 
-def _regrouped(state: Mapping[str, Any], matches: Sequence[int]) -> dict[str, Any]:
+def regrouped(state: Mapping[str, Any], matches: Sequence[int]) -> dict[str, Any]:
     """A scheduler's state dict, for the live groups."""
     result = dict(state)
     for name, value in state.items():
         if name in _PER_GROUP and isinstance(value, list) and len(value) > max(matches):
             result[name] = [value[match] for match in matches]
         elif name == "_schedulers":
-            result[name] = [_regrouped(inner, matches) for inner in value]
+            result[name] = [regrouped(inner, matches) for inner in value]
     return result

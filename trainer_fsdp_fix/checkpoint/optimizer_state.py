@@ -26,6 +26,8 @@ from trainer_fsdp_fix.storage.manifest import for_rank
 # These keep the same slots with the same meaning, so a run can move between them.
 _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 
+_NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
+
 NO_STATE = (
     "it holds no optimizer state (save_only_model leaves that out), so the run cannot go on as it was. "
     "Set allow_fresh_optimizer=True to start a new optimizer and schedule from its weights."
@@ -93,11 +95,15 @@ def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[
 
 
 def saved_optimizer(
-    checkpoint: Checkpoint, owner: str, live: LiveOptimizer, *, allow_fresh: bool
+    checkpoint: Checkpoint, owner: str, live: LiveOptimizer, *, allow_fresh: bool, prepare: Callable[[], None]
 ) -> "SavedOptimizer | None":
-    """A collective. `None` if there is no state that fits and the user has allowed a new start."""
+    """A collective. `None` if there is no state that fits and the user has allowed a new start.
+
+    `prepare` runs first, and may find that the state does not fit.
+    """
     try:
         with checkpoint.ranks.together(f"load {checkpoint.folder.name}"):
+            prepare()
             return SavedOptimizer(checkpoint, owner, live)
     except OptimizerMismatchError as error:
         if not allow_fresh:
@@ -114,12 +120,12 @@ class SavedOptimizer:
         self._checkpoint, self._owner, self._live = checkpoint, owner, live
         if not checkpoint.holds(owner):
             raise OptimizerMismatchError(NO_STATE)
-        self._summary = pickles.load(checkpoint.folder / owner / "state.pt")
+        self._summary = checkpoint.read(f"{owner}/state.pt")
         self._slots: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
         for key, tensor in checkpoint.manifest.tensors.items():
             if key.owner == owner:
                 self._slots[key.name][key.slot] = tensor.spec.dtype
-        self.matches = groups.match_groups(live.groups, self._summary["groups"])
+        self.matches = groups.match_groups([group.names for group in live.groups], self._summary["groups"])
         """For each live parameter group, the saved one that it continues."""
         self._check()
 
@@ -129,8 +135,13 @@ class SavedOptimizer:
         live.load_extra_state(self._summary["extra"])
         if "opaque" in self._summary:
             path = self._summary["opaque"][_layout(live, checkpoint.ranks)]
-            checkpoint.fetch([path])
-            load_opaque_state(live, pickles.load(checkpoint.folder / path))
+            if checkpoint.foreign:
+                if checkpoint.domains.mine not in checkpoint.holders[path]:
+                    raise CheckpointError(f"{path} is not element-wise, so every node needs it. Copy it to this one.")
+                live.optimizer.load_state_dict(pickles.load(checkpoint.folder / path))
+            else:
+                checkpoint.fetch([path])
+                load_opaque_state(live, pickles.load(checkpoint.folder / path))
             return
         uneven = []
         for group in live.groups:
@@ -164,6 +175,18 @@ class SavedOptimizer:
 
     def _check(self) -> None:
         live, summary, checkpoint = self._live, self._summary, self._checkpoint
+        if summary["class"] is None:  # Other programs do not record it, but its options give it away.
+            options = summary["groups"][0]["options"].keys()
+            alike = live.optimizer.defaults.keys() - groups.NOT_STATE - _NEWER_OPTIONS <= options
+            slots = {slot for found in self._slots.values() for slot in found}
+            is_adam = {"exp_avg", "exp_avg_sq"} <= slots and "momentum_decay" not in options
+            summary["class"] = (
+                live.kind
+                if alike and (is_adam or live.kind not in _ADAMS)
+                else "AdamW"
+                if is_adam
+                else "another optimizer"
+            )
         if live.kind != summary["class"] and not {live.kind, summary["class"]} <= _ADAMS:
             raise OptimizerMismatchError(
                 f"it was saved with {summary['class']}, and this run uses {live.kind}. Use the same optimizer, or set "
@@ -182,6 +205,16 @@ class SavedOptimizer:
                 f"it has optimizer state for {listing(dropped)}, which this run does not train. Train the same "
                 "parameters, or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
             )
+
+
+def whole_file_summary(live: LiveOptimizer, path: str, ranks: Ranks) -> dict[str, Any]:
+    """For a state dict of torch's that is to be loaded as it is."""
+    return {
+        "class": live.kind,
+        "groups": groups.describe_groups(live.groups),
+        "extra": {},
+        "opaque": {_layout(live, ranks): path},
+    }
 
 
 def _layout(live: LiveOptimizer, ranks: Ranks) -> str:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
-from trainer_fsdp_fix.storage import pickles
 from trainer_fsdp_fix.storage.manifest import for_rank
 
 RandomState = dict[str, Any]
@@ -35,11 +34,14 @@ def restore(state: RandomState, devices: Sequence[torch.device] = ()) -> None:
             torch.get_device_module(device).set_rng_state(saved, device)
 
 
+def comparable(state: RandomState) -> tuple[Any, ...]:
+    return state["python"], state["numpy"], [one.tolist() for one in (state["cpu"], *dict(state["devices"]).values())]
+
+
 def file_of(rank: int) -> str:
     return for_rank("rng/rank-*.pt", rank)
 
 
 def read_own(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """What this rank saved. New ranks take the old ones' in turn, so ranks that drew in step still do."""
-    path = file_of(checkpoint.ranks.rank % checkpoint.manifest.info["ranks"])
-    return pickles.load(checkpoint.folder / path) if path in checkpoint.holders else None
+    return checkpoint.read(file_of(checkpoint.ranks.rank % checkpoint.manifest.info.get("ranks", 1)))

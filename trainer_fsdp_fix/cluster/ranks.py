@@ -85,6 +85,10 @@ class Ranks:
         payload = _encode(value)
         return self._gather(payload, self._meet(label, len(payload)))
 
+    def gather_counts(self, label: str, count: int) -> list[int]:
+        """As `gather`, for a whole number, in a single exchange."""
+        return self._meet(label, count)
+
     def broadcast(self, label: str, value: T, source: int = 0) -> T:
         """The value of `source`, on every rank."""
         if self.size == 1:

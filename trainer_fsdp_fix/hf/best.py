@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer_fsdp_fix.checkpoint import find
 from trainer_fsdp_fix.checkpoint.model_state import load_own_state, load_weights
 from trainer_fsdp_fix.errors import NoCheckpointError
+from trainer_fsdp_fix.hf.adopting import required_weights
 from trainer_fsdp_fix.hf.run import MODEL, Run
 
 
@@ -41,8 +42,7 @@ def load_weights_from(run: Run, folder: Path, what: str = "the weights of ") -> 
     began = time.perf_counter()
     with ranks.together(f"load {what}{checkpoint.folder.name}"):
         model = run.model()
-        required = {weight.name for weight in model.to_keep(run.layouts.of(model, ranks).sources)}
-        load_weights(checkpoint, MODEL, model.backend, required)
+        load_weights(checkpoint, MODEL, model.backend, required_weights(checkpoint, MODEL, model, run.layouts))
         load_own_state(checkpoint, MODEL, model.backend, rank=0)
     checkpoint.seconds += time.perf_counter() - began
     checkpoint.log_load(what)

@@ -1,15 +1,15 @@
 """What differs between versions of transformers, and the private parts of it, accelerate and torch that `hf` needs."""
 
 import contextlib
+import copy
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 import transformers
+import transformers.integrations.deepspeed
 import transformers.trainer as stock
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState
@@ -20,7 +20,6 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 IS_V5 = Version(transformers.__version__).major >= 5
 
-Tensors = dict[str, torch.Tensor]
 _ABSENT = object()
 
 
@@ -115,6 +114,50 @@ def enable_activation_checkpointing(args: TrainingArguments) -> None:
     )
 
 
+@contextlib.contextmanager
+def forgetting(accelerator: Any) -> Iterator[None]:
+    """What is prepared inside the block leaves no trace on the accelerator."""
+    with contextlib.ExitStack() as masks:
+        for name in ("_models", "_optimizers"):
+            masks.enter_context(replaced(accelerator, name, []))
+        masks.enter_context(replaced(accelerator, "deepspeed_engine_wrapped", None))
+        if plugin := getattr(accelerator.state, "fsdp_plugin", None):
+            masks.enter_context(replaced(accelerator.state, "fsdp_plugin", copy.copy(plugin)))
+        yield
+
+
+def counting_as_prepared(accelerator: Any, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """`evaluation_loop` prepares the model if the accelerator knows none."""
+    return replaced(accelerator, "_models", [model])
+
+
+def finalise_deepspeed_config(trainer: Any) -> None:
+    """Fill in the `auto` values that depend on the model. Those of the schedule are left to `train()`."""
+    config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    schedule = config.config.pop("scheduler", None)
+    config.trainer_config_finalize(trainer.args, trainer.model, 0)
+    config.config.update({"scheduler": schedule} if schedule else {})
+
+
+def without_zero_init() -> contextlib.AbstractContextManager[None]:
+    """Under ZeRO-3, transformers would partition a model that is built only to be looked at."""
+    return replaced(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref", None)
+
+
+def load_generation_config(model: Any, name: str, revision: str | None) -> None:
+    with contextlib.suppress(OSError):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
+
+
+def decay_groups(model: nn.Module, trainer: Any = None) -> list[list[str]]:
+    """The names in the two parameter groups that stock `Trainer` makes."""
+    decayed = set(
+        trainer.get_decay_parameter_names(model) if trainer else Trainer.get_decay_parameter_names(trainer, model)
+    )
+    trained = [name for name, param in model.named_parameters() if param.requires_grad]
+    return [[name for name in trained if name in decayed], [name for name in trained if name not in decayed]]
+
+
 def has_accelerator() -> bool:
     """Whether an `Accelerator` has fixed this process's backend."""
     return "_mixed_precision" in AcceleratorState._shared_state
@@ -137,39 +180,6 @@ def is_pretrained(model: nn.Module) -> bool:
 def has_native_adapter(model: nn.Module) -> bool:
     """Whether `add_adapter` or `load_adapter` was called on a transformers model."""
     return isinstance(model, PreTrainedModel) and bool(getattr(model, "_hf_peft_config_loaded", False))
-
-
-def names_left_out(model: PreTrainedModel, ties: list[tuple[str, ...]]) -> set[str]:
-    """What `save_pretrained` does not write, because `from_pretrained` ties or rebuilds it."""
-    if IS_V5:
-        tied = set(getattr(model, "all_tied_weights_keys", None) or ())
-    else:
-        patterns = transformers.modeling_utils._get_tied_weight_keys(model)
-        retied = getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True)
-        tied = {name for names in ties for name in names if retied and any(re.search(p, name) for p in patterns)}
-    left_out = set(model._keys_to_ignore_on_save or ())
-    for names in ties:
-        left_out.update([name for name in sorted(names) if name in tied][: len(names) - 1])
-    return left_out
-
-
-def to_hub_layout(model: PreTrainedModel, tensors: Tensors) -> Tensors:
-    """Undo the renaming and fusing that `from_pretrained` does."""
-    if IS_V5:
-        from transformers.core_model_loading import revert_weight_conversion
-
-        return dict(revert_weight_conversion(model, tensors))
-    families = transformers.modeling_utils.VLMS  # type: ignore[attr-defined]
-    if not any(family in kind.__name__.lower() for kind in type(model).__mro__[:-1] for family in families):
-        return tensors
-    renamings = [
-        (live, re.sub(r"\(.*\)", "", hub.lstrip("^"))) for hub, live in model._checkpoint_conversion_mapping.items()
-    ]
-
-    def rename(name: str) -> str:
-        return next((re.sub(live, hub, name) for live, hub in renamings if re.search(live, name)), name)
-
-    return {rename(name): tensor for name, tensor in tensors.items()}
 
 
 def writing_here(model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -103,7 +103,7 @@ class Cursor:
     def _place(self, saved: _State) -> tuple[int, int]:
         """The epoch, and the steps taken in it."""
         args = self._trainer.args
-        epoch, steps = saved["epoch"], saved["steps"]
+        epoch, steps = saved.get("epoch", 0), saved.get("steps", self._trainer.state.global_step)
         if has_length(self._loader):
             steps_per_epoch = max(1, -(-len(self._loader) // args.gradient_accumulation_steps))
             epoch, steps = divmod(self._trainer.state.global_step, steps_per_epoch)

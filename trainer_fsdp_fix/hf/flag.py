@@ -45,6 +45,7 @@ def install() -> None:
         _request.installed = True
         wrapt.register_post_import_hook(_patch_trainer, "transformers.trainer")
         wrapt.register_post_import_hook(_patch_parser, "transformers.hf_argparser")
+        wrapt.register_post_import_hook(_patch_harness, "lm_eval.models.huggingface")
         atexit.register(_warn_if_unused, os.getpid())
 
 
@@ -81,6 +82,12 @@ def _patch_trainer(module: Any) -> None:
 
     # `inspect.signature(Trainer)` looks at `__new__` first.
     module.Trainer.__new__ = staticmethod(functools.wraps(module.Trainer.__init__)(new_for_any_class))
+
+
+def _patch_harness(module: Any) -> None:
+    from trainer_fsdp_fix.hf import harness
+
+    harness.patch(module)
 
 
 def _patch_parser(module: Any) -> None:

@@ -17,6 +17,8 @@ from typing_extensions import override
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf import best, choosing, compat, exporting, saving, startup
+from trainer_fsdp_fix.hf.copying import wrapping_ties_together
+from trainer_fsdp_fix.hf.evaluating import evaluating, generating
 from trainer_fsdp_fix.hf.resuming import Resume
 from trainer_fsdp_fix.hf.run import MODEL, Run
 
@@ -114,6 +116,16 @@ class Outer(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
 
     @override
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with evaluating(self._run):
+            return super().evaluation_loop(*args, **kwargs)
+
+    @override
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with generating(self._run):
+            return super().prediction_step(*args, **kwargs)
+
+    @override
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         return super().get_batch_samples(self._run.cursor.follow(epoch_iterator), *args, **kwargs)
 
@@ -138,11 +150,15 @@ class Inner(Trainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = self._run
         run.trial = trial
+        run.follow_model()
         recover_root(Path(self.args.output_dir or "."), run.ranks)
         checkpoint = choosing.choose(run, resume_from_checkpoint)
         run.resume = checkpoint and Resume(run, checkpoint)
         try:
-            with compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))):
+            with (
+                compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
+                wrapping_ties_together(self.accelerator),
+            ):
                 return super().train(checkpoint and str(checkpoint.folder), trial, *args, **kwargs)
         finally:
             run.resume = None

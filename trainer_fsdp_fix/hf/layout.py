@@ -15,7 +15,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 from trainer_fsdp_fix.checkpoint.contents import Derived, Entry, Item, TensorFile
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf import compat, renaming
 from trainer_fsdp_fix.hf.conversions import Origin, connected, trace
 from trainer_fsdp_fix.hf.model import LiveModel
 from trainer_fsdp_fix.pieces import Key, Spec
@@ -146,9 +146,9 @@ def _find_origins(model: LiveModel, dtype: torch.dtype | None) -> _Origins | Non
         return None
     if not isinstance(twin, PreTrainedModel):
         return {SAFE_WEIGHTS_NAME: trace(lambda: state, inputs)}
-    left_out = compat.names_left_out(twin, [weight.names for weight in model.weights if len(weight.names) > 1])
+    left_out = renaming.names_left_out(twin, [weight.names for weight in model.weights if len(weight.names) > 1])
     state = {name: tensor for name, tensor in state.items() if name not in left_out}
-    return {SAFE_WEIGHTS_NAME: trace(lambda: compat.to_hub_layout(twin, dict(state)), inputs)}
+    return {SAFE_WEIGHTS_NAME: trace(lambda: renaming.to_hub_layout(twin, dict(state)), inputs)}
 
 
 def _saves_in_its_own_way(model: Any) -> bool:
@@ -178,4 +178,4 @@ def _items(origins: Mapping[str, Origin], model: LiveModel, owner: str, *, hub: 
 
 def _convert(model: LiveModel, sources: dict[Key, torch.Tensor]) -> dict[str, torch.Tensor]:
     twin: Any = model.twin()[0]
-    return compat.to_hub_layout(twin, {key.name: tensor for key, tensor in sources.items()})
+    return renaming.to_hub_layout(twin, {key.name: tensor for key, tensor in sources.items()})

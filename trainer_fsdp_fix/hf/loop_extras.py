@@ -1,6 +1,7 @@
 """A custom loop's small state: schedulers, scaler, samplers, registered objects and random generators."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import xxhash
@@ -16,6 +17,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf.compat import Prepared
 from trainer_fsdp_fix.report import logger
 from trainer_fsdp_fix.storage import pickles
+from trainer_fsdp_fix.storage.foreign.folder import numbered
 from trainer_fsdp_fix.storage.manifest import for_rank
 
 _FILE = "loop/rank-*.pt"
@@ -46,15 +48,22 @@ def save(draft: Draft, accelerator: Accelerator, prepared: Prepared) -> None:
 class Saved:
     """The small state in a checkpoint, checked against the live objects. Making one changes nothing."""
 
-    def __init__(self, checkpoint: Checkpoint, accelerator: Accelerator, prepared: Prepared) -> None:
+    def __init__(self, checkpoint: Checkpoint, accelerator: Accelerator, prepared: Prepared, *, may_lack: bool) -> None:
+        """With `may_lack`, what the checkpoint has none of is listed in `absent` instead of being refused."""
         self._accelerator, self._prepared = accelerator, prepared
         self._random = random_state.read_own(checkpoint)
-        self._state: dict[str, Any] = {"schedulers": [], "registered objects": [], "stateful loaders": []}
+        self.absent = [] if self._random else ["random generators"]
         paths = [path for path in checkpoint.holders if path.startswith("loop/")]
         same_ranks = checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size
-        if paths:
-            own = for_rank(_FILE, checkpoint.ranks.rank)
-            self._state = pickles.load(checkpoint.folder / (own if same_ranks and own in paths else for_rank(_FILE, 0)))
+        own = for_rank(_FILE, checkpoint.ranks.rank)
+        self._state = checkpoint.read(own if same_ranks and own in paths else for_rank(_FILE, 0)) or {
+            "step": (self._random or {}).get("step", 0),
+            "scaler": checkpoint.read("scaler.pt"),
+            "schedulers": _series(checkpoint, lambda n: f"{numbered('scheduler', n)}.bin")
+            or _series(checkpoint, lambda n: f"{numbered('scheduler', n)}.pt"),
+            "registered objects": _series(checkpoint, "custom_checkpoint_{}.pkl".format),
+            "stateful loaders": _series(checkpoint, lambda n: f"{numbered('dl_state_dict', n)}.bin"),
+        }
         if len(paths) > 1 and not same_ranks and checkpoint.ranks.is_main:
             logger.warning(
                 "The ranks' registered objects or loaders differed. On this number of ranks, all get rank 0's."
@@ -65,7 +74,9 @@ class Saved:
             "stateful loaders": _stateful(prepared),
         }
         for kind, items in live.items():
-            if len(items) != len(self._state[kind]) and (items or prepared.optimizers):
+            if may_lack and items and not self._state[kind]:
+                self.absent.append(kind)
+            elif len(items) != len(self._state[kind]) and (items or prepared.optimizers):
                 raise CheckpointError(
                     f"it holds {len(self._state[kind])} {kind}, and this accelerator has {len(items)}. Nothing was "
                     "changed. Prepare and register the same ones, in the same order, before load_state."
@@ -87,6 +98,12 @@ class Saved:
             for loader, order in zip(prepared.loaders, self._random.get("samplers", ()), strict=False):
                 _restore_order(loader, order)
             random_state.restore(self._random["now"], [accelerator.device])
+
+
+def _series(checkpoint: Checkpoint, name: Callable[[int], str]) -> list[Any]:
+    """accelerate and Trainer give each object a numbered file."""
+    states = (checkpoint.read(name(index)) for index in itertools.count())
+    return list(itertools.takewhile(lambda state: state is not None, states))
 
 
 def _objects(prepared: Prepared) -> list[Any]:

@@ -1,5 +1,6 @@
 """`save_state` and `load_state` for custom accelerate loops."""
 
+import functools
 import os
 import time
 import weakref
@@ -21,9 +22,11 @@ from trainer_fsdp_fix.checkpoint.recover import recover_folder
 from trainer_fsdp_fix.checkpoint.save import Saver
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.hf import compat, loop_extras, loop_folders, world
+from trainer_fsdp_fix.hf import adopting, compat, loop_extras, loop_folders, world
 from trainer_fsdp_fix.hf.layout import Layouts
 from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.report import logger
+from trainer_fsdp_fix.storage.foreign.folder import numbered
 
 Folder = str | os.PathLike[str] | None
 
@@ -53,7 +56,7 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
 
 
 def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> None:
-    """Load what `save_state` wrote, on any number of ranks and any backend. Every rank must call it.
+    """Load what `save_state`, accelerate or Trainer wrote, on any number of ranks and any backend. Every rank must call it.
 
     Nothing is changed unless the checkpoint is whole and fits all that the accelerator has been given.
     """
@@ -64,20 +67,30 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     recover_folder(source, ranks)
     checkpoint = find.open_checkpoint(source, ranks, copy_count=config.copy_count)
     began = time.perf_counter()
-    optimizers = {
-        owner: saved_optimizer(checkpoint, owner, live, allow_fresh=config.allow_fresh_optimizer)
-        for owner, live in _optimizers(prepared).items()
-    }
     with ranks.together(f"load {source.name}"):
         models = {owner: LiveModel(backend_of(module)) for owner, module in _models(prepared).items()}
-        _check_owners(checkpoint, [*models, *optimizers])
+        lives = _optimizers(prepared)
+        _check_owners(checkpoint, [*models, *lives])
+        weights_only = not any(owner.startswith("optimizer") for owner in checkpoint.manifest.info["owners"])
+        by_prefix = {_prefix(owner): model for owner, model in models.items()}
+        optimizers = {
+            owner: None
+            if weights_only
+            else saved_optimizer(
+                checkpoint,
+                owner,
+                live,
+                allow_fresh=config.allow_fresh_optimizer,
+                prepare=functools.partial(adopting.name_optimizer, checkpoint, owner, live, by_prefix),
+            )
+            for owner, live in lives.items()
+        }
         required = {
-            owner: {weight.name for weight in model.to_keep(layouts.of(model, ranks, owner=owner).sources)}
-            for owner, model in models.items()
+            owner: adopting.required_weights(checkpoint, owner, model, layouts) for owner, model in models.items()
         }
         for owner, model in models.items():
             check_weights(checkpoint, owner, model.backend, required[owner])
-        extras = loop_extras.Saved(checkpoint, accelerator, prepared)
+        extras = loop_extras.Saved(checkpoint, accelerator, prepared, may_lack=weights_only)
         ranks.barrier("everything fits")
         for owner, model in models.items():
             load_weights(checkpoint, owner, model.backend, required[owner])
@@ -96,6 +109,8 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         extras.restore()
     checkpoint.seconds += time.perf_counter() - began
     checkpoint.log_load()
+    if ranks.is_main and (absent := [*(lives if weights_only else ()), *extras.absent]):
+        logger.warning("%s has no state for: %s. These stay as the script made them.", source, ", ".join(absent))
 
 
 def _tools(accelerator: Accelerator, config: FSDPSafeConfig) -> tuple[Saver, Layouts]:
@@ -105,19 +120,20 @@ def _tools(accelerator: Accelerator, config: FSDPSafeConfig) -> tuple[Saver, Lay
     return _kept[accelerator][1:]
 
 
-def _numbered(kind: str, index: int) -> str:
-    return f"{kind}_{index}" if index else kind
+def _prefix(owner: str) -> str:
+    """Tells one model's parameters from another's in an optimizer."""
+    return "" if owner == "model" else f"{owner}:"
 
 
 def _models(prepared: compat.Prepared) -> dict[str, nn.Module]:
     """A sharded model that is only registered, such as a moving average, is saved like a prepared one."""
     registered = [item for item in prepared.objects if loop_extras.is_sharded_model(item)]
-    return {_numbered("model", index): model for index, model in enumerate([*prepared.models, *registered])}
+    return {numbered("model", index): model for index, model in enumerate([*prepared.models, *registered])}
 
 
 def _optimizers(prepared: compat.Prepared) -> dict[str, LiveOptimizer]:
-    models = {"" if owner == "model" else f"{owner}:": model for owner, model in _models(prepared).items()}
-    return {_numbered("optimizer", index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
+    models = {_prefix(owner): model for owner, model in _models(prepared).items()}
+    return {numbered("optimizer", index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
 
 
 def _unsharded(prepared: compat.Prepared) -> list[nn.Module]:

@@ -4,14 +4,16 @@ import math
 import shutil
 from pathlib import Path
 
+from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.coverage import check_replicas
 from trainer_fsdp_fix.checkpoint.model_state import model_contents
 from trainer_fsdp_fix.checkpoint.optimizer_state import check_optimizer
 from trainer_fsdp_fix.cluster.domains import Domains, probe
-from trainer_fsdp_fix.hf import exporting
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.hf import compat, exporting
 from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
 from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
-from trainer_fsdp_fix.report import logger, readable_size
+from trainer_fsdp_fix.report import listing, logger, readable_size
 from trainer_fsdp_fix.storage import files, folders, pickles
 
 # Adam's two moments.
@@ -28,6 +30,7 @@ def check_start(run: Run) -> None:
     ranks, saves = run.ranks, will_checkpoint(run)
     with ranks.together("start training"):
         model = run.model() if saves else run.model_to_export()
+        _refuse_drift(run)
         if not (saves or model.backend.sharded):
             return
         if saves:
@@ -52,6 +55,17 @@ def check_optimizer_state(run: Run) -> None:
             check_optimizer(OPTIMIZER, run.optimizer(), run.ranks)
             if trainer.lr_scheduler is not None:
                 pickles.encode(trainer.lr_scheduler.state_dict(), "the scheduler's state")
+
+
+def _refuse_drift(run: Run) -> None:
+    backend = backend_of(run.wrapped)
+    backend.settle()
+    alone = run.ranks.size == 1 or compat.is_sharded_on_load(run.trainer.model)  # Stock synchronises that by itself.
+    if not alone and (loose := backend.unsynchronised()):
+        raise UnsupportedSetupError(
+            f"{listing(loose)} is trainable, but {backend.describe()} does not manage it, so the ranks would drift "
+            "apart. Add parameters before the first train(), or give them to a new trainer with an unwrapped model."
+        )
 
 
 def _try_writing(root: Path) -> None:

@@ -1,24 +1,25 @@
 """Puts a checkpoint back into a trainer, part by part, as the stock loop asks for them."""
 
 import contextlib
+import functools
 import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.checkpoint import groups, random_state
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.checkpoint.model_state import load_own_state, load_weights
-from trainer_fsdp_fix.checkpoint.optimizer_state import NO_STATE, saved_optimizer
-from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
-from trainer_fsdp_fix.hf import best, compat
+from trainer_fsdp_fix.checkpoint.optimizer_state import NO_STATE, saved_optimizer, whole_file_summary
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, OptimizerMismatchError
+from trainer_fsdp_fix.hf import adopting, best, compat
 from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
 from trainer_fsdp_fix.report import logger
-from trainer_fsdp_fix.storage import pickles
 
 
 class Resume:
@@ -42,8 +43,8 @@ class Resume:
     def load_weights(self) -> None:
         with self._loading():
             model = self._run.model()
-            kept = model.to_keep(self._run.layouts.of(model, self.checkpoint.ranks).sources)
-            load_weights(self.checkpoint, MODEL, model.backend, {weight.name for weight in kept})
+            required = adopting.required_weights(self.checkpoint, MODEL, model, self._run.layouts)
+            load_weights(self.checkpoint, MODEL, model.backend, required)
         self._weights_loaded = True
 
     def finish_model(self) -> None:
@@ -57,21 +58,39 @@ class Resume:
     def load_optimizer_and_scheduler(self) -> None:
         run, checkpoint = self._run, self.checkpoint
         with self._loading():
+            live = run.optimizer()
+            prepare = functools.partial(self._name_optimizer, live)
             saved = saved_optimizer(
-                checkpoint, OPTIMIZER, run.optimizer(), allow_fresh=run.config.allow_fresh_optimizer
+                checkpoint, OPTIMIZER, live, allow_fresh=run.config.allow_fresh_optimizer, prepare=prepare
             )
             if saved is None:
                 return
-            if SCHEDULER_NAME in checkpoint.holders:
-                state = pickles.load(checkpoint.folder / SCHEDULER_NAME)
+            if (state := checkpoint.read(SCHEDULER_NAME)) is not None:
                 groups.restore_scheduler(run.trainer.lr_scheduler, state, saved.matches)
+            elif checkpoint.foreign and checkpoint.foreign.optimizers:
+                raise DamagedCheckpointError(f"{SCHEDULER_NAME} is missing. Resume from an earlier checkpoint.")
             saved.restore()
 
     def load_scaler(self) -> None:
         scaler = getattr(self._run.trainer.accelerator, "scaler", None)
         with self._loading():
-            if scaler is not None and SCALER_NAME in self.checkpoint.holders:
-                scaler.load_state_dict(pickles.load(self.checkpoint.folder / SCALER_NAME))
+            if scaler is not None and (state := self.checkpoint.read(SCALER_NAME)):
+                scaler.load_state_dict(state)
+
+    def _name_optimizer(self, live: LiveOptimizer) -> None:
+        if not self.checkpoint.foreign:
+            return
+        model = self._run.model()
+        try:
+            stock_groups = compat.decay_groups(model.twin()[0], self._run.trainer)
+            adopting.name_optimizer(self.checkpoint, OPTIMIZER, live, {"": model}, [stock_groups])
+        except OptimizerMismatchError:
+            if model.backend.sharded or OPTIMIZER_NAME not in self.checkpoint.holders:
+                raise
+            # Adafactor's state, for one, still loads as it is where nothing is sharded.
+            self.checkpoint.objects[f"{OPTIMIZER}/state.pt"] = whole_file_summary(
+                live, OPTIMIZER_NAME, self.checkpoint.ranks
+            )
 
     def load_position(self) -> None:
         """Call when the loop has read `trainer_state.json`."""

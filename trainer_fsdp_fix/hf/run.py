@@ -43,6 +43,8 @@ class Run:
         self.trial: Any = None
         self.save_is_due = False
         """A save at the last step of an epoch waits for the end of that epoch."""
+        self.after_evaluation: tuple[object, dict[str, Any]] | None = None
+        """The random state outside the last evaluation, and the one at its end."""
         self.exports: dict[int, int] = {}
         """How often `save_model` has been called at each step."""
         self._saver: Saver | None = None
@@ -72,6 +74,10 @@ class Run:
         """The model in all its wrappers, unless the script has since given the trainer another model."""
         model, wrapped = self.trainer.model, self.trainer.model_wrapped
         return wrapped if wrapped is not None and unwrap(wrapped) is unwrap(model) else model  # type: ignore[no-any-return]
+
+    def follow_model(self) -> None:
+        """If the script has set `trainer.model`, for example to a PEFT model around the old one, go on with that."""
+        self.trainer.model_wrapped = self.wrapped
 
     def model(self) -> LiveModel:
         return LiveModel(backend_of(self.wrapped))

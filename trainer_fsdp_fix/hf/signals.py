@@ -39,7 +39,9 @@ class SaveOnSignalCallback(TrainerCallback):
     @override
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         ranks = world.job_ranks(self._timeout)
-        received = [(rank, number) for rank, number in enumerate(ranks.gather("signals", self._received)) if number]
+        received = [
+            (rank, number) for rank, number in enumerate(ranks.gather_counts("signals", self._received)) if number
+        ]
         if received:
             self.stopped = control.should_save = control.should_training_stop = True
             if ranks.is_main:

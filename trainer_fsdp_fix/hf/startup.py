@@ -14,7 +14,7 @@ from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
 from trainer_fsdp_fix.cluster.caches import keep_triton_cache_local
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.hf import compat, flag, world
+from trainer_fsdp_fix.hf import compat, flag, versions, world
 from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
 from trainer_fsdp_fix.hf.fallback.switch import fall_back_if_needed
 from trainer_fsdp_fix.hf.run import Run
@@ -33,6 +33,7 @@ def settle_config(given: object) -> FSDPSafeConfig:
 @contextlib.contextmanager
 def constructing(run: Run, model: Any, args: TrainingArguments | None) -> Iterator[None]:
     """Around stock's constructor: choose the backend, lift its refusals of what we can save, and add our callbacks."""
+    versions.check()
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
     on_signal = run.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)

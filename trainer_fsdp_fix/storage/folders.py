@@ -11,7 +11,7 @@ from typing import Literal
 
 from trainer_fsdp_fix.storage import files, manifest
 
-Purpose = Literal["staging", "trash", "scratch"]
+Purpose = Literal["staging", "trash", "scratch", "export"]
 
 HIDDEN_PREFIX = ".fsdp_safe-"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")

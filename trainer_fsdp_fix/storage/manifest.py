@@ -4,16 +4,18 @@ import json
 import os
 import re
 import stat
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+import torch
 import xxhash
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.pieces import Key, Run, Spec, tiles
 from trainer_fsdp_fix.storage import files
-from trainer_fsdp_fix.storage.tensor_files import DTYPE_NAMES, DTYPES
+from trainer_fsdp_fix.storage.tensor_files import DTYPE_NAMES, DTYPES, Located
 
 NAME = "fsdp_safe.json"
 FORMAT = 1
@@ -32,22 +34,37 @@ class FileRecord(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Stored pieces. Each is the tensor `entry` of a safetensors file; a `*` in `file` stands for the holder's rank."""
+    """Stored pieces. Each is the tensor `entry` of a safetensors file; a `*` in `file` stands for the holder's rank.
+
+    In a foreign checkpoint there is one piece, which is the tensor at `place` from its element `skip` on.
+    """
 
     run: Run
     file: str
     entry: str
+    place: Located | None = None
+    skip: int = 0
 
     def path(self, holder: int) -> str:
-        return for_rank(self.file, holder)
+        return self.file if self.place else for_rank(self.file, holder)
 
     def paths(self) -> list[str]:
         return [self.path(self.run.first + index) for index in range(self.run.repeat)]
 
 
+class Recipe(NamedTuple):
+    """How to compute a tensor from whole stored ones."""
+
+    sources: Mapping[str, Any]
+    make: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]
+
+
 class StoredTensor(NamedTuple):
+    """Only a tensor of a foreign checkpoint can have a `recipe`, in place of extents."""
+
     spec: Spec
     extents: tuple[Extent, ...]
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +135,7 @@ def encode(manifest: Manifest) -> bytes:
                 "shape": spec.shape,
                 "ranges": [[*extent.run, extent.file, extent.entry] for extent in extents],
             }
-            for key, (spec, extents) in manifest.tensors.items()
+            for key, (spec, extents, _) in manifest.tensors.items()
         ],
     }
     return json.dumps({**document, "checksum": checksum(document)}).encode() + b"\n"

@@ -37,10 +37,20 @@ _MAX_HEADER = 100_000_000  # The safetensors library's own limit.
 
 
 class Located(NamedTuple):
-    """A tensor in a file, and the position of its first byte."""
+    """A tensor in a file, and the position of its first byte. `strides` are given if it is not row-major."""
 
     spec: Spec
     offset: int
+    strides: tuple[int, ...] | None = None
+    value: torch.Tensor | None = None
+    """That of a tensor without dimensions in a file of `torch.save`, which is often a counter."""
+
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        if self.strides is None:
+            return self.spec.numel
+        return 1 + sum((length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True))
 
 
 def encode_header(specs: Mapping[str, Spec]) -> bytes:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from trainer_fsdp_fix.backends.zero import full_numel
 from trainer_fsdp_fix.cluster.memory import host_memory
@@ -31,3 +32,10 @@ def describe_model(model: nn.Module, width: int) -> ModelSize:
     return ModelSize(
         max(1, sum(map(full_numel, params))), trainable, max([0, *layers, *map(full_numel, params)]), width
     )
+
+
+def lora_parameters(model: nn.Module, rank: int) -> int:
+    """How many parameters LoRA adds if it targets every linear layer in the blocks."""
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    layers = {layer for blocks in lists for layer in blocks.modules() if isinstance(layer, nn.Linear | Conv1D)}
+    return rank * sum(sum(layer.weight.shape) for layer in layers)

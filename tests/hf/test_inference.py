@@ -1,0 +1,197 @@
+"""Evaluation and generation on sharded models, against one process."""
+
+import os
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from transformers import set_seed
+
+from tests.support import models
+from tests.support.backends import BACKENDS, accelerator_options, live_backend, shape_of
+from tests.support.ranks import failure, launch, rank, run
+from tests.support.training import assert_close, assert_same, make_trainer, train, trained
+from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer, enable_cpu_sharding, sharded_copy, sharded_inference
+
+SHARDED = ["fsdp2", "fsdp1", "zero2", "zero3"]
+
+
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=pytest.mark.core) for name in SHARDED])
+def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
+    def look(trainer):
+        before = trainer.evaluate()["eval_loss"]
+        predictions = trainer.predict(models.rows(5)).predictions
+        set_seed(0)
+        reference = models.llama()
+        batch = transformers.default_data_collator(models.rows(5))
+        torch.testing.assert_close(torch.tensor(predictions), reference(**batch).logits.detach())
+        assert before == pytest.approx(reference(**transformers.default_data_collator(models.rows(12, 2))).loss.item())
+        set_seed(42)
+
+    options = {"model": lambda: models.llama(0.3), "max_steps": 4, "save_strategy": "no"}
+    evaluated = trained(tmp_path, backend, before=look, eval_strategy="steps", eval_steps=1, **options)
+    assert_same(evaluated, trained(tmp_path, backend, **options), resumed_at=0)
+
+
+def add_lora(model):
+    set_seed(1)
+    return peft.get_peft_model(model, models.lora_config())
+
+
+def add_a_gain(model):
+    model.requires_grad_(False)
+    model.model.gain = torch.nn.Parameter(torch.ones(12))
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden * model.model.gain)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("backend", "extend"), [*((name, add_lora) for name in SHARDED), ("fsdp1", add_a_gain), ("fsdp2", add_a_gain)]
+)
+def test_evaluate_extend_and_train(tmp_path, backend, extend):
+    def before(trainer):
+        trainer.evaluate()
+        trainer.model = extend(trainer.model)
+
+    assert_close(
+        trained(tmp_path, backend, before=before), trained(tmp_path / "alone", "single", before=before), resumed_at=0
+    )
+
+
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp", "zero2"])
+def test_parameters_that_nothing_synchronises_are_refused(tmp_path, backend):
+    def before(trainer):
+        trainer.train()
+        next(one for one in trainer.model.modules() if "RMSNorm" in type(one).__name__).late = torch.nn.Parameter(
+            torch.ones(2)
+        )
+
+    error = failure(lambda: train(tmp_path, backend, before=before, max_steps=1, save_strategy="no"))
+    assert "input_layernorm.late is trainable" in error
+    assert "would drift apart" in error
+
+
+@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2", "zero3"])
+def test_evaluate_extend_and_train_in_a_custom_loop(backend):
+    def job(backend):
+        enable_cpu_sharding()
+        accelerator = Accelerator(**accelerator_options(backend))
+        set_seed(0)
+        model = models.llama()
+        with sharded_copy(accelerator, model) as copy:
+            assert live_backend(copy) == BACKENDS[backend].live
+            before = models.logits_of(copy)
+        model = add_lora(model)
+        model, optimizer = accelerator.prepare(
+            model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=5)
+        )
+        accelerator.backward(model(input_ids=models.PROBE, labels=models.PROBE).loss)
+        optimizer.step()
+        return before, models.logits_of(model)
+
+    expected = run(lambda: job("single"), 1)[0]
+    assert not torch.allclose(*expected)
+    torch.testing.assert_close(run(lambda: job(backend)), [expected] * 2)
+
+
+def t5():
+    sizes = {"vocab_size": models.VOCABULARY, "d_model": 12, "d_kv": 3, "d_ff": 7, "num_layers": 2, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
+    )
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=[pytest.mark.core] * (name != "zero2")) for name in SHARDED]
+)
+def test_predict_with_generate(tmp_path, backend):
+    def job(backend):
+        trainer = make_trainer(
+            tmp_path,
+            backend,
+            model=t5,
+            cls=FSDPSafeSeq2SeqTrainer,
+            arguments_class=transformers.Seq2SeqTrainingArguments,
+            given={"compute_metrics": lambda seen: {"sum": int(seen.predictions.sum()), "rows": len(seen.label_ids)}},
+            predict_with_generate=True,
+            generation_max_length=6,
+            per_device_eval_batch_size=2,
+            save_strategy="no",
+            max_steps=4,
+            learning_rate=0.05,
+        )
+        first = trainer.predict(models.rows(2)).predictions.tolist()
+        trainer.train()
+        assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
+        weights = [weight.data.clone() for weight in trainer._run.model().weights]
+        outputs = [trainer.predict(models.rows(count)) for count in (7, 1)]
+        torch.testing.assert_close([weight.data for weight in trainer._run.model().weights], weights, rtol=0, atol=0)
+        return first, [(one.predictions.tolist(), one.metrics["test_sum"], one.metrics["test_rows"]) for one in outputs]
+
+    expected = run(lambda: job("single"), 1)[0]
+    assert [len(rows) for rows, _, _ in expected[1]] == [7, 1]
+    assert run(lambda: job(backend), 3) == [expected] * 3
+
+
+def prepared(backend, policy="TRANSFORMER_BASED_WRAP"):
+    enable_cpu_sharding()
+    os.environ["FSDP_MIN_NUM_PARAMS"] = "100"
+    accelerator = Accelerator(**accelerator_options(backend, policy))
+    set_seed(0)
+    model = models.llama(tie_word_embeddings=policy != "SIZE_BASED_WRAP")
+    model = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0]
+    assert live_backend(model) == BACKENDS[backend].live
+    model.eval()
+    return model
+
+
+def uneven_work(model, worker):
+    """Worker 2 does nothing."""
+    logits = [model(input_ids=models.PROBE[:, : 2 + call]).logits.detach() for call in range([3, 1, 0, 2][worker])]
+    lengths = [[2], [5, 1], [], []][worker]
+    return logits, [model.generate(models.PROBE[:1], max_new_tokens=length).tolist() for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("backend", "policy"),
+    [
+        *(
+            (name, policy)
+            for name in ("fsdp1-flat", "fsdp2")
+            for policy in ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP")
+        ),
+        *((name, "TRANSFORMER_BASED_WRAP") for name in ("zero3", "hybrid")),
+    ],
+)
+def test_uneven_work(backend, policy):
+    def job():
+        model = prepared(backend, policy)
+        before = models.logits_of(model)
+        with sharded_inference(model) as twin:
+            results = uneven_work(model, rank())
+            assert twin.model.layers[0].mlp.up_proj.weight.untyped_storage().nbytes() == 4, "a block stayed gathered"
+        assert torch.equal(models.logits_of(model), before)
+        return results
+
+    set_seed(0)
+    reference = models.llama(tie_word_embeddings=policy != "SIZE_BASED_WRAP").eval()
+    for worker, (logits, tokens) in enumerate(run(job, **shape_of(backend) if backend == "hybrid" else {"ranks": 3})):
+        expected = uneven_work(reference, worker)
+        torch.testing.assert_close(logits, expected[0])
+        assert tokens == expected[1]
+
+
+def test_an_exception_on_one_rank_ends_all():
+    def job():
+        with sharded_inference(model := prepared("fsdp2")):
+            if rank() == 1:
+                model(input_ids=models.PROBE + 1000)
+            while rank() == 0:
+                model(input_ids=models.PROBE)
+
+    errors = [outcome.error for outcome in launch(job, 3, timeout=40)]
+    assert errors[1].startswith("IndexError")
+    assert errors[0] == errors[2]
+    assert "rank 1 on" in errors[0]

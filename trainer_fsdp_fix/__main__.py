@@ -1,0 +1,3 @@
+from trainer_fsdp_fix.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `trainer-fsdp-fix` command, one module for each subcommand. Slow imports wait until a command runs."""

@@ -1,0 +1,67 @@
+"""`inspect`: what checkpoints there are, and what state they are in."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainer_fsdp_fix.cli.output import folders_argument, json_option, plain_errors, print_json, print_table
+from trainer_fsdp_fix.report import readable_size
+
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.checkpoint.offline import Found
+
+_COLUMNS = ("checkpoint", "step", "kind", "backend", "ranks", "size", "best", "state")
+
+
+@click.command()
+@folders_argument
+@json_option
+@click.pass_context
+def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) -> None:
+    """List the checkpoints in FOLDERS, and explain the broken ones. Reads no tensor; verify does.
+
+    FOLDERS are a checkpoint or an output folder, or one of those from each node.
+    """
+    from trainer_fsdp_fix.checkpoint import offline
+
+    with plain_errors():
+        found = [offline.examine(name, sources, checksums=False) for name, sources in offline.discover(folders).items()]
+    best = next((state for one in reversed(found) if (state := one.trainer_state)), {}).get("best_model_checkpoint")
+    rows = [_describe(one, is_best=bool(best) and Path(best).name == one.name) for one in found]
+    if as_json:
+        print_json(rows)
+    else:
+        shown = ({**row, "size": readable_size(row["size"]), "best": "*" * row["best"]} for row in rows)
+        print_table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in shown))
+        for row in (row for row in rows if row["problems"]):
+            click.echo(
+                f"\n{row['checkpoint']}:" + "".join(f"\n  - {line}" for line in (*row["problems"], row["rescue"]))
+            )
+    context.exit(any(row["problems"] for row in rows))
+
+
+def _describe(found: "Found", *, is_best: bool) -> dict[str, Any]:
+    info = found.checkpoint.manifest.info if found.checkpoint else {}
+    whole = "whole" if found.can_read("optimizer") else "weights only"
+    return {
+        "checkpoint": found.name,
+        "step": info.get("step", found.trainer_state.get("global_step")),
+        "kind": found.kind,
+        "backend": info.get("backend"),
+        "ranks": info.get("ranks"),
+        "size": sum(found.shelf.sizes.values()),
+        "best": is_best,
+        "state": "half-written" if found.half_written else "damaged" if found.problems else whole,
+        "problems": found.problems,
+        "rescue": _rescue(found) if found.problems else None,
+    }
+
+
+def _rescue(found: "Found") -> str:
+    if not found.can_read("model"):
+        return "No whole weights are in it. Add the folders of any other nodes, or use an earlier checkpoint."
+    assert found.checkpoint
+    source = f" in {found.checkpoint.foreign.weights['model'].source}" if found.checkpoint.foreign else ""
+    state = "So is the optimizer's state." if found.can_read("optimizer") else "The optimizer's state is not there."
+    return f"The weights are whole{source}: trainer-fsdp-fix export makes a model of them. {state}"

@@ -1,0 +1,34 @@
+"""`verify`: reads every byte of some checkpoints."""
+
+from pathlib import Path
+
+import click
+
+from trainer_fsdp_fix.cli.output import folders_argument, json_option, plain_errors, print_json
+
+
+@click.command()
+@folders_argument
+@json_option
+@click.pass_context
+def verify(context: click.Context, folders: tuple[Path, ...], as_json: bool) -> None:
+    """Check coverage, checksums and values, and name each bad file or tensor.
+
+    FOLDERS are a checkpoint or an output folder, or one of those from each node.
+    """
+    from trainer_fsdp_fix.checkpoint import offline
+
+    results = []
+    with plain_errors():
+        for name, sources in offline.discover(folders).items():
+            found = offline.examine(name, sources, checksums=True)
+            problems = [*found.problems, *(offline.non_finite(found) if found.checkpoint else ())]
+            results.append({"checkpoint": name, "good": not problems, "problems": problems})
+            if not as_json:
+                limit = "" if found.kind == "fsdp_safe" else " (only its torch.save files have checksums)"
+                click.echo(
+                    f"{name}: {'damaged' if problems else 'good' + limit}" + "".join(f"\n  - {p}" for p in problems)
+                )
+    if as_json:
+        print_json(results)
+    context.exit(not all(result["good"] for result in results))

@@ -1,0 +1,49 @@
+"""Gives the tensors of a foreign checkpoint the names that they have in a live model and optimizer."""
+
+from collections.abc import Iterable, Mapping
+
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
+from trainer_fsdp_fix.checkpoint import foreign
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.hf.layout import Layouts
+from trainer_fsdp_fix.hf.matching import match
+from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.pieces import Key
+
+
+def required_weights(checkpoint: Checkpoint, owner: str, model: LiveModel, layouts: Layouts) -> set[str]:
+    """A collective: the weights that a load must find. From here on, a foreign checkpoint lists its own by name."""
+    layout = layouts.of(model, checkpoint.ranks, owner=owner, hub=bool(checkpoint.foreign))
+    if not (checkpoint.foreign and checkpoint.holds(owner)):
+        return {weight.name for weight in model.to_keep(layout.sources)}
+    saved = checkpoint.foreign.weights[owner]
+    tensors, unexpected, optional = match(saved, model, layout)
+    tensors |= {
+        name: saved.tensors[name] for name in unexpected if name in saved.tensors
+    }  # So that the check names them.
+    checkpoint.manifest.tensors.update({Key(owner, name): tensor for name, tensor in tensors.items()})
+    # Others keep nothing of a model with adapters but those.
+    return {weight.name for weight in model.weights if weight.trainable or not model.has_adapters} - optional
+
+
+def name_optimizer(
+    checkpoint: Checkpoint,
+    owner: str,
+    live: LiveOptimizer,
+    models: Mapping[str, LiveModel],
+    orders: Iterable[foreign.Groups] = (),
+) -> None:
+    """`models` go by the prefix of their names. `orders` are further groups that the saved indices may refer to."""
+    if not (checkpoint.foreign and checkpoint.holds(owner)):
+        return
+    weights = {prefix + weight.name: weight for prefix, model in models.items() for weight in model.weights}
+    names = {name for group in live.groups for name in group.names}
+    prefix = max((prefix for prefix in models if all(name.startswith(prefix) for name in names)), key=len, default="")
+    own = [[group.names for group in live.groups]] if live.keeps_order else []
+    in_one_group = [[name for name, weight in weights.items() if weight.trainable and name in names]]
+    with_frozen = [[name for name, weight in weights.items() if not weight.is_buffer and name.startswith(prefix)]]
+    shapes = {name: weight.spec.shape for name, weight in weights.items()}
+    saved = checkpoint.foreign.optimizers[owner]
+    summary, slots = foreign.named_optimizer(saved, owner, shapes, [*own, *orders, in_one_group, with_frozen], prefix)
+    checkpoint.objects[f"{owner}/state.pt"] = summary
+    checkpoint.manifest.tensors.update(slots)

@@ -1,0 +1,74 @@
+"""Evaluation under Trainer that leaves no trace on training."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from trainer_fsdp_fix.backends.base import is_engine, unwrap
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.checkpoint import random_state
+from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.copying import sharded_copy
+from trainer_fsdp_fix.hf.inference import sharded_inference
+from trainer_fsdp_fix.hf.run import Run
+
+
+@contextlib.contextmanager
+def evaluating(run: Run) -> Iterator[None]:
+    """Around `evaluation_loop`."""
+    trainer = run.trainer
+    run.follow_model()
+    if trainer.gather_function == trainer.accelerator.gather:  # Seq2SeqTrainer's choice keeps the last batch's padding.
+        trainer.gather_function = trainer.accelerator.gather_for_metrics
+    with _own_random_state(run), _through_a_copy(run):
+        yield
+    backend_of(run.wrapped).settle()
+
+
+@contextlib.contextmanager
+def generating(run: Run) -> Iterator[None]:
+    """Around `prediction_step`. Shown no FSDP wrapper, `Seq2SeqTrainer` does not gather the whole model."""
+    trainer, model = run.trainer, run.wrapped
+    if not getattr(trainer.args, "predict_with_generate", False):
+        yield
+        return
+    with sharded_inference(model, timeout=run.config.timeout), compat.replaced(trainer, "model", unwrap(model)):
+        yield
+
+
+@contextlib.contextmanager
+def _own_random_state(run: Run) -> Iterator[None]:
+    """Even a data loader draws a seed. Evaluations in a row continue each other's draws, so that samples differ."""
+    devices = [run.trainer.args.device]
+    outside = random_state.capture(devices)
+    mark = random_state.comparable(outside)
+    if run.after_evaluation and run.after_evaluation[0] == mark:
+        random_state.restore(run.after_evaluation[1], devices)
+    try:
+        yield
+    finally:
+        run.after_evaluation = (mark, random_state.capture(devices))
+        random_state.restore(outside, devices)
+
+
+@contextlib.contextmanager
+def _through_a_copy(run: Run) -> Iterator[None]:
+    """Stock would wrap the model for good here, and never shard or synchronise what is added to it afterwards."""
+    trainer: Any = run.trainer
+    live = backend_of(run.wrapped).describe()
+    is_wrapped = live.startswith("FSDP") or is_engine(run.wrapped)
+    if is_wrapped or not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        yield
+        return
+    if trainer.is_deepspeed_enabled:
+        compat.finalise_deepspeed_config(trainer)
+    with sharded_copy(trainer.accelerator, trainer.model) as wrapped, contextlib.ExitStack() as masks:
+        shown = {
+            "model": unwrap(wrapped) if is_engine(wrapped) else wrapped,
+            "model_wrapped": wrapped,
+            "deepspeed": wrapped,
+        }
+        for name, value in shown.items():
+            masks.enter_context(compat.replaced(trainer, name, value))
+        masks.enter_context(compat.counting_as_prepared(trainer.accelerator, wrapped))
+        yield

@@ -1,0 +1,130 @@
+"""`load_pretrained`: ordinary weights into a model that is sharded already."""
+
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub
+import torch
+from torch import nn
+
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.meta import materialise
+from trainer_fsdp_fix.checkpoint import find
+from trainer_fsdp_fix.checkpoint.fill import fill
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
+from trainer_fsdp_fix.hf import initialising, world
+from trainer_fsdp_fix.hf.layout import Layouts
+from trainer_fsdp_fix.hf.matching import match
+from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.run import MODEL
+from trainer_fsdp_fix.pieces import Key
+from trainer_fsdp_fix.report import listing
+from trainer_fsdp_fix.storage.foreign.base import Weights
+
+_WEIGHT_FILES = (
+    ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"],
+    ["pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"],
+)
+
+
+class LoadReport(NamedTuple):
+    """Weights that were not in the files, stored tensors that were not used, and weights stored in another shape."""
+
+    missing: list[str]
+    unexpected: list[str]
+    misshapen: list[str]
+
+
+def load_pretrained(
+    model: nn.Module,
+    name_or_folder: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    revision: str | None = None,
+    timeout: float = 1800,
+) -> LoadReport:
+    """Fill a model from a Hub name, a folder or a file, each rank reading only its share. Every rank must call it.
+
+    The model may be sharded by FSDP1, FSDP2 or ZeRO-3, and may be on the meta device. Its parameters stay the same
+    objects, so an optimizer that exists already stays valid. One node having the files is enough.
+
+    Without `strict`, missing and misshapen weights are initialised as in a new model, the same on all ranks.
+    """
+    ranks = world.job_ranks(timeout)
+    path, only = _locate(os.fspath(name_or_folder), revision, ranks)
+    checkpoint = find.open_checkpoint(path, ranks, copy_count=None, owner=MODEL, only=only)
+    began = time.perf_counter()
+    with ranks.together(f"load the weights of {Path(name_or_folder).name}"):
+        live = LiveModel(backend_of(model))
+        tensors, unexpected, optional = match(weights_in(checkpoint), live, Layouts().of(live, ranks, hub=True))
+        shapes = {weight.name: weight.spec.shape for weight in live.weights}
+        misshapen = [name for name, tensor in tensors.items() if tensor.spec.shape != shapes[name]]
+        report = LoadReport(
+            [name for name in shapes if name not in tensors and name not in optional], unexpected, misshapen
+        )
+        if strict and any(report):
+            wrong = [
+                f"{n} is {list(tensors[n].spec.shape)} in the files and {list(shapes[n])} in the model"
+                for n in misshapen
+            ]
+            kinds = {"missing": report.missing, "unexpected": unexpected, "misshapen": wrong}
+            raise CheckpointError(
+                f"they do not match the model. {'; '.join(f'{kind}: {listing(names)}' for kind, names in kinds.items() if names)}. "
+                "Nothing was changed. Build the model from the same config, or pass strict=False."
+            )
+        new_buffers = initialising.unsaved_buffers(live)
+        del live  # Its views would keep the tensors on the meta device from being swapped.
+        materialise(model)
+        live = LiveModel(backend_of(model))
+        loaded = {name: tensor for name, tensor in tensors.items() if name not in misshapen}
+        checkpoint.manifest.tensors.update({Key(MODEL, name): tensor for name, tensor in loaded.items()})
+        fill([weight.piece(MODEL) for weight in live.weights if weight.name in loaded], checkpoint)
+        initialising.set_buffers(live, new_buffers)
+        if others := shapes.keys() - loaded.keys():
+            initialising.initialise(live, others, ranks.broadcast("seed", torch.initial_seed()))
+        ranks.barrier("filled")
+        live.backend.refresh()
+    checkpoint.seconds += time.perf_counter() - began
+    checkpoint.log_load("the weights of ")
+    return report
+
+
+def weights_in(checkpoint: Checkpoint) -> Weights:
+    if not checkpoint.holds(MODEL):
+        raise NoCheckpointError("it holds no model.safetensors, pytorch_model.bin or other file of weights.")
+    if checkpoint.foreign:
+        return checkpoint.foreign.weights[MODEL]
+    tensors = {key.name: tensor for key, tensor in checkpoint.manifest.tensors.items() if key.owner == MODEL}
+    return Weights(checkpoint.folder.name, tensors, live_names=True)
+
+
+def _locate(name: str, revision: str | None, ranks: Ranks) -> tuple[Path, str | None]:
+    """A collective: the folder, and the one file in it if a file was named. Only rank 0 downloads."""
+    path = Path(name).expanduser().absolute()
+    seen = ranks.gather("pretrained", (path.is_dir(), path.is_file()))
+    if any(is_file for _, is_file in seen):
+        return path.parent, None if name.endswith(".index.json") else path.name
+    if any(is_folder for is_folder, _ in seen):
+        return path, None
+    with ranks.together(f"find {name}"):
+        return ranks.broadcast("snapshot", _download(name, revision) if ranks.is_main else path), None
+
+
+def _download(name: str, revision: str | None) -> Path:
+    try:
+        for patterns in _WEIGHT_FILES:
+            folder = Path(
+                huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns, "config.json"])
+            )
+            if any(any(folder.glob(pattern)) for pattern in patterns):
+                break
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise NoCheckpointError(
+            f"it is no folder or file on any node, and the Hub does not serve it: {cause}"
+        ) from error
+    return folder

@@ -1,0 +1,110 @@
+"""What the readers are given, and what they return."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.pieces import Run, Spec, tiles
+from trainer_fsdp_fix.storage.manifest import Extent, StoredTensor
+from trainer_fsdp_fix.storage.tensor_files import Located
+from trainer_fsdp_fix.storage.torch_files import Inert
+
+_WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+
+
+class Shelf(Protocol):
+    """The files of one checkpoint, which may lie on several nodes or in several folders."""
+
+    @property
+    def sizes(self) -> Mapping[str, int]: ...
+
+    def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """`reader(path, *rest)` for each request `(name, *rest)`, run wherever that file is."""
+
+
+@dataclass
+class Weights:
+    """With `live_names`, the names and shapes are those of the model in memory, not the Hub's."""
+
+    source: str
+    tensors: dict[str, StoredTensor]
+    live_names: bool
+
+
+@dataclass
+class Optimizer:
+    """As in torch's state dict: parameters go by name or by index. A slot is a `StoredTensor` or a counter."""
+
+    state: dict[Any, dict[str, Any]]
+    groups: list[dict[str, Any]]
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def read_one(shelf: Shelf, reader: Callable[..., Any], name: str) -> Any:
+    require(shelf, [name])
+    return shelf.read(reader, [(name,)])[0]
+
+
+def require(shelf: Shelf, names: Iterable[str]) -> None:
+    faults = [
+        f"{name} is {'empty' if name in shelf.sizes else 'missing'}" for name in names if not shelf.sizes.get(name)
+    ]
+    if faults:
+        more = f", and {len(faults) - 4} more files are too" if len(faults) > 4 else ""
+        raise DamagedCheckpointError(
+            f"{'; '.join(faults[:4])}{more}. If nodes wrote to their own disks, all are needed."
+        )
+
+
+def plain_name(name: Any) -> Any:
+    for wrapper in _WRAPPERS if isinstance(name, str) else ():
+        name = name.replace(wrapper, "")
+    return name
+
+
+def stored(path: str, name: str, value: Any) -> StoredTensor:
+    """A whole tensor in one file."""
+    if not isinstance(value, Located):
+        kind = value.name if isinstance(value, Inert) else type(value).__name__
+        raise CheckpointError(f"{name} in {path} is not a plain tensor but {kind}, which is not on the allow-list.")
+    return joined(name, value.spec.shape, [(0, value.spec.numel, path, value, 0)], value.spec.dtype)
+
+
+def joined(
+    name: str, shape: Sequence[int], parts: Iterable[tuple[int, int, str, Located, int]], dtype: torch.dtype
+) -> StoredTensor:
+    """Each part is (start, length, file, a tensor there, the element of that tensor at which the part begins)."""
+    spec = Spec(dtype, tuple(shape))
+    extents = {
+        start: Extent(Run(start, length, 1, 0), path, name, place, skip)
+        for start, length, path, place, skip in parts
+        if length
+    }
+    ordered = tuple(extents[start] for start in sorted(extents))
+    inside = all(
+        e.place and e.skip + e.run.length <= e.place.spec.numel and e.place.spec.dtype == dtype for e in ordered
+    )
+    if not (inside and tiles((extent.run for extent in ordered), spec.numel)):
+        raise DamagedCheckpointError(f"the stored parts of {name} do not cover it once.")
+    return StoredTensor(spec, ordered)
+
+
+def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> Optimizer:
+    """From torch's state dict, as `torch_files.read` gives it or with `StoredTensor`s in it already."""
+    state = {
+        plain_name(param): {slot: _slot(path, f"{param}.{slot}", value) for slot, value in slots.items()}
+        for param, slots in state_dict.get("state", {}).items()
+    }
+    groups = [
+        {**group, "params": [plain_name(param) for param in group["params"]]} for group in state_dict["param_groups"]
+    ]
+    return Optimizer(state, groups)
+
+
+def _slot(path: str, name: str, value: Any) -> Any:
+    if isinstance(value, Located) and not value.spec.shape:
+        return value.value
+    return stored(path, name, value) if isinstance(value, Located) else value

@@ -1,0 +1,66 @@
+"""torch.distributed.checkpoint, which FSDP's sharded state dicts use: `.metadata`, and chunks in `.distcp` files."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from trainer_fsdp_fix.errors import DamagedCheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.storage import torch_files
+from trainer_fsdp_fix.storage.foreign.base import Optimizer, Shelf, Weights, joined, optimizer_in, plain_name, require
+from trainer_fsdp_fix.storage.manifest import StoredTensor
+
+
+def read_weights(shelf: Shelf, folder: str) -> Weights:
+    found = {plain_name(".".join(map(str, path[1:]))): value for path, value in _items(shelf, folder).items()}
+    return Weights(
+        folder, {name: value for name, value in found.items() if isinstance(value, StoredTensor)}, live_names=True
+    )
+
+
+def read_optimizer(shelf: Shelf, folder: str) -> Optimizer:
+    tree: dict[Any, Any] = {}
+    for path, value in _items(shelf, folder).items():
+        branch = tree
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        is_counter = isinstance(value, StoredTensor) and not value.spec.shape
+        branch[path[-1]] = value.extents[0].place.value if is_counter else value
+    state, groups = tree["optimizer"].get("state", {}), tree["optimizer"]["param_groups"]
+    groups = [groups[index] for index in sorted(groups)] if isinstance(groups, dict) else groups
+    state = {int(key) if str(key).isdigit() else key: slots for key, slots in state.items()}
+    return optimizer_in(folder, {"state": state, "param_groups": groups})
+
+
+def _items(shelf: Shelf, folder: str) -> dict[tuple[Any, ...], Any]:
+    """Each item by its path in the state dict that was saved."""
+    if not shelf.sizes.get(f"{folder}/.metadata"):
+        empty = sum(path.startswith(f"{folder}/") and not size for path, size in shelf.sizes.items())
+        also = f", and {empty} of its files are empty, as those of replicas are" if empty else ""
+        raise DamagedCheckpointError(
+            f"{folder}/.metadata is missing{also}. Only the main node writes it: that node's folder is needed too."
+        )
+    metadata = shelf.read(torch_files.read_pickle, [(f"{folder}/.metadata",)])[0].state
+    chunks = [(index.state, place.state) for index, place in metadata["storage_data"].items()]
+    if any(place.get("transform_descriptors") for _, place in chunks):
+        raise UnsupportedSetupError(f"{folder} is compressed. Save it again without stream extensions.")
+    requests = [(f"{folder}/{place['relative_path']}", place["offset"], place["length"]) for _, place in chunks]
+    require(shelf, sorted({request[0] for request in requests}))
+    parts = defaultdict(list)
+    for (index, _), request, value in zip(chunks, requests, shelf.read(torch_files.read, requests), strict=True):
+        parts[index["fqn"]].append((index.get("offset"), request[0], value))
+    items = {}
+    for name, description in metadata["state_dict_metadata"].items():
+        is_tensor = description.name.endswith("TensorStorageMetadata")
+        path = (metadata.get("planner_data") or {}).get(name) or name.split(".", 1)
+        items[tuple(path)] = _tensor(name, description.state["size"], parts[name]) if is_tensor else parts[name][0][2]
+    return items
+
+
+def _tensor(name: str, shape: tuple[int, ...], chunks: list[Any]) -> StoredTensor:
+    if any(any(corner[1:]) or (chunk.spec.numel and chunk.spec.shape[1:] != shape[1:]) for corner, _, chunk in chunks):
+        raise UnsupportedSetupError(
+            f"{name} is cut along another dimension than the first, as tensor parallelism does."
+        )
+    row = math.prod(shape[1:])
+    parts = [(sum(corner[:1]) * row, chunk.spec.numel, path, chunk, 0) for corner, path, chunk in chunks]
+    return joined(name, shape, parts, chunks[0][2].spec.dtype)

@@ -1,0 +1,108 @@
+"""Recognises what a folder holds, and reads the best source of each model and optimizer in it."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.storage.foreign import distcp, whole, zero
+from trainer_fsdp_fix.storage.foreign.base import Optimizer, Shelf, Weights
+
+_MATRIX = re.compile(r"(embed[^.]*|wte|head|proj|dense|fc\d*)\.weight$")
+
+
+@dataclass
+class Foreign:
+    """Models and optimizers go by owner: `model`, `model_1`, `optimizer`. `problems` are those of sources passed over."""
+
+    backend: str = "unsharded or DDP"
+    ranks: int = 1
+    weights: dict[str, Weights] = field(default_factory=dict)
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    scheduler: dict[str, Any] | None = None
+    problems: list[CheckpointError] = field(default_factory=list)
+
+
+def read(shelf: Shelf, *, optimizers: bool = True) -> Foreign:
+    found = Foreign()
+    by_rank = (re.fullmatch(r"(?:rng_state|random_states)_(\d+)\.p\w+", path) for path in shelf.sizes)
+    found.ranks = max([int(match[1]) + 1 for match in by_rank if match], default=1)
+    for index in itertools.count():
+        _read_numbered(shelf, found, index, optimizers=optimizers)
+        if not {numbered("model", index), numbered("optimizer", index)} & {*found.weights, *found.optimizers}:
+            return found
+    raise AssertionError
+
+
+def numbered(kind: str, index: int) -> str:
+    return f"{kind}_{index}" if index else kind
+
+
+def public_files(shelf: Shelf, index: int = 0) -> list[str]:
+    """The files that `from_pretrained` would look for, in its order."""
+    names = [f"{numbered('model', index)}.safetensors", f"{numbered('pytorch_model', index)}.bin"]
+    names = [name + ending for name in names for ending in ("", ".index.json")] + [*whole.ADAPTER_FILES] * (not index)
+    return [name for name in names if name in shelf.sizes]
+
+
+def flat_slices(weights: Weights) -> list[str]:
+    """Tensors that are one rank's part of a matrix: what FSDP1 leaves behind when a gather did not happen."""
+    return [
+        f"{name} has shape {list(tensor.spec.shape)}"
+        for name, tensor in weights.tensors.items()
+        if name.endswith("_flat_param") or (len(tensor.spec.shape) == 1 and _MATRIX.search(name))
+    ]
+
+
+@contextlib.contextmanager
+def reading(source: str, problems: list[CheckpointError]) -> Iterator[None]:
+    """Note what is wrong with a source, instead of raising it."""
+    try:
+        yield
+    except CheckpointError as error:
+        problems.append(error)
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        problems.append(DamagedCheckpointError(f"{source} does not hold what its name says ({error!r:.200})."))
+
+
+def read_public(shelf: Shelf, name: str) -> Weights:
+    weights = whole.read_weights(shelf, name)
+    if slices := flat_slices(weights):
+        raise DamagedCheckpointError(f"{name} holds a flat slice of one rank where whole weights belong: {slices[0]}.")
+    return weights
+
+
+def _read_numbered(shelf: Shelf, found: Foreign, index: int, *, optimizers: bool) -> None:
+    """Full precision first: DeepSpeed's masters, then FSDP's own files, then those meant for `from_pretrained`."""
+    model, optimizer = numbered("model", index), numbered("optimizer", index)
+    subfolders = {path.partition("/")[0] for path in shelf.sizes if "/" in path}
+    steps = [name for name in subfolders if re.fullmatch(r"global_step\d+", name) and not index]
+    tags = (
+        sorted(steps, key=lambda name: int(name.removeprefix("global_step")))
+        or {numbered("pytorch_model", index)} & subfolders
+    )
+    for tag in list(tags)[-1:]:
+        found.backend = "ZeRO"
+        with reading(tag, found.problems):
+            stage, found.ranks, found.weights[model], found.optimizers[optimizer], found.scheduler = zero.read(
+                shelf, tag
+            )
+            found.backend = f"ZeRO-{stage}"
+    sharded, full = f"pytorch_model_fsdp_{index}", f"{numbered('pytorch_model_fsdp', index)}.bin"
+    if sharded in subfolders or full in shelf.sizes:
+        found.backend = "FSDP sharded" if sharded in subfolders else "FSDP full"
+    sources = [(distcp.read_weights, sharded)] * (sharded in subfolders) + [(read_public, full)] * (full in shelf.sizes)
+    for reader, name in (*sources, *((read_public, name) for name in public_files(shelf, index))):
+        if model not in found.weights:
+            with reading(name, found.problems):
+                found.weights[model] = reader(shelf, name)
+    if optimizers and f"optimizer_{index}" in subfolders:
+        with reading(f"optimizer_{index}", found.problems):
+            found.optimizers[optimizer] = distcp.read_optimizer(shelf, f"optimizer_{index}")
+    for name in (f"{optimizer}.bin", f"{optimizer}.pt") if optimizers else ():
+        if name in shelf.sizes and optimizer not in found.optimizers:
+            with reading(name, found.problems):
+                found.optimizers[optimizer] = whole.read_optimizer(shelf, name)
