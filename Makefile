@@ -6,7 +6,7 @@ VENV := .venv
 OLDEST := .venv-oldest
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-newest test-oldest demo soak
+.PHONY: test lint test-newest test-oldest demo soak bench
 
 test: lint test-newest test-oldest
 
@@ -25,6 +25,9 @@ test-oldest: $(OLDEST)/ready
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/demo.py --model $(MODEL)
 
+bench: $(VENV)/ready
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
 soak: $(VENV)/ready
 	$(VENV)/bin/python -m tests.soak --kills 200
 
@@ -32,12 +35,13 @@ $(VENV)/ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q '$(TORCH)'
 	$(VENV)/bin/pip install -q -e '.[dev]'
+	$(VENV)/bin/python -m tests.support.preload
 	touch $@
 
-# The oldest transformers, in front of everything else in the main environment.
+# The oldest transformers and accelerate, in front of everything else in the main environment.
 $(OLDEST)/ready: $(VENV)/ready
 	$(PYTHON) -m venv $(OLDEST)
 	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
-	$(OLDEST)/bin/pip install -q --no-warn-conflicts 'transformers==4.57.*'
+	$(OLDEST)/bin/pip install -q --no-warn-conflicts 'transformers==4.57.*' 'accelerate==1.10.1' 'datasets<5' 'peft<0.19'
 	touch $@

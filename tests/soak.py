@@ -38,15 +38,18 @@ def soak(folder, *, kills, seed):
         number = len(names_in(folder))
         backend, order = SETUPS[number % len(SETUPS)]
         (folder / str(number)).mkdir()
-        count = _one_run(folder / str(number), backend, order, min(left, KILLS_PER_RUN), chance)
-        done[f"{backend}, {'private disks' if order[1] else 'shared disk'}"] += count
+        background = number % 2 == 0
+        count = _one_run(folder / str(number), backend, order, background, min(left, KILLS_PER_RUN), chance)
+        done[f"{backend}, {'private disks' if order[1] else 'shared disk'}, {'background' if background else 'blocking'}"] += count
     return done
 
 
-def _one_run(folder, backend, order, kills, chance):
+def _one_run(folder, backend, order, background, kills, chance):
     disks = Disks(folder)
     roots = [disks[index] / "out" for index in order]
     options = {"model": functools.partial(models.llama, 0.3), "max_steps": 16, "save_steps": 1, "save_total_limit": 2}
+
+    options["safe"] = {"async_save": background, "timeout": 15}
 
     def job(victim=None, moment=None):
         if rank() == victim:

@@ -31,7 +31,7 @@ def test_every_rank_gets_what_it_wants_in_order_through_a_small_window():
         wants = [Want(chance.randrange(3), None, *sorted(chance.sample(range(500), 2))) for _ in range(20 * rank())]
         got = []
         Route(ranks, wants).run(
-            lambda _, low, high: bytes_of(rank())[low:high], lambda *part: got.append(part[2].tolist())
+            ranks, lambda _, low, high: bytes_of(rank())[low:high], lambda *part: got.append(part[2].tolist())
         )
         assert all(len(part) <= 64 for part in got)
         expected = [value for want in wants for value in bytes_of(want.source)[want.start : want.stop].tolist()]
@@ -47,7 +47,7 @@ def test_a_sender_that_fails_does_not_leave_the_receivers_waiting():
     def job():
         ranks = connect()
         with ranks.together("copy"):
-            Route(ranks, [Want(1, None, 0, 500)] * (rank() != 1)).run(read, lambda *_: None)
+            Route(ranks, [Want(1, None, 0, 500)] * (rank() != 1)).run(ranks, read, lambda *_: None)
 
     assert "could not copy: rank 1 on " in failure(job, 3, timeout=20)
 

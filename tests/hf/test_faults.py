@@ -88,11 +88,16 @@ def break_writes(_):
     ],
     ids=["full", "read-only", "io"],
 )
-def test_one_nodes_disk_fails(disks, saved, fault, cause):
+@pytest.mark.parametrize("async_save", [False, True])
+def test_one_nodes_disk_fails(disks, saved, fault, cause, async_save):
     def job():
         if node() == 1 and fault is fill_disk:
             mount("none", disks.here(), "tmpfs", data="size=1m")
-        return train(disks.here(), "fsdp2", given={"callbacks": [At(6, lambda _: node() == 1 and fault(disks))]})
+
+        def arm(trainer):
+            trainer.add_callback(At(6, lambda _: (trainer._run.saver.wait(), node() == 1 and fault(disks))))
+
+        return train(disks.here(), "fsdp2", before=arm, safe={"async_save": async_save})
 
     error = failure(job, timeout=40, **disks.on(0, 1))
     assert f"CheckpointError: could not write checkpoint-6: rank 1 on {socket.gethostname()}" in error
@@ -131,7 +136,7 @@ def test_a_rank_that_never_comes_to_a_save_costs_a_bounded_wait(tmp_path):
     outcome = launch(
         lambda: train(tmp_path, "fsdp2", logging_steps=9, safe={"timeout": 4}, given={"callbacks": [stall]})
     )[0]
-    assert "could not write checkpoint-3" in outcome.error
+    assert "Every rank must call it" in outcome.error
     assert "within 4 s" in outcome.error
 
 
@@ -141,7 +146,8 @@ def test_random_kills(tmp_path):
 
 @pytest.mark.core
 @pytest.mark.parametrize(("number", "victim"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0)])
-def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, saved, number, victim):
+def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, saved, number, victim, monkeypatch):
+    monkeypatch.setenv("FSDP_SAFE_ASYNC_SAVE", str(bool(victim)))
     send = At(2, lambda _: rank() == victim and os.kill(os.getpid(), number))
     stopped = trained(tmp_path, "fsdp2", save_strategy="epoch", given={"callbacks": [send]}, **JIT)
     assert [max(result.losses) for result in stopped] == [2, 2]

@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -70,9 +71,11 @@ class Plain(nn.Module):
         return {"loss": loss, "logits": logits.view(*input_ids.shape, -1)}
 
 
-def tokenizer():
-    vocabulary = WordLevel({f"t{index}": index for index in range(VOCABULARY)}, unk_token="t0")
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), pad_token="t0")
+def tokenizer(**special):
+    words = Tokenizer(WordLevel({f"t{index}": index for index in range(VOCABULARY)}, unk_token="t0"))
+    words.pre_tokenizer = Whitespace()
+    names = ["input_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="t0", model_input_names=names, **special)
 
 
 def rows(count=48, seed=1):
@@ -99,6 +102,6 @@ def logits_of(model):
     was_training = model.training
     model.eval()
     with torch.no_grad():
-        logits = model(input_ids=PROBE)["logits"].float()
+        logits = model(input_ids=PROBE.to(next(model.parameters()).device))["logits"].float().cpu()
     model.train(was_training)
     return logits

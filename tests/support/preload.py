@@ -2,18 +2,18 @@
 
 import functools
 
+import cpuinfo
 import deepspeed.runtime.zero.muon.muon_optimizer
 import transformers
 from deepspeed.comm.torch import build_shm_op
-from deepspeed.ops.adam import cpu_adam
 from deepspeed.ops.op_builder import CPUAdamBuilder
 
 from trainer_fsdp_fix.hf.compat import IS_V5
 
 build_shm_op()
 CPUAdamBuilder().load(verbose=False)
-cpu_adam.get_cpu_info = functools.cache(cpu_adam.get_cpu_info)  # py-cpuinfo takes a second.
-cpu_adam.get_cpu_info()
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # py-cpuinfo takes a second.
+cpuinfo.get_cpu_info()
 LOADED = [deepspeed, transformers.AutoTokenizer, transformers.T5ForConditionalGeneration]
 LOADED += [transformers.MixtralForCausalLM, transformers.GPTNeoXForCausalLM]
 if IS_V5:

@@ -119,7 +119,7 @@ def result_of(trainer, backend, first_step=0, warnings=()):
     params = params or [param for group in optimizer.param_groups for param in group["params"]]
     state = {
         "slots": [{slot: _local(value) for slot, value in optimizer.state.get(param, {}).items()} for param in params],
-        "masters": params if BACKENDS[backend].stage else None,
+        "masters": list(map(_local, params)) if BACKENDS[backend].stage else None,
         "loss scaler": {
             k: v for k, v in vars(getattr(wrapper, "loss_scaler", Tally())).items() if type(v) in (int, float)
         },
@@ -187,7 +187,8 @@ def _begin(state, steps):
 
 
 def _local(value):
-    return value.to_local().clone() if isinstance(value, DTensor) else value
+    value = value.to_local() if isinstance(value, DTensor) else value
+    return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _plain(value):

@@ -18,6 +18,10 @@ class Entry:
     start: int = 0
 
     @property
+    def sources(self) -> tuple[Key, ...]:
+        return (self.key,)
+
+    @property
     def outputs(self) -> dict[str, Spec]:
         return {self.name: self.spec}
 
@@ -45,6 +49,11 @@ class TensorFile:
         return cls(path, tuple(sorted(items, key=lambda item: -min(s.dtype.itemsize for s in item.outputs.values()))))
 
     @property
+    def sources(self) -> set[str]:
+        """The names of the live tensors that it is made of."""
+        return {key.name for item in self.items for key in item.sources}
+
+    @property
     def specs(self) -> dict[str, Spec]:
         return {name: spec for item in self.items for name, spec in item.outputs.items()}
 
@@ -61,3 +70,5 @@ class Contents:
     pieces: Sequence[Piece]
     files: Sequence[TensorFile] = ()
     rank_files: str | None = None
+    frozen: bool = False
+    """Whether the values are likely to be the same at the next save."""

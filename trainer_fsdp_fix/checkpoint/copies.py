@@ -76,7 +76,7 @@ def copy_files(
     sink = _receive({copy.path: records[copy.path].digest for _, copy in mine}, target)
     try:
         next(sink)
-        route.run(read, lambda _want, _offset, data: sink.send(data))
+        route.run(ranks, read, lambda _want, _offset, data: sink.send(data))
     finally:
         sink.close()
     ranks.barrier("copies made")  # A sender that could not read says so here, ahead of any other step.

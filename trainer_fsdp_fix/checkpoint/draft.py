@@ -1,65 +1,98 @@
 """A folder that the ranks are filling together, under a hidden name."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer_fsdp_fix.checkpoint import reuse
 from trainer_fsdp_fix.checkpoint.contents import Contents
 from trainer_fsdp_fix.checkpoint.coverage import check_replicas
-from trainer_fsdp_fix.checkpoint.inventory import Written
-from trainer_fsdp_fix.checkpoint.plan import Planner
+from trainer_fsdp_fix.checkpoint.inventory import Saved, Written
+from trainer_fsdp_fix.checkpoint.plan import Plan, Planner
+from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.write import write_files
 from trainer_fsdp_fix.cluster.domains import Domains
 from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.pieces import Key
+from trainer_fsdp_fix.pieces import Key, Piece
 from trainer_fsdp_fix.storage import files, pickles
 from trainer_fsdp_fix.storage.manifest import FileRecord, Placement, StoredTensor
 
 
+@dataclass
 class Draft:
     """Other code may write into `folder` too; its files become part of the result.
 
-    `info` goes into the manifest, from rank 0. `model_placement` says which domains get the assembled files.
+    `model_placement` says which domains get the assembled files. With `snapshots`, what the `write` methods are given
+    is only copied, and `flush` writes it. `previous` is the checkpoint whose frozen weights may be linked.
     """
 
-    def __init__(
-        self, folder: Path, domains: Domains, ranks: Ranks, planner: Planner, model_placement: Placement
-    ) -> None:
-        self.folder, self.domains, self.ranks = folder, domains, ranks
-        self.info: dict[str, Any] = {"ranks": ranks.size, "owners": []}
-        self.tensors: dict[Key, StoredTensor] = {}
-        self.written: dict[str, Written] = {}
-        self.voted = False
-        """Whether all ranks have found every file durable."""
-        self._planner, self._model_placement = planner, model_placement
+    folder: Path
+    domains: Domains
+    ranks: Ranks
+    planner: Planner
+    model_placement: Placement
+    snapshots: Snapshots | None = None
+    previous: Saved | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    """Goes into the manifest, from rank 0."""
+    owners: list[str] = field(default_factory=list)
+    tensors: dict[Key, StoredTensor] = field(default_factory=dict)
+    written: dict[str, Written] = field(default_factory=dict)
+    frozen: dict[str, reuse.Frozen] = field(default_factory=dict)
+    voted: bool = False
+    """Whether all ranks have found every file durable."""
+    _pending: list[Callable[[], None]] = field(default_factory=list)
 
     def holds(self, owner: str) -> bool:
         """Whether this model or optimizer has been written."""
-        return owner in self.info["owners"]
+        return owner in self.owners
 
     def write_tensors(self, contents: Contents) -> None:
         """A collective: agree, then write."""
-        self.info["owners"].append(contents.name)
-        plan = self._planner.plan(contents, self.domains.members[0])
-        pieces = {piece.key: piece for piece in contents.pieces}
-        check_replicas(pieces, plan.coverage, self.ranks)
-        assembled = {file.path for file in contents.files}
-        for path, digest in write_files(plan, pieces, self.folder).items():
-            self._note(path, digest, self._model_placement if path in assembled else "any")
+        self.owners += [] if contents.frozen else [contents.name]
+        plan = self.planner.plan(contents, self.domains.members[0])
         self.tensors.update(plan.stored)
-        self.ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
+        pieces = self.snapshots.take(contents.name, contents.pieces) if self.snapshots else contents.pieces
+        self._do(lambda: self._write_tensors(contents, plan, {piece.key: piece for piece in pieces}))
 
     def write_bytes(self, path: str, data: bytes) -> None:
         """A small file from this rank, which every node gets."""
-        self._note(path, files.write_file(self.folder / path, data), "all")
+        self._do(lambda: self._note(path, files.write_file(self.folder / path, data), "all"))
 
     def write_object(self, path: str, value: object, what: str) -> None:
         """Small Python state from this rank, which every node gets. `what` names it in errors."""
         self.write_bytes(path, pickles.encode(value, what))
 
     def write_large_object(self, path: str, value: object, what: str) -> None:
-        """Python state that holds large tensors, which stays on this node."""
+        """Python state that holds large tensors, which stays on this node. It is always written at once."""
         pickles.save(value, self.folder / path, what)
-        self._note(path, files.adopt(self.folder / path), "any")
+        self._do(lambda: self._note(path, files.adopt(self.folder / path), "any"))
+
+    def flush(self, ranks: Ranks) -> None:
+        """A collective on `ranks`, which the draft uses from here on."""
+        self.ranks = ranks
+        while self._pending:
+            self._pending.pop(0)()
+
+    def _do(self, work: Callable[[], None]) -> None:
+        self._pending.append(work)
+        if self.snapshots is None:
+            self.flush(self.ranks)
+
+    def _write_tensors(self, contents: Contents, plan: Plan, pieces: Mapping[Key, Piece]) -> None:
+        digests = None
+        if contents.frozen:
+            self.frozen[contents.name] = now = reuse.describe(plan, pieces)
+            before = self.previous and self.previous.frozen.get(contents.name)
+            digests = reuse.link_if_unchanged(now, before, self.previous, self.folder, self.ranks)
+        if digests is None:
+            check_replicas(pieces, plan.coverage, self.ranks)
+            digests = write_files(plan, pieces, self.folder, self.ranks)
+        assembled = {file.path for file in contents.files}
+        for path, digest in digests.items():
+            self._note(path, digest, self.model_placement if path in assembled else "any")
+        self.ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
 
     def _note(self, path: str, digest: files.Digest, placement: Placement) -> None:
         self.written[path] = Written(FileRecord(digest, placement), files.stamp(self.folder / path))

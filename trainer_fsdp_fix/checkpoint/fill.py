@@ -85,7 +85,7 @@ class Reader:
                 advance(len(data))
 
             if len(domains.members) > 1:
-                Route(checkpoint.ranks, wants).run(self._read, deliver)
+                Route(checkpoint.ranks, wants).run(checkpoint.ranks, self._read, deliver)
 
     def _fill_from_disk(self, need: _Need) -> None:
         piece, start, stop, stored, skip = need

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainer_fsdp_fix.checkpoint.copies import Holders
 from trainer_fsdp_fix.cluster.domains import Domains
@@ -11,11 +12,11 @@ from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.pieces import Key
 from trainer_fsdp_fix.storage import files, manifest, tensor_files
-from trainer_fsdp_fix.storage.manifest import FileRecord, StoredTensor
+from trainer_fsdp_fix.storage.manifest import FileRecord, Manifest, StoredTensor
 
 # Files up to this size go to every node, because transformers and subclasses read them by path on every rank.
 _SMALL_FILE = 64 << 20
-# Each node's version of these says the same thing in other words (run times, its own rank), so the first one serves all.
+# Each node's version of these says the same in other words (run times, its own rank), so the first serves all.
 _INTERCHANGEABLE = {"trainer_state.json", "training_args.bin", "README.md"}
 
 
@@ -24,6 +25,20 @@ class Written(NamedTuple):
 
     record: FileRecord
     stamp: object
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A committed checkpoint. `stamps` describe this domain's files at that moment, on its leader."""
+
+    folder: Path
+    manifest: Manifest
+    domains: Domains
+    holders: Holders
+    stamps: Mapping[str, object]
+    digests_as_written: Mapping[str, files.Digest]
+    """Of this rank's files, before any other code could edit them."""
+    frozen: Mapping[str, Any]
 
 
 def take_inventory(

@@ -1,6 +1,7 @@
 """Saves and loads a model's weights, and the state that each rank keeps for itself."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -16,6 +17,9 @@ from trainer_fsdp_fix.pieces import Key, Piece
 from trainer_fsdp_fix.report import listing
 from trainer_fsdp_fix.storage import pickles
 from trainer_fsdp_fix.storage.manifest import for_rank
+
+# Below this, linking saves less than it is worth to have a model in a single file.
+MIN_FROZEN = 16 << 20
 
 
 def model_contents(
@@ -36,12 +40,39 @@ def model_contents(
     return Contents(owner, pieces, files, f"{owner}_state/rank-*.safetensors" if resumable else None)
 
 
+def frozen_names(weights: Sequence[Weight]) -> set[str]:
+    """The weights to keep in files of their own, which later checkpoints can link."""
+    frozen = [weight for weight in weights if not (weight.trainable or weight.is_buffer)]
+    return {weight.name for weight in frozen} if sum(weight.spec.nbytes for weight in frozen) >= MIN_FROZEN else set()
+
+
+def checkpoint_contents(
+    owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int
+) -> list[Contents]:
+    """What changes, and apart from it what is frozen and shares no file with the rest."""
+    frozen = frozen_names(weights)
+    while mixed := [file.sources for file in files if frozen & file.sources and file.sources - frozen]:
+        frozen = frozen.difference(*mixed)
+    changing, fixed = (
+        model_contents(
+            owner,
+            [w for w in weights if (w.name in frozen) == side],
+            [f for f in files if bool(frozen & f.sources) == side],
+            rank,
+        )
+        for side in (False, True)
+    )
+    fixed = replace(fixed, name=f"{owner}, frozen", rank_files=f"{owner}_state/frozen-*.safetensors", frozen=True)
+    return [changing, fixed] if frozen else [changing]
+
+
 def save_model_state(
     draft: Draft, owner: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]
 ) -> None:
     """A collective. `weights` are the ones to keep; `files` say how other people will want to find them."""
     rank = draft.ranks.rank
-    draft.write_tensors(model_contents(owner, weights, files, rank))
+    for contents in checkpoint_contents(owner, weights, files, rank):
+        draft.write_tensors(contents)
     buffers = [weight for weight in weights if _is_whole_buffer(weight)]
     digests = [fingerprint(buffer.piece(owner)) for buffer in buffers]
     main_digests = draft.ranks.broadcast("buffer digests", digests)

@@ -52,7 +52,7 @@ class Planner:
             )
         files, stored = lay_out(contents, coverage, ranks.rank, writers)
         mine = {piece.key: piece for piece in contents.pieces}
-        wants = [want for file in files for item in file.items for want in _wants(item, coverage, mine, ranks.rank)]
+        wants = [want for file in files for item in file.items for want in wants_of(item, coverage, mine, ranks.rank)]
         return Plan(coverage, files, Route(ranks, wants), stored)
 
 
@@ -96,7 +96,7 @@ def _held_exactly(files: Sequence[TensorFile], specs: Mapping[Key, Spec]) -> dic
     }
 
 
-def _wants(item: Item, coverage: Coverage, mine: Mapping[Key, Piece], rank: int) -> Iterator[Want]:
+def wants_of(item: Item, coverage: Coverage, mine: Mapping[Key, Piece], rank: int) -> Iterator[Want]:
     if isinstance(item, Entry):
         needs = [(item.key, item.spec, item.start)]
     else:

@@ -1,15 +1,18 @@
-"""Saving: stage, let the caller write, take inventory, copy, commit."""
+"""Saving: stage, let the caller write, take inventory, copy, commit. The last three may go on in the background."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from trainer_fsdp_fix.checkpoint import commit, copies
+from trainer_fsdp_fix.checkpoint import commit, copies, reuse
 from trainer_fsdp_fix.checkpoint.draft import Draft
-from trainer_fsdp_fix.checkpoint.inventory import merge_reports, recheck, take_inventory
+from trainer_fsdp_fix.checkpoint.inventory import Saved, merge_reports, recheck, take_inventory
 from trainer_fsdp_fix.checkpoint.plan import Planner
+from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
 from trainer_fsdp_fix.cluster.domains import Domains, probe
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
@@ -17,62 +20,107 @@ from trainer_fsdp_fix.report import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders, manifest
 from trainer_fsdp_fix.storage.manifest import FileRecord, Manifest
 
+Then = Callable[[Saved, Ranks], None]
 
-@dataclasses.dataclass(frozen=True)
-class Saved:
-    """A committed checkpoint. `stamps` describe this domain's files at that moment, on its leader."""
 
-    folder: Path
-    manifest: Manifest
-    domains: Domains
-    holders: copies.Holders
-    stamps: Mapping[str, object]
+class Timing(NamedTuple):
+    """How long a save held up its caller, and how long it took to be committed."""
+
+    stall: float
+    seconds: float
+    size: int
 
 
 class Saver:
-    """Writes a run's checkpoints, and keeps the plans from one to the next."""
+    """Writes a run's checkpoints, one at a time, and keeps plans and buffers from one to the next."""
 
-    def __init__(self, ranks: Ranks, copy_count: int) -> None:
-        self.ranks, self.copy_count = ranks, copy_count
+    def __init__(self, ranks: Ranks, copy_count: int, *, quiet: bool = False) -> None:
+        self.ranks, self.copy_count, self._quiet = ranks, copy_count, quiet
         self.planner = Planner(ranks)
         self.last: Saved | None = None
+        self.timing: Timing | None = None
+        self._snapshots = Snapshots()
+        self._flight: Future[None] | None = None
         self._told_about_copies = False
 
     @contextlib.contextmanager
     def checkpoint(
-        self, target: Path, *, model_everywhere: bool = False, in_place: bool = False, quiet: bool = False
+        self,
+        target: Path,
+        *,
+        model_everywhere: bool = False,
+        in_place: bool = False,
+        background: Ranks | None = None,
+        then: Then | None = None,
     ) -> Iterator[Draft]:
         """A collective. Commits what the block writes if every rank leaves it cleanly; otherwise all raise.
 
-        The result replaces `target`. With `in_place`, a `target` that exists keeps whatever else it holds.
+        The result replaces `target`. With `in_place`, a `target` that exists keeps whatever else it holds. With a
+        `background` connection, the block takes a snapshot and a thread does the rest. `then` follows the commit.
         """
-        ranks, began, draft, saved = self.ranks, time.perf_counter(), None, None
-        try:
-            with ranks.together(f"write {target.name}"):
-                domains, save_id = probe(target, ranks), ranks.broadcast("save id", folders.new_id())
-                staging = commit.staging_for(target, save_id, in_place=in_place and target.is_dir())
-                draft = Draft(staging, domains, ranks, self.planner, "all" if model_everywhere else "main")
-                staging.mkdir(parents=True, exist_ok=True)
-                ranks.barrier("staged")
-                yield draft
-                saved = self._finish(draft, target, save_id)
-        except Exception as error:
-            # After the vote, another domain may have renamed already; the next run finishes the commit.
-            if draft and draft.domains.is_leader and not draft.voted:
-                folders.discard(draft.folder)
-            if isinstance(error, CheckpointError) and self.last:
-                error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)
-            raise
-        self.last = saved or self.last
-        if saved and ranks.is_main and not quiet:
-            logger.info(
-                "Saved %s (%s) in %.2f s", target, readable_size(saved.manifest.size), time.perf_counter() - began
+        began, ranks, drafts = time.perf_counter(), self.ranks, list[Draft]()
+        self.wait()
+        with self._writing(target, ranks, drafts):
+            domains, save_id = probe(target, ranks), ranks.broadcast("save id", folders.new_id())
+            staging = commit.staging_for(target, save_id, in_place=in_place and target.is_dir())
+            snapshots = self._snapshots if background else None
+            drafts.append(
+                Draft(
+                    staging, domains, ranks, self.planner, "all" if model_everywhere else "main", snapshots, self.last
+                )
             )
+            staging.mkdir(parents=True, exist_ok=True)
+            ranks.barrier("staged")
+            yield drafts[0]
+
+        def finish(ranks: Ranks, stall: float | None) -> None:
+            with self._writing(target, ranks, drafts):
+                drafts[0].flush(ranks)
+                saved = self._commit(drafts[0], target, save_id)
+            if saved:
+                seconds = time.perf_counter() - began
+                self.last, self.timing = saved, Timing(stall or seconds, seconds, saved.manifest.size)
+                if ranks.is_main and not self._quiet:
+                    beside = f", of which training waited {stall:.2f} s" if stall else ""
+                    logger.info(
+                        "Saved %s (%s) in %.2f s%s", target, readable_size(saved.manifest.size), seconds, beside
+                    )
+                if then:
+                    then(saved, ranks)
+
+        if background is None:
+            finish(ranks, None)
+            return
+        # Python waits for an executor's threads before it exits.
+        executor = ThreadPoolExecutor(1, "fsdp_safe")
+        self._flight = executor.submit(finish, background, time.perf_counter() - began)
+        self._flight.add_done_callback(self._log_failure)
+        executor.shutdown(wait=False)
+
+    @property
+    def in_flight(self) -> bool:
+        """The same on all ranks: it stays true until `wait` or `poll` has seen the end."""
+        return self._flight is not None
+
+    def wait(self) -> None:
+        """Wait for the save in the background, if there is one, and raise its failure."""
+        if self._flight:
+            error, self._flight = self._flight.exception(), None
+            if error:
+                raise error
+
+    def poll(self) -> None:
+        """A collective while a save is in flight. If that has failed, all ranks raise here."""
+        if self._flight:
+            state = 0 if not self._flight.done() else 2 if self._flight.exception() else 1
+            states = self.ranks.gather_counts("background save", state)
+            if all(states) or 2 in states:
+                self.wait()
 
     def accept_changes(self) -> None:
         """A collective: checksum the files of the last checkpoint that the script's own callbacks have rewritten."""
         saved, ranks = self.last, self.ranks
-        if saved is None:
+        if saved is None or self.in_flight:
             return
         with ranks.together(f"record the changes to {saved.folder.name}"):
             ranks.barrier("callbacks done")
@@ -90,31 +138,60 @@ class Saver:
             ]
             records, holders = merge_reports(rewritten, saved.domains.members)
             records = {**{path: record for path, record in old.files.items() if path not in changed}, **records}
-            records, holders = self._spread(saved.folder, records, {**saved.holders, **holders}, saved.domains)
+            records, holders = self._spread(
+                saved.folder, records, {**saved.holders, **holders}, saved.domains, ranks, None
+            )
             new = dataclasses.replace(old, created=old.created + 1e-3, files=records)
             if saved.domains.is_leader:
                 manifest.write(new, saved.folder)
-            self.last = _saved(saved.folder, new, saved.domains, holders)
+            stamps = _stamps(saved.folder, saved.domains, {path: holders[path] for path in records})
+            self.last = dataclasses.replace(saved, manifest=new, holders=holders, stamps=stamps)
 
-    def _finish(self, draft: Draft, target: Path, save_id: str) -> Saved | None:
-        ranks, domains = self.ranks, draft.domains
+    @contextlib.contextmanager
+    def _writing(self, target: Path, ranks: Ranks, drafts: list[Draft]) -> Iterator[None]:
+        try:
+            with ranks.together(f"write {target.name}"):
+                yield
+        except Exception as error:
+            for draft in drafts:
+                # After the vote, another domain may have renamed already; the next run finishes the commit.
+                if draft.domains.is_leader and not draft.voted:
+                    folders.discard(draft.folder)
+            if isinstance(error, CheckpointError) and self.last:
+                error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)
+            raise
+
+    def _commit(self, draft: Draft, target: Path, save_id: str) -> Saved | None:
+        ranks, domains = draft.ranks, draft.domains
         ranks.barrier("draft done")
         records, holders = take_inventory(draft.folder, draft.written, draft.tensors, domains, ranks)
         if not records:  # A subclass has chosen not to save this time.
             folders.discard(draft.folder)
             return None
-        records, holders = self._spread(draft.folder, records, holders, domains)
-        created, info = ranks.broadcast("info", (time.time(), {**draft.info, "domains": len(domains.members)}))
-        record = Manifest(save_id, created, info, records, draft.tensors)
+        records, holders = self._spread(
+            draft.folder, records, holders, domains, ranks, self.last if draft.frozen else None
+        )
+        info = {**draft.info, "ranks": ranks.size, "domains": len(domains.members), "owners": draft.owners}
+        record = Manifest(save_id, *ranks.broadcast("info", (time.time(), info)), records, draft.tensors)
         commit.commit(draft, record)
-        return _saved(target, record, domains, holders)
+        digests = {path: written.record.digest for path, written in draft.written.items()}
+        return Saved(target, record, domains, holders, _stamps(target, domains, holders), digests, draft.frozen)
 
     def _spread(
-        self, folder: Path, records: dict[str, FileRecord], holders: copies.Holders, domains: Domains
+        self,
+        folder: Path,
+        records: dict[str, FileRecord],
+        holders: copies.Holders,
+        domains: Domains,
+        ranks: Ranks,
+        previous: Saved | None,
     ) -> tuple[dict[str, FileRecord], copies.Holders]:
         needed = copies.missing_copies(records, holders, domains.members, self.copy_count)
-        copies.copy_files(needed, records, folder, folder, domains, self.ranks)
-        if needed and self.copy_count > 1 and self.ranks.is_main and not self._told_about_copies:
+        to_send = (
+            reuse.link_copies(needed, records, previous, folder, domains, ranks) if needed and previous else needed
+        )
+        copies.copy_files(to_send, records, folder, folder, domains, ranks)
+        if needed and self.copy_count > 1 and ranks.is_main and not self._told_about_copies:
             self._told_about_copies = True
             logger.warning(
                 "The ranks write to %d separate disks, so each file is kept on %d of them, which takes %s more for "
@@ -127,7 +204,11 @@ class Saver:
         hosts = {path: tuple(domains.hosts[domain] for domain in holders[path]) for path in records}
         return {path: record._replace(hosts=hosts[path]) for path, record in records.items()}, holders
 
+    def _log_failure(self, flight: Future[None]) -> None:
+        """It is raised at the next step, but the script may be on its way out because of another error."""
+        if (error := flight.exception()) and self.ranks.is_main:
+            logger.error("%s", error)
 
-def _saved(folder: Path, record: Manifest, domains: Domains, holders: copies.Holders) -> Saved:
-    mine = [path for path in record.files if domains.is_leader and domains.mine in holders[path]]
-    return Saved(folder, record, domains, holders, {path: files.stamp(folder / path) for path in mine})
+
+def _stamps(folder: Path, domains: Domains, holders: copies.Holders) -> dict[str, object]:
+    return {path: files.stamp(folder / path) for path, found in holders.items() if domains.rank in found}

@@ -7,6 +7,7 @@ import torch
 
 from trainer_fsdp_fix.checkpoint.contents import Derived, Entry
 from trainer_fsdp_fix.checkpoint.plan import Plan
+from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.pieces import Key, Piece, Spec, as_bytes
 from trainer_fsdp_fix.storage.files import Digest, FileWriter
 from trainer_fsdp_fix.storage.tensor_files import encode_header
@@ -14,7 +15,7 @@ from trainer_fsdp_fix.storage.tensor_files import encode_header
 _Sink = Generator[None, torch.Tensor, None]
 
 
-def write_files(plan: Plan, pieces: Mapping[Key, Piece], folder: Path) -> dict[str, Digest]:
+def write_files(plan: Plan, pieces: Mapping[Key, Piece], folder: Path, ranks: Ranks) -> dict[str, Digest]:
     """A collective. Returns the digests of the files that this rank wrote, which are durable by then."""
 
     def read(ref: tuple[Key, torch.dtype], start: int, stop: int) -> torch.Tensor:
@@ -25,7 +26,7 @@ def write_files(plan: Plan, pieces: Mapping[Key, Piece], folder: Path) -> dict[s
     sink = _fill_files(plan, folder, digests)
     try:
         next(sink)
-        plan.route.run(read, lambda _want, _offset, data: sink.send(data))
+        plan.route.run(ranks, read, lambda _want, _offset, data: sink.send(data))
     finally:
         sink.close()
     return digests

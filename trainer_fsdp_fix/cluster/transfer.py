@@ -45,11 +45,13 @@ class _Slice(NamedTuple):
 
 
 class Route:
-    """Who sends what to whom, and in which round. Making one is a collective; it can be run any number of times."""
+    """Who sends what to whom, and in which round. Making one is a collective; it can be run any number of times.
+
+    It may be run on another connection between the same ranks.
+    """
 
     def __init__(self, ranks: Ranks, wants: Iterable[Want]) -> None:
-        self._ranks = ranks
-        self._rounds = _cut_into_rounds(wants)
+        self._rounds = cut_into_rounds(wants)
         requests = defaultdict(list)
         for number, slices in enumerate(self._rounds):
             for tag, (_, _, part, _) in enumerate(slices):
@@ -60,7 +62,7 @@ class Route:
             for number, tag, part in asked:
                 self._sends[number].append((receiver, tag, part))
 
-    def run(self, read: Read, deliver: Deliver) -> None:
+    def run(self, ranks: Ranks, read: Read, deliver: Deliver) -> None:
         """Deliver this rank's wants in order, and serve the others'.
 
         If `read` or `deliver` fails, the rank goes through the remaining rounds empty-handed before it raises,
@@ -77,49 +79,52 @@ class Route:
             return None
 
         window = torch.empty(WINDOW, dtype=torch.uint8, device="cpu")
-        self._ranks.barrier("transfer")
+        ranks.barrier("transfer")
         for number in range(max(len(self._rounds), max(self._sends, default=-1) + 1)):
             slices = self._rounds[number] if number < len(self._rounds) else []
-            arriving = [self._receive(window, tag, piece) for tag, piece in enumerate(slices)]
-            leaving = self._send(self._sends.get(number, []), lambda part: attempt(read, *part[1:]))
+            arriving = [_receive(ranks, window, tag, piece) for tag, piece in enumerate(slices)]
+            leaving = _send(ranks, self._sends.get(number, []), lambda part: attempt(read, *part[1:]))
             for piece, (data, work) in zip(slices, arriving, strict=True):
                 if work is None:
                     data = attempt(read, *piece.part[1:])
                 else:
-                    self._wait([work])
+                    _wait(ranks, [work])
                 attempt(deliver, piece.want, piece.offset, data)
-            self._wait(leaving)
+            _wait(ranks, leaving)
         if failures:
             raise failures[0]
 
-    def _receive(self, window: torch.Tensor, tag: int, piece: _Slice) -> tuple[torch.Tensor, Any]:
-        data = window[piece.place : piece.place + piece.part.stop - piece.part.start]
-        if piece.part.source == self._ranks.rank:
-            return data, None
-        with self._ranks.connection() as group:
-            return data, group.recv([data], piece.part.source, tag)
 
-    def _send(self, sends: list[tuple[int, int, Want]], read: Callable[[Want], torch.Tensor | None]) -> list[Any]:
-        works, pending = [], 0
-        for receiver, tag, part in sends:
-            if pending > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
-                self._wait(works)
-                works, pending = [], 0
-            data = read(part)
-            if data is None:
-                data = torch.zeros(part.stop - part.start, dtype=torch.uint8, device="cpu")
-            with self._ranks.connection() as group:
-                works.append(group.send([data], receiver, tag))
-            pending += len(data)
-        return works
-
-    def _wait(self, works: list[Any]) -> None:
-        for work in works:
-            with self._ranks.connection():
-                work.wait()
+def _receive(ranks: Ranks, window: torch.Tensor, tag: int, piece: _Slice) -> tuple[torch.Tensor, Any]:
+    data = window[piece.place : piece.place + piece.part.stop - piece.part.start]
+    if piece.part.source == ranks.rank:
+        return data, None
+    with ranks.connection() as group:
+        return data, group.recv([data], piece.part.source, tag)
 
 
-def _cut_into_rounds(wants: Iterable[Want]) -> list[list[_Slice]]:
+def _send(ranks: Ranks, sends: list[tuple[int, int, Want]], read: Callable[[Want], torch.Tensor | None]) -> list[Any]:
+    works, pending = [], 0
+    for receiver, tag, part in sends:
+        if pending > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
+            _wait(ranks, works)
+            works, pending = [], 0
+        data = read(part)
+        if data is None:
+            data = torch.zeros(part.stop - part.start, dtype=torch.uint8, device="cpu")
+        with ranks.connection() as group:
+            works.append(group.send([data], receiver, tag))
+        pending += len(data)
+    return works
+
+
+def _wait(ranks: Ranks, works: list[Any]) -> None:
+    for work in works:
+        with ranks.connection():
+            work.wait()
+
+
+def cut_into_rounds(wants: Iterable[Want]) -> list[list[_Slice]]:
     rounds: list[list[_Slice]] = []
     used = WINDOW
     for index, want in enumerate(wants):

@@ -36,6 +36,7 @@ def find_again(run: Run, resumed: Path, recorded: str | None) -> None:
 def load_weights_from(run: Run, folder: Path, what: str = "the weights of ") -> bool:
     """A collective. False if a subclass wrote that checkpoint in its own way."""
     ranks = run.ranks
+    run.saver.wait()
     checkpoint = find.open_checkpoint(folder, ranks, copy_count=None, owner=MODEL)
     if not checkpoint.holds(MODEL):
         return False

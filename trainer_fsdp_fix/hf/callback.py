@@ -42,6 +42,7 @@ class FSDPSafeCallback(TrainerCallback):
     @override
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._run.cursor.end_step()
+        self._run.saver.poll()
         if state.global_step == self._first_step:
             preflight.check_optimizer_state(self._run)
 
@@ -55,10 +56,11 @@ class FSDPSafeCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._run.saver.wait()
         callbacks = self._run.trainer.callback_handler.callbacks
         to_be_resumed = any(isinstance(other, SaveOnSignalCallback) and other.stopped for other in callbacks)
         if args.save_total_limit == 1 and state.best_model_checkpoint and not to_be_resumed:
-            saving.prune(self._run, 1)
+            saving.keep_only_the_best(self._run)
 
     def _report_backend(self) -> None:
         run = self._run

@@ -158,6 +158,14 @@ def decay_groups(model: nn.Module, trainer: Any = None) -> list[list[str]]:
     return [[name for name in trained if name in decayed], [name for name in trained if name not in decayed]]
 
 
+def uploads_nothing(callback: Any) -> bool:
+    """The `on_save` of these integrations reads the folder only if it is to upload checkpoints."""
+    return {
+        "WandbCallback": getattr(callback, "_log_model", None) != "checkpoint",
+        "MLflowCallback": not getattr(callback, "_log_artifacts", False),
+    }.get(type(callback).__name__, False) and type(callback).__module__.startswith("transformers.")
+
+
 def has_accelerator() -> bool:
     """Whether an `Accelerator` has fixed this process's backend."""
     return "_mixed_precision" in AcceleratorState._shared_state

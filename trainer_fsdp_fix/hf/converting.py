@@ -66,7 +66,10 @@ def stream(checkpoint: Checkpoint, tensors: Mapping[Key, StoredTensor], files: l
             for key, tensor in tensors.items()
         }
         write_files(
-            Planner(checkpoint.ranks).plan(Contents("export", list(pieces.values()), files), [0]), pieces, folder
+            Planner(checkpoint.ranks).plan(Contents("export", list(pieces.values()), files), [0]),
+            pieces,
+            folder,
+            checkpoint.ranks,
         )
 
 

@@ -16,12 +16,14 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import best, choosing, compat, exporting, saving, startup
 from trainer_fsdp_fix.hf.copying import wrapping_ties_together
 from trainer_fsdp_fix.hf.evaluating import evaluating, generating
 from trainer_fsdp_fix.hf.resuming import Resume
 from trainer_fsdp_fix.hf.run import MODEL, Run
 
+_SAVE_METRICS = ("checkpoint_stall_seconds", "checkpoint_seconds", "checkpoint_bytes")
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
@@ -82,7 +84,10 @@ class Outer(Trainer):
             run.save_is_due, control.should_save = control.should_save, False
         elif run.save_is_due:
             run.save_is_due, control.should_save = False, True
-        with compat.after_each_call(self.callback_handler, "on_save", run.saver.accept_changes):
+        with (
+            compat.after_each_call(self.callback_handler, "on_save", run.saver.accept_changes),
+            compat.replaced(run, "is_planned_save", True),
+        ):
             super()._maybe_log_save_evaluate(*args, **kwargs)
 
     @override
@@ -114,6 +119,20 @@ class Outer(Trainer):
         if resume := _resume_at(self._run, checkpoint):
             resume.finish_model()
         super()._load_optimizer_and_scheduler(checkpoint)
+
+    @override
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """The figures of the last save go out with the next training log."""
+        saver = self._run.saver
+        if "train_runtime" in logs:
+            saver.wait()
+        added = {}
+        if saver.timing and not saver.in_flight and logs.keys() & {"loss", "train_runtime"}:
+            added, saver.timing = dict(zip(_SAVE_METRICS, saver.timing, strict=True)), None
+        logs.update(added)
+        super().log(logs, *args, **kwargs)
+        for name in added:
+            logs.pop(name, None)
 
     @override
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,6 +181,8 @@ class Inner(Trainer):
                 return super().train(checkpoint and str(checkpoint.folder), trial, *args, **kwargs)
         finally:
             run.resume = None
+            with contextlib.suppress(CheckpointError):  # A save is in flight only if another error ends the run.
+                run.saver.wait()
 
     @override
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 
 from trainer_fsdp_fix.checkpoint.contents import Derived, Entry, Item, TensorFile
 from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.model_state import frozen_names
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.hf import compat, renaming
 from trainer_fsdp_fix.hf.conversions import Origin, connected, trace
@@ -95,20 +96,26 @@ class Layouts:
         for path, found in origins.items():
             items = list(_items(found, model, owner, hub=hub))
             if isinstance(model.module, PreTrainedModel) and not model.has_adapters:
-                parts, indexes = split_into_files(items, MAX_FILE_SIZE)
+                parts, indexes = split_into_files(items, MAX_FILE_SIZE, () if hub else frozen_names(model.weights))
                 files += parts
             else:  # Whoever loads these expects one file.
                 files.append(TensorFile.of(path, items))
         return Layout(files, indexes, sources)
 
 
-def split_into_files(items: Sequence[Item], limit: int) -> tuple[list[TensorFile], dict[str, bytes]]:
-    """One `model.safetensors`, or numbered files and their index."""
+def split_into_files(
+    items: Sequence[Item], limit: int, apart: Collection[str] = ()
+) -> tuple[list[TensorFile], dict[str, bytes]]:
+    """One `model.safetensors`, or numbered files and their index. The weights in `apart` get files of their own."""
     parts: list[list[Item]] = [[]]
     used = 0
-    for item in items:
+
+    def is_apart(item: Item) -> bool:
+        return all(key.name in apart for key in item.sources)
+
+    for item in sorted(items, key=is_apart):
         size = sum(spec.nbytes for spec in item.outputs.values())
-        if parts[-1] and used + size > limit:
+        if parts[-1] and (used + size > limit or is_apart(item) != is_apart(parts[-1][0])):
             parts.append([])
             used = 0
         parts[-1].append(item)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.coverage import check_replicas
-from trainer_fsdp_fix.checkpoint.model_state import model_contents
+from trainer_fsdp_fix.checkpoint.model_state import checkpoint_contents
 from trainer_fsdp_fix.checkpoint.optimizer_state import check_optimizer
 from trainer_fsdp_fix.cluster.domains import Domains, probe
 from trainer_fsdp_fix.errors import UnsupportedSetupError
@@ -38,9 +38,9 @@ def check_start(run: Run) -> None:
         domains = probe(run.root, ranks, must_write=False)
         layout = exporting.layout_of(run, model, ranks)
         kept = model.to_keep(layout.sources)
-        contents = model_contents(MODEL, kept, layout.files, ranks.rank)
-        plan = run.saver.planner.plan(contents, domains.members[0])
-        check_replicas({piece.key: piece for piece in contents.pieces}, plan.coverage, ranks)
+        for contents in checkpoint_contents(MODEL, kept, layout.files, ranks.rank):
+            plan = run.saver.planner.plan(contents, domains.members[0])
+            check_replicas({piece.key: piece for piece in contents.pieces}, plan.coverage, ranks)
         if saves:
             trained = 0 if run.trainer.args.save_only_model else sum(w.spec.nbytes for w in kept if w.trainable)
             _check_space(run, sum(weight.spec.nbytes for weight in kept), _SLOTS_PER_WEIGHT * trained, domains)

@@ -45,6 +45,11 @@ class Run:
         """A save at the last step of an epoch waits for the end of that epoch."""
         self.after_evaluation: tuple[object, dict[str, Any]] | None = None
         """The random state outside the last evaluation, and the one at its end."""
+        self.is_planned_save = False
+        """Whether the training loop is the one that saves. Any other caller expects a finished folder."""
+        self.way_of_saving = ""
+        self.lack_of_memory: str | None = None
+        """Why snapshots do not fit, or nothing. Measured once, since the snapshots then take their share."""
         self.exports: dict[int, int] = {}
         """How often `save_model` has been called at each step."""
         self._saver: Saver | None = None

@@ -10,10 +10,12 @@ from transformers.trainer_callback import ExportableState
 
 from trainer_fsdp_fix.checkpoint import random_state
 from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.inventory import Saved
 from trainer_fsdp_fix.checkpoint.model_state import save_model_state
 from trainer_fsdp_fix.checkpoint.optimizer_state import save_optimizer_state
 from trainer_fsdp_fix.checkpoint.rotate import rotate
-from trainer_fsdp_fix.hf import best, exporting
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.hf import background, best, exporting
 from trainer_fsdp_fix.hf.layout import Layout
 from trainer_fsdp_fix.hf.model import LiveModel
 from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
@@ -25,8 +27,17 @@ def checkpointing(run: Run) -> Iterator[None]:
     """A collective. The block writes into staging; the result is committed, old ones are pruned, and it is pushed."""
     trainer, args, root = run.trainer, run.trainer.args, run.root
     target = root / f"checkpoint-{trainer.state.global_step}"
-    existed, before = target.exists(), run.saver.last
-    with run.saver.checkpoint(target, model_everywhere=args.save_on_each_node) as draft:
+    before, connection = run.saver.last, background.connection(run)
+
+    def tidy(saved: Saved, ranks: Ranks) -> None:
+        run.damaged.discard(target.name)
+        keep = [target.name, Path(best_path or target).name]
+        rotate(root, args.save_total_limit, keep, run.damaged, saved.domains, ranks)
+
+    with run.saver.checkpoint(
+        target, model_everywhere=args.save_on_each_node, background=connection, then=tidy
+    ) as draft:
+        existed = target.exists()
         trainer.state.best_model_checkpoint = best_path = best.path_after_saving(run, target)
         draft.info.update(step=trainer.state.global_step, global_batch=trainer.get_total_train_batch_size(args))
         run.draft = draft
@@ -42,19 +53,16 @@ def checkpointing(run: Run) -> Iterator[None]:
         if run.redirect.names_mirror(trainer.state.best_model_checkpoint):
             trainer.state.best_model_checkpoint = best_path
             write_trainer_state(run, draft)
-    if run.saver.last is not before:
-        run.damaged.discard(target.name)
-        prune(run, args.save_total_limit, target.name)
-        if args.push_to_hub:
-            trainer._push_from_checkpoint(str(target))
+        best_path = trainer.state.best_model_checkpoint
+    if args.push_to_hub and run.saver.last is not before:
+        trainer._push_from_checkpoint(str(target))
 
 
-def prune(run: Run, limit: int | None, *also_keep: str) -> None:
+def keep_only_the_best(run: Run) -> None:
     """A collective."""
-    best_path = run.trainer.state.best_model_checkpoint
-    keep = {*also_keep, Path(best_path).name} if best_path else set(also_keep)
     if saved := run.saver.last:
-        rotate(saved.folder.parent, limit, keep, run.damaged, saved.domains, run.ranks)
+        keep = [Path(run.trainer.state.best_model_checkpoint).name]
+        rotate(saved.folder.parent, 1, keep, run.damaged, saved.domains, run.ranks)
 
 
 def write_checkpoint(run: Run, draft: Draft) -> None:

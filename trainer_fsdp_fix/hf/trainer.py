@@ -1,9 +1,8 @@
 """The trainers."""
 
-from typing import Any
+from typing import Any, Self
 
 from transformers import Seq2SeqTrainer, Trainer
-from typing_extensions import Self
 
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf.layers import layered

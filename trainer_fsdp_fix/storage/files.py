@@ -14,8 +14,10 @@ from trainer_fsdp_fix.report import readable_size
 
 # One checksum for each block, so that several ranks can check one large file. Part of the format.
 BLOCK = 64 << 20
-# Small enough to stay in the processor's cache between the copy and the checksum.
-_STEP = 1 << 20
+# Each step takes the GIL again, which costs a background thread up to 5 ms while training runs Python code.
+_STEP = 16 << 20
+# Small enough to stay in the processor's cache between the read and the checksum.
+_READ_STEP = 1 << 20
 
 
 class Digest(NamedTuple):
@@ -99,7 +101,7 @@ def read_into(path: Path, offset: int, buffer: memoryview) -> None:
 
 def block_checksum(path: Path, index: int, size: int) -> str:
     """The checksum of one block of a file of `size` bytes."""
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_STEP, size)))
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_READ_STEP, size)))
     with path.open("rb", buffering=0) as file:
         file.seek(index * BLOCK)
         left = min(BLOCK, size - index * BLOCK)
@@ -114,6 +116,22 @@ def adopt(path: Path) -> Digest:
     sync(path)
     size = path.stat().st_size
     return Digest(size, tuple(block_checksum(path, index, size) for index, _ in enumerate(chunks(0, size, BLOCK))))
+
+
+def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
+    """Give a file a second name, or copy it where that is not possible. Damage is not handed on."""
+    try:
+        if adopt(source) != digest:
+            return False
+    except OSError:
+        return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(target)
+    return True
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:

@@ -21,10 +21,18 @@ from trainer_fsdp_fix.pieces import Spec
 from trainer_fsdp_fix.storage.tensor_files import Located
 
 _STORAGE_TYPES = {
-    **{"FloatStorage": torch.float32, "DoubleStorage": torch.float64, "HalfStorage": torch.float16},
-    **{"BFloat16Storage": torch.bfloat16, "LongStorage": torch.int64, "IntStorage": torch.int32},
-    **{"ShortStorage": torch.int16, "CharStorage": torch.int8, "ByteStorage": torch.uint8, "BoolStorage": torch.bool},
-    **{"ComplexFloatStorage": torch.complex64, "UntypedStorage": torch.uint8},
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "UntypedStorage": torch.uint8,
 }
 _ZIP_HEADER = struct.Struct("<26xHH")
 

@@ -112,7 +112,7 @@ def _rehearse(plugin: Any, device: torch.device, timeout: float) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             step()
             backend, folder = backend_of(model), Path(scratch, "drill")
-            with Saver(ranks, 1).checkpoint(folder, quiet=True) as draft:
+            with Saver(ranks, 1, quiet=True).checkpoint(folder) as draft:
                 backend.settle()
                 save_model_state(draft, "model", backend, backend.weights(), ())
                 save_optimizer_state(draft, "optimizer", live_optimizer(optimizer, {"": model}))

@@ -1,0 +1,83 @@
+"""The model of the benchmark, and its instruments."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.support import models
+from tests.support.training import make_trainer
+
+SMOLLM2_135M = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+
+
+def warm_trainer(folder, backend, device, build=lambda: models.llama(**SMOLLM2_135M), **options):
+    """It has taken one step, so its optimizer has state."""
+    settings = {"use_cpu": device == "cpu", "per_device_train_batch_size": 1, "max_steps": 1, "save_strategy": "no"}
+    trainer = make_trainer(folder, backend, model=build, **settings, **options)
+    trainer.train()
+    return trainer
+
+
+def save(trainer, *, background=False):
+    """One more checkpoint, as the training loop would write it. Returns the stall and the time to the disk."""
+    trainer.state.global_step += 1
+    trainer._run.is_planned_save = background
+    return stall_and_total(lambda: trainer._save_checkpoint(trainer.model_wrapped, None), trainer._run.saver.wait)
+
+
+def stall_and_total(start, finish=lambda: None):
+    """Seconds on the slowest rank."""
+    os.sync()
+    dist.barrier()
+    began = time.perf_counter()
+    start()
+    stall = time.perf_counter() - began
+    finish()
+    reports = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, (stall, time.perf_counter() - began))
+    return {"stall": max(report[0] for report in reports), "total": max(report[1] for report in reports)}
+
+
+def forget(folder):
+    """Drop a folder's files from the page cache."""
+    for path in (path for path in Path(folder).rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def anonymous_memory():
+    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Yields a list whose one item is the most memory that the block has added."""
+    before, peak, done = anonymous_memory(), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.003):
+            peak[0] = max(peak[0], anonymous_memory() - before)
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        thread.join()
+
+
+def local_state(trainer):
+    run = trainer._run
+    return [weight.data for weight in run.model().weights] + [p.data for p in run.optimizer().pieces("optimizer")]
+
+
+def synchronise():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

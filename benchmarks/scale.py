@@ -1,0 +1,101 @@
+"""Memory, frozen weights, and how time grows with the work."""
+
+import statistics
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from click.testing import CliRunner
+from torch.distributed.fsdp import fully_shard
+
+from benchmarks.measure import SMOLLM2_135M, anonymous_memory, local_state, peak_memory, save, warm_trainer
+from tests.support import models
+from trainer_fsdp_fix import load_pretrained
+from trainer_fsdp_fix.checkpoint import coverage, plan
+from trainer_fsdp_fix.checkpoint.contents import Contents, Entry
+from trainer_fsdp_fix.cli.main import commands
+from trainer_fsdp_fix.cluster.transfer import cut_into_rounds
+from trainer_fsdp_fix.hf.layout import MAX_FILE_SIZE, split_into_files
+from trainer_fsdp_fix.pieces import Key, Spec
+
+
+def save_memory(root, device):
+    trainer = warm_trainer(root, "fsdp2", device, safe={"async_save": True}, save_total_limit=1)
+    added = {"this rank's state": sum(tensor.nbytes for tensor in local_state(trainer))}
+    for name, background in (("blocking", False), ("background", True)):
+        with peak_memory() as peak:
+            save(trainer, background=background)
+        added[name] = peak[0]
+    return added
+
+
+def growth(root, device):
+    """Memory added between the 5th and the 50th save of a smaller model."""
+    trainer = warm_trainer(root, "fsdp2", device, lambda: _sized(256, 4), safe={"async_save": True}, save_total_limit=1)
+    sizes = [save(trainer, background=True) and anonymous_memory() for _ in range(50)]
+    return sizes[-1] - sizes[4]
+
+
+def frozen(root, device):
+    """Bytes in new files of a second checkpoint, over the trainable state, with 27 of 30 layers and embeddings frozen."""
+
+    def build():
+        model = models.llama(**SMOLLM2_135M).requires_grad_(False)
+        model.model.layers[-3:].requires_grad_(True)
+        return model
+
+    trainer = warm_trainer(root, "fsdp2", device, build)
+    save(trainer)
+    save(trainer)
+    written = sum(p.stat().st_size for p in (root / "checkpoint-3").rglob("*") if p.is_file() and p.stat().st_nlink == 1)
+    return written / (3 * sum(weight.spec.nbytes for weight in trainer._run.model().weights if weight.trainable))
+
+
+def seconds_for(root, device, width, layers):
+    trainer = warm_trainer(root, "fsdp2", device, lambda: _sized(width, layers))
+    return statistics.median([save(trainer)["total"] for _ in range(4)][1:])
+
+
+def pretrained_memory(folder):
+    """On the CPU, where the shard is host memory too."""
+    dist.init_process_group("gloo")
+    with torch.device("meta"):
+        model = models.llama(**SMOLLM2_135M)
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    with peak_memory() as peak:
+        load_pretrained(model, folder)
+    return {"shard": sum(param.to_local().nbytes for param in model.parameters()), "peak": peak[0]}
+
+
+def export_memory(folder, out):
+    with peak_memory() as peak:
+        CliRunner().invoke(commands, ["export", str(folder), str(out), "--dtype", "bf16"], catch_exceptions=False)
+    assert (out / "model.safetensors").exists()
+    return peak[0]
+
+
+def planning(ranks=1024):
+    """Rank 0's work for Llama 3.1 405B with AdamW: coverage, the files, and the rounds of one of eight writers."""
+    sizes = {"vocab_size": 128256, "hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+    with torch.device("meta"):
+        model = models.llama(**sizes, num_attention_heads=128, num_key_value_heads=8, tie_word_embeddings=False)
+    weights = {Key("model", name): Spec.of(param) for name, param in model.named_parameters()}
+    slots = {Key("optimizer", key.name, slot): spec for key, spec in weights.items() for slot in ("exp_avg", "exp_avg_sq")}
+    files = split_into_files([Entry(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
+    seconds = 0.0
+    for specs, public in ((weights, files), (slots, ())):
+        rows = np.array([spec.shape[0] for spec in specs.values()])[:, None]
+        borders = np.minimum(rows, -(-rows // ranks) * np.arange(ranks + 1)) * (np.array([s.numel for s in specs.values()])[:, None] // rows)
+        began = time.perf_counter()
+        agreed = coverage.Coverage(specs, coverage.solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
+        mine = plan.lay_out(Contents("", (), public, "rank-*"), agreed, 0, range(8))[0]
+        cut_into_rounds(want for file in mine for item in file.items for want in plan.wants_of(item, agreed, {}, 0))
+        seconds += time.perf_counter() - began
+    return seconds
+
+
+def _sized(width, layers):
+    return models.llama(hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers)

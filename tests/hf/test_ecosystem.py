@@ -1,0 +1,164 @@
+"""Other libraries' trainers, other kinds of model, and Trainer's own extras."""
+
+import os
+import sys
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from transformers import AutoModelForCausalLM, set_seed
+
+from tests.support import models
+from tests.support.backends import arguments_for, live_backend
+from tests.support.ranks import run
+from tests.support.training import At, assert_same, catch_logs, make_trainer, names_in, result_of, trained
+from trainer_fsdp_fix import FSDPSafeMixin, install
+
+TEXTS = [" ".join(f"t{token}" for token in row["input_ids"]) for row in models.rows(24)]
+RECIPES = {
+    "SFT": {"text": TEXTS},
+    "DPO": {"prompt": [text + " " for text in TEXTS], "chosen": TEXTS[1:] + TEXTS[:1], "rejected": TEXTS[::-1]},
+}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "lora", "by", "backend"),
+    [
+        ("SFT", False, "mixin", "fsdp2"),
+        ("SFT", True, "flag", "fsdp2"),
+        ("SFT", True, "mixin", "zero3"),
+        ("DPO", False, "flag", "fsdp2"),
+        ("DPO", True, "mixin", "fsdp2"),
+        ("DPO", True, "flag", "fsdp1"),
+    ],
+)
+def test_trl(tmp_path, recipe, lora, by, backend):
+    models.llama().save_pretrained(tmp_path / "base")
+
+    def job(resume):
+        cls, tokenizer = getattr(trl, f"{recipe}Trainer"), models.tokenizer()
+        tokenizer.eos_token = "t1"
+        if by == "flag":
+            sys.argv[1:] = ["--fsdp_safe"]
+            install()
+        else:
+            cls = type("Safe", (FSDPSafeMixin, cls), {})
+        settings = {"use_cpu": True, "bf16": False, "max_steps": 4, "save_steps": 2, "learning_rate": 0.01, "report_to": []}
+        settings |= {"per_device_train_batch_size": 2, "gradient_checkpointing": False, **arguments_for(backend)}
+        args = getattr(trl, f"{recipe}Config")(str(tmp_path / "out"), **settings)
+        set_seed(0)
+        model, data = AutoModelForCausalLM.from_pretrained(tmp_path / "base"), datasets.Dataset.from_dict(RECIPES[recipe])
+        trainer = cls(model, args=args, train_dataset=data, processing_class=tokenizer, peft_config=models.lora_config() if lora else None)
+        trainer.train(resume)
+        assert live_backend(trainer.model_wrapped).startswith({"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero3": "ZeRO-3"}[backend])
+        assert trainer._run.way_of_saving == "Saves go on in the background."
+        return models.logits_of(trainer.model)
+
+    whole = run(lambda: job(None))[0]
+    assert "README.md" in names_in(tmp_path / "out")
+    torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-4")), whole)
+    assert torch.equal(run(lambda: job(str(tmp_path / "out/checkpoint-2")))[0], whole)
+
+
+def classifier():
+    config = transformers.BertConfig(**models.SIZES | {"max_position_embeddings": 16})
+    rows = [{"input_ids": row["input_ids"], "labels": row["labels"][0] % 2} for row in models.rows()]
+    return transformers.BertForSequenceClassification(config), rows
+
+
+def vision_model():
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 6], depths=[1, 1], layer_type="basic")
+    images = torch.randn(48, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    return transformers.ResNetForImageClassification(config), [{"pixel_values": x, "labels": int(x.sum() > 0)} for x in images]
+
+
+@pytest.mark.parametrize(("make", "backend"), [(classifier, "fsdp2"), (vision_model, "fsdp1"), (vision_model, "zero3")])
+def test_classifiers_and_batch_norm(tmp_path, make, backend):
+    def logits(model):
+        batch = transformers.default_data_collator(make()[1][:2])
+        return model.eval()(**batch).logits.detach()
+
+    def job(resume):
+        trainer = make_trainer(tmp_path, backend, model=lambda: make()[0], data=lambda: make()[1], fsdp_config={"auto_wrap_policy": "NO_WRAP"})
+        trainer.train(resume)
+        assert live_backend(trainer.model_wrapped) != "DDP"
+        return logits(trainer.model)
+
+    whole = run(lambda: job(None))
+    torch.testing.assert_close(logits(type(make()[0]).from_pretrained(tmp_path / "checkpoint-6")), whole[0])
+    torch.testing.assert_close(run(lambda: job(tmp_path / "checkpoint-3")), whole, rtol=0, atol=0)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp"])
+def test_train_twice_and_resume_in_the_same_trainer(tmp_path, backend):
+    def job():
+        trainer = make_trainer(tmp_path, backend)
+        trainer.train()
+        first = result_of(trainer, backend).logits
+        trainer.train(tmp_path / "checkpoint-3")
+        assert torch.equal(result_of(trainer, backend).logits, first)
+        trainer.train()
+        return first, result_of(trainer, backend).logits
+
+    first, again = run(job)[0]
+    assert not torch.equal(first, again)
+    torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")), again)
+
+
+def test_auto_find_batch_size(tmp_path):
+    def build():
+        def run_out(_, __, inputs):
+            if len(inputs["input_ids"]) > 5:
+                raise RuntimeError("CUDA out of memory.")
+
+        model = models.llama()
+        model.register_forward_pre_hook(run_out, with_kwargs=True)
+        return model
+
+    whole = trained(tmp_path, "single", model=build, auto_find_batch_size=True)
+    resumed = trained(tmp_path, "single", model=build, auto_find_batch_size=True, resume=tmp_path / "checkpoint-3")
+    assert_same(resumed, whole, resumed_at=3)
+    assert not [text for text in resumed[0].warnings if "global batch" in text]
+
+
+@pytest.mark.parametrize("backend", ["single", "fsdp2"])
+def test_model_init_and_hyperparameter_search(tmp_path, backend):
+    def job():
+        trainer = make_trainer(tmp_path, backend, model=lambda: None, given={"model_init": lambda: models.llama()}, eval_strategy="steps", eval_steps=3, save_total_limit=1)
+        best = trainer.hyperparameter_search(lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-2)}, n_trials=2, backend="optuna")
+        return best and best.run_id, result_of(trainer, backend).logits
+
+    best, logits = run(job, 1 + (backend != "single"))[0]
+    assert best in ("0", "1")
+    assert [names_in(tmp_path / name) for name in names_in(tmp_path)] == [["checkpoint-6"]] * 2
+    assert any(torch.allclose(models.logits_of(AutoModelForCausalLM.from_pretrained(p)), logits, atol=1e-6) for p in tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize(("level", "shown"), [("info", True), ("warning", False)])
+def test_transformers_log_level_governs_ours(tmp_path, level, shown):
+    def job():
+        lines = catch_logs(0)
+        make_trainer(tmp_path, "single", log_level=level, max_steps=1).train()
+        return any(line.startswith("Saved ") for line in lines)
+
+    assert run(job, 1) == [shown]
+
+
+@pytest.mark.parametrize("spelling", ["~/a b/é/", "link", "./a b/é/../é"])
+def test_paths_as_people_write_them(tmp_path, spelling):
+    (tmp_path / "a b/é").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "a b/é")
+
+    def job(resume):
+        os.chdir(tmp_path)
+        os.environ["HOME"] = str(tmp_path)
+        trainer = make_trainer(spelling, "fsdp2", save_total_limit=2)
+        trainer.train(resume)
+        trainer.save_model(f"{spelling}/final/")
+        return result_of(trainer, "fsdp2").logits
+
+    assert torch.equal(run(lambda: job(None))[0], run(lambda: job(f"{spelling}/checkpoint-3/"))[0])
+    assert names_in(tmp_path / "a b/é") == ["checkpoint-3", "checkpoint-6", "final"]

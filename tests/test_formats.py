@@ -1,0 +1,38 @@
+"""Checkpoints of every format that a release has written still resume. `python -m tests.test_formats` adds one."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.training import trained
+from trainer_fsdp_fix.storage import manifest
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("version", range(1, manifest.FORMAT + 1))
+def test_resumes(tmp_path, version):
+    shutil.copytree(FORMATS / str(version), tmp_path / "run")
+    expected = json.loads((FORMATS / str(version) / "logits.json").read_text())
+    resumed = trained(tmp_path / "run", "fsdp1", resume=True, data=counting)[0]
+    assert resumed.first_step == 3
+    torch.testing.assert_close(resumed.logits[0, -1], torch.tensor(expected), atol=1e-5, rtol=0)
+
+
+def counting():
+    """Every batch is the same, so the result does not depend on how a version of torch shuffles."""
+    return [{"input_ids": row, "labels": row} for row in models.PROBE[:1].tolist() * 48]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        logits = trained(Path(scratch), "fsdp2", data=counting)[0].logits
+        folder = FORMATS / str(manifest.FORMAT)
+        shutil.copytree(Path(scratch, "checkpoint-3"), folder / "checkpoint-3")
+        (folder / "logits.json").write_text(json.dumps(logits[0, -1].tolist()) + "\n")

@@ -1,0 +1,58 @@
+"""The paths that need CUDA. One GPU is enough."""
+
+import os
+
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.ranks import free_port, run
+from tests.support.training import assert_same, train
+from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.hf.fallback.drill import check_collective
+from trainer_fsdp_fix.pieces import Key, Piece, Spec
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
+
+
+def as_the_only_rank():
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+
+
+def test_a_snapshot_is_pinned_and_waits_for_queued_work():
+    def job():
+        tensor, snapshots = torch.zeros(1 << 26, device="cuda"), Snapshots()
+        for _ in range(200):
+            tensor.add_(1)
+        (copy,) = snapshots.take("model", [Piece(Key("model", "w"), Spec.of(tensor), 0, tensor)])
+        tensor.zero_()
+        return copy.data.is_pinned(), bool(copy.data.eq(200).all())
+
+    assert run(job, 1) == [(True, True)]
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize(("backend", "precision"), [("fsdp2", "bf16"), ("no-shard", "fp16"), ("zero3", "fp16")])
+def test_exact_resume_with_fused_adamw_and_a_loss_scaler(tmp_path, backend, precision, async_save):
+    def job(resume):
+        as_the_only_rank()
+        options = {"use_cpu": False, "optim": "adamw_torch_fused", "full_determinism": True, precision: True}
+        safe = {"async_save": async_save}
+        return train(tmp_path, backend, resume=resume, model=lambda: models.llama(0.3), safe=safe, **options)
+
+    whole = run(lambda: job(None), 1)
+    assert_same(run(lambda: job(tmp_path / "checkpoint-3"), 1), whole, resumed_at=3)
+
+
+def test_nccl_beside_our_gloo_group():
+    def job():
+        as_the_only_rank()
+        torch.distributed.init_process_group("nccl")
+        ranks, value = Ranks(store=torch.distributed.HashStore()), torch.ones(1)
+        with ranks.connection() as group:
+            seconds = check_collective(torch.device("cuda", 0), ranks)
+            group.allreduce([value]).wait()
+        return seconds > 0, value.item()
+
+    assert run(job, 1) == [(True, 1)]

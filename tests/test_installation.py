@@ -1,0 +1,59 @@
+"""The package as people install it, away from the checkout. Its dependencies are borrowed from this environment."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import ROOT, call
+from trainer_fsdp_fix import __version__
+
+JOB = """
+import importlib.util, torch, trainer_fsdp_fix as package
+from transformers import TrainingArguments
+assert importlib.util.find_spec("deepspeed") is None
+class Model(torch.nn.Linear):
+    def forward(self, x): return {"loss": super().forward(x).square().mean()}
+def train(steps, resume):
+    args = TrainingArguments("out", max_steps=steps, use_cpu=True, report_to=[])
+    return package.FSDPSafeTrainer(Model(2, 1), args, train_dataset=[{"x": torch.ones(2)}] * 8).train(resume)
+train(1, None), train(2, True)
+"""
+LOOK = "import trainer_fsdp_fix as p; print(open(p.bundled_config('zero3_offload')).name, p.bundled_config('fsdp_one_node'))"
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sources")
+    listed = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT, text=True)
+    for name in (name for name in listed.splitlines() if (ROOT / name).exists()):
+        (root / "repo" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, root / "repo" / name)
+    for words in (["init", "-q"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-qm", "all"]):
+        call(["git", *words], cwd=root / "repo")
+    call([sys.executable, "-m", "build", "--no-isolation", "--outdir", root, root / "repo"])
+    return {"wheel": next(root.glob("*.whl")), "sdist": next(root.glob("*.tar.gz")), "git": f"git+file://{root}/repo"}
+
+
+def test_each_way_of_installing(tmp_path, sources):
+    borrowed = tmp_path / "borrowed"
+    borrowed.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(("deepspeed", "trainer_fsdp_fix", "__editable__")):
+            (borrowed / path.name).symlink_to(path)
+    for way, source in sources.items():
+        home = tmp_path / way
+        call([sys.executable, "-m", "venv", "--without-pip", home])
+        next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(str(borrowed))
+        call([home / "bin/python", "-m", "pip", "install", "--no-deps", "--no-build-isolation", source], cwd=home)
+        assert call([home / "bin/python", "-c", LOOK], cwd=home).count(f"{home}/lib") == 2
+        assert __version__ in call([home / "bin/trainer-fsdp-fix", "--version"], cwd=home)
+        assert list(home.glob("lib/*/site-packages/trainer_fsdp_fix/py.typed"))
+    home = tmp_path / "wheel"
+    call([home / "bin/python", "-c", JOB], cwd=home)
+    rows = json.loads(call([home / "bin/trainer-fsdp-fix", "inspect", "out", "--json"], cwd=home))
+    assert [(row["step"], row["state"]) for row in rows] == [(1, "whole"), (2, "whole")]
