@@ -33,7 +33,13 @@ def measure(root, device, ranks, rounds):
     loads = {f"{n} ranks": on(n, speed.loads, root, device, rounds)[0] for n in (ranks, other)}
     sizes = {"small": (200, 4), "ten times the bytes": (632, 4), "few": (16, 10), "ten times the tensors": (16, 100)}
     return {
-        "setup": {"device": device, "ranks": ranks, "cores": os.cpu_count(), "torch": torch.__version__, "transformers": transformers.__version__},
+        "setup": {
+            "device": device,
+            "ranks": ranks,
+            "cores": os.cpu_count(),
+            "torch": torch.__version__,
+            "transformers": transformers.__version__,
+        },
         "saves": {name: medians(timings) for name, timings in saves.items()},
         "overlap": overlap,
         "loads": {layout: {name: medians(t)["total"] for name, t in found.items()} for layout, found in loads.items()},
@@ -42,7 +48,9 @@ def measure(root, device, ranks, rounds):
         "frozen": on(ranks, scale.frozen, root / "frozen", device)[0],
         "scaling": {name: on(ranks, scale.seconds_for, root / name, device, *size)[0] for name, size in sizes.items()},
         "planning": scale.planning(),
-        "load_pretrained": {n: max(on(n, scale.pretrained_memory, root / "ours"), key=lambda m: m["peak"]) for n in (2, 4)},
+        "load_pretrained": {
+            n: max(on(n, scale.pretrained_memory, root / "ours"), key=lambda m: m["peak"]) for n in (2, 4)
+        },
         "export memory": on(1, scale.export_memory, root / "ours", root / "exported")[0],
     }
 
@@ -71,7 +79,9 @@ def targets(results):
 
 def draw(saves, path):
     names = sorted(saves, key=lambda name: -saves[name]["stall"])
-    colours = ["#1f6feb" if name.startswith("ours") else "#c9d1d9" if name.startswith("limit") else "#6e7781" for name in names]
+    colours = [
+        "#1f6feb" if name.startswith("ours") else "#c9d1d9" if name.startswith("limit") else "#6e7781" for name in names
+    ]
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     for axis, kind, title in zip(axes, ("stall", "total"), ("Training waits (s)", "On disk after (s)"), strict=True):
         axis.bar_label(axis.barh(names, [saves[name][kind] for name in names], color=colours), fmt="%.2f", padding=3)
@@ -84,13 +94,19 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
 parser.add_argument("--ranks", type=int, default=2, help="with cuda, one GPU each")
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--disk", type=Path, help="a folder on the disk to measure, with 12 GB free (default: the temporary one)")
+parser.add_argument(
+    "--disk", type=Path, help="a folder on the disk to measure, with 12 GB free (default: the temporary one)"
+)
 parser.add_argument("--output", type=Path, default=Path("docs"), help="where benchmark.json and benchmark.png go")
 options = parser.parse_args()
 with tempfile.TemporaryDirectory(dir=options.disk) as scratch:
     measured = measure(Path(scratch), options.device, options.ranks, options.rounds)
-measured["targets"] = [{"what": what, "measured": value, "limit": limit, "met": value <= limit} for what, value, limit in targets(measured)]
+measured["targets"] = [
+    {"what": what, "measured": value, "limit": limit, "met": value <= limit} for what, value, limit in targets(measured)
+]
 (options.output / "benchmark.json").write_text(json.dumps(measured, indent=1) + "\n")
 draw(measured["saves"], options.output / "benchmark.png")
 for target in measured["targets"]:
-    print(f"{'met ' if target['met'] else 'MISS'}  {target['what']}: {target['measured']:.2f} (at most {target['limit']})")
+    print(
+        f"{'met ' if target['met'] else 'MISS'}  {target['what']}: {target['measured']:.2f} (at most {target['limit']})"
+    )

@@ -48,7 +48,9 @@ def frozen(root, device):
     trainer = warm_trainer(root, "fsdp2", device, build)
     save(trainer)
     save(trainer)
-    written = sum(p.stat().st_size for p in (root / "checkpoint-3").rglob("*") if p.is_file() and p.stat().st_nlink == 1)
+    written = sum(
+        p.stat().st_size for p in (root / "checkpoint-3").rglob("*") if p.is_file() and p.stat().st_nlink == 1
+    )
     return written / (3 * sum(weight.spec.nbytes for weight in trainer._run.model().weights if weight.trainable))
 
 
@@ -83,12 +85,16 @@ def planning(ranks=1024):
     with torch.device("meta"):
         model = models.llama(**sizes, num_attention_heads=128, num_key_value_heads=8, tie_word_embeddings=False)
     weights = {Key("model", name): Spec.of(param) for name, param in model.named_parameters()}
-    slots = {Key("optimizer", key.name, slot): spec for key, spec in weights.items() for slot in ("exp_avg", "exp_avg_sq")}
+    slots = {
+        Key("optimizer", key.name, slot): spec for key, spec in weights.items() for slot in ("exp_avg", "exp_avg_sq")
+    }
     files = split_into_files([Entry(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
     seconds = 0.0
     for specs, public in ((weights, files), (slots, ())):
         rows = np.array([spec.shape[0] for spec in specs.values()])[:, None]
-        borders = np.minimum(rows, -(-rows // ranks) * np.arange(ranks + 1)) * (np.array([s.numel for s in specs.values()])[:, None] // rows)
+        borders = np.minimum(rows, -(-rows // ranks) * np.arange(ranks + 1)) * (
+            np.array([s.numel for s in specs.values()])[:, None] // rows
+        )
         began = time.perf_counter()
         agreed = coverage.Coverage(specs, coverage.solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
         mine = plan.lay_out(Contents("", (), public, "rank-*"), agreed, 0, range(8))[0]

@@ -14,7 +14,6 @@ from transformers import Trainer
 from benchmarks.measure import forget, local_state, save, stall_and_total, synchronise, warm_trainer
 from tests.support import models
 from tests.support.ranks import rank
-from tests.support.training import make_trainer
 from trainer_fsdp_fix import bundled_config, enable_cpu_sharding
 from trainer_fsdp_fix.checkpoint import find
 from trainer_fsdp_fix.checkpoint.model_state import load_weights
@@ -43,7 +42,8 @@ def saves(root, device, rounds):
     def dcp_async():
         futures = []
         return stall_and_total(
-            lambda: futures.append(dcp.async_save(state, storage_writer=cached, process_group=group)), lambda: futures[0].result()
+            lambda: futures.append(dcp.async_save(state, storage_writer=cached, process_group=group)),
+            lambda: futures[0].result(),
         )
 
     contenders = {
@@ -102,7 +102,11 @@ def loads(root, device, rounds):
         synchronise()
 
     for _ in range(rounds):
-        for name, load in {"limit: read": read, "ours": ours, "dcp.load": lambda: dcp.load(state, checkpoint_id=root / "dcp")}.items():
+        for name, load in {
+            "limit: read": read,
+            "ours": ours,
+            "dcp.load": lambda: dcp.load(state, checkpoint_id=root / "dcp"),
+        }.items():
             forget(root)
             results[name].append(stall_and_total(load))
     return dict(results)

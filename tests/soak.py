@@ -40,7 +40,9 @@ def soak(folder, *, kills, seed):
         (folder / str(number)).mkdir()
         background = number % 2 == 0
         count = _one_run(folder / str(number), backend, order, background, min(left, KILLS_PER_RUN), chance)
-        done[f"{backend}, {'private disks' if order[1] else 'shared disk'}, {'background' if background else 'blocking'}"] += count
+        done[
+            f"{backend}, {'private disks' if order[1] else 'shared disk'}, {'background' if background else 'blocking'}"
+        ] += count
     return done
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import models
-from trainer_fsdp_fix import bundled_config
 from tests.support.commands import ACCELERATE, ROOT, call, torchrun
 from tests.support.ranks import free_port
+from trainer_fsdp_fix import bundled_config
 
 
 def test_demo():
@@ -54,8 +54,25 @@ def base(tmp_path):
 
 def test_an_unedited_script_moves_from_fsdp_to_zero_under_two_launchers(tmp_path, base):
     (tmp_path / "text").write_text(" ".join(f"t{index % 37}" for index in range(600)))
-    script = ["trainer_fsdp_fix", "run", "examples/run_clm.py", "--model_name_or_path", base, "--use_cpu", "--fsdp_safe"]
-    script += ["--train_file", tmp_path / "text", "--block_size", 8, "--output_dir", tmp_path / "out", "--log_level", "info"]
+    script = [
+        "trainer_fsdp_fix",
+        "run",
+        "examples/run_clm.py",
+        "--model_name_or_path",
+        base,
+        "--use_cpu",
+        "--fsdp_safe",
+    ]
+    script += [
+        "--train_file",
+        tmp_path / "text",
+        "--block_size",
+        8,
+        "--output_dir",
+        tmp_path / "out",
+        "--log_level",
+        "info",
+    ]
     nodes = ["--config_file", bundled_config("fsdp_multi_node"), "--num_processes", 2, "--main_process_ip", "127.0.0.1"]
     nodes += ["--main_process_port", free_port()]
     output = call(*([*ACCELERATE, *nodes, "--machine_rank", n, "-m", *script, "--max_steps", 2] for n in range(2)))
@@ -68,7 +85,11 @@ def test_an_unedited_script_moves_from_fsdp_to_zero_under_two_launchers(tmp_path
 
 def test_a_flag_that_has_no_effect_is_reported(tmp_path):
     (tmp_path / "plain.py").write_text("import sys; print(sys.argv[1:], 'torch' in sys.modules)")
-    output = call([sys.executable, "-m", "trainer_fsdp_fix", "run", "-m", "plain", "-h1", "--fsdp_safe"], cwd=tmp_path, PYTHONPATH=str(ROOT))
+    output = call(
+        [sys.executable, "-m", "trainer_fsdp_fix", "run", "-m", "plain", "-h1", "--fsdp_safe"],
+        cwd=tmp_path,
+        PYTHONPATH=str(ROOT),
+    )
     assert "['-h1'] False" in output
     assert "--fsdp_safe had no effect" in output
 
@@ -83,25 +104,72 @@ def test_lm_evaluation_harness(tmp_path, base):
         "generate_until": {"doc_to_target": "text", "generation_kwargs": {"until": ["t7"], "max_gen_toks": 5}},
     }
     for kind, task in tasks.items():
-        task |= {"task": kind, "output_type": kind, "doc_to_text": "text", "test_split": "train", "dataset_path": "json"}
-        (tmp_path / f"{kind}.yaml").write_text(json.dumps(task | {"dataset_kwargs": {"data_files": str(tmp_path / "docs.json")}}))
+        task |= {
+            "task": kind,
+            "output_type": kind,
+            "doc_to_text": "text",
+            "test_split": "train",
+            "dataset_path": "json",
+        }
+        (tmp_path / f"{kind}.yaml").write_text(
+            json.dumps(task | {"dataset_kwargs": {"data_files": str(tmp_path / "docs.json")}})
+        )
     config = Path(bundled_config("fsdp_one_node")).read_text().partition("fsdp_config:")[0].replace("bf16", "'no'")
-    legacy = {"fsdp_sharding_strategy": 1, "fsdp_backward_prefetch_policy": "BACKWARD_PRE", "fsdp_auto_wrap_policy": "SIZE_BASED_WRAP"}
+    legacy = {
+        "fsdp_sharding_strategy": 1,
+        "fsdp_backward_prefetch_policy": "BACKWARD_PRE",
+        "fsdp_auto_wrap_policy": "SIZE_BASED_WRAP",
+    }
     (tmp_path / "launch.yml").write_text(f"{config}fsdp_config: {json.dumps(legacy | {'fsdp_min_num_params': 100})}")
 
     def harness(name):
-        options = ["--model_args", f"pretrained={base}", "--tasks", ",".join(tasks), "--include_path", tmp_path, "--batch_size", 2]
-        return ["-m", "lm_eval", "--model", "hf", "--device", "cpu", *options, "--output_path", tmp_path / name, "--log_samples"]
+        options = [
+            "--model_args",
+            f"pretrained={base}",
+            "--tasks",
+            ",".join(tasks),
+            "--include_path",
+            tmp_path,
+            "--batch_size",
+            2,
+        ]
+        return [
+            "-m",
+            "lm_eval",
+            "--model",
+            "hf",
+            "--device",
+            "cpu",
+            *options,
+            "--output_path",
+            tmp_path / name,
+            "--log_samples",
+        ]
 
     def outcome(name):
         results = json.loads(next((tmp_path / name).rglob("results_*.json")).read_text())["results"]
         samples = map(json.loads, next((tmp_path / name).rglob("samples_generate*")).read_text().splitlines())
-        scores = {(task, key): value for task, found in results.items() for key, value in found.items() if key.endswith(",none") and "stderr" not in key}
+        scores = {
+            (task, key): value
+            for task, found in results.items()
+            for key, value in found.items()
+            if key.endswith(",none") and "stderr" not in key
+        }
         return scores, {sample["doc_id"]: sample["resps"] for sample in samples}
 
-    launch = [*ACCELERATE, "--config_file", tmp_path / "launch.yml", "--num_processes", 2, "--main_process_port", free_port()]
+    launch = [
+        *ACCELERATE,
+        "--config_file",
+        tmp_path / "launch.yml",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        free_port(),
+    ]
     sharded = [*launch, "-m", "trainer_fsdp_fix", "run", *harness("sharded"), "--fsdp_safe"]
-    output = call(sharded, [sys.executable, *harness("alone")], CUDA_VISIBLE_DEVICES="", HF_DATASETS_CACHE=str(tmp_path / "cache"))
+    output = call(
+        sharded, [sys.executable, *harness("alone")], CUDA_VISIBLE_DEVICES="", HF_DATASETS_CACHE=str(tmp_path / "cache")
+    )
     assert "is sharded over 2 ranks" in output
     (scores, texts), expected = outcome("sharded"), outcome("alone")
     assert len(texts) == 7

@@ -29,11 +29,17 @@ LOOK = "import trainer_fsdp_fix as p; print(open(p.bundled_config('zero3_offload
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     root = tmp_path_factory.mktemp("sources")
-    listed = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT, text=True)
+    listed = subprocess.check_output(
+        ["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT, text=True
+    )
     for name in (name for name in listed.splitlines() if (ROOT / name).exists()):
         (root / "repo" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, root / "repo" / name)
-    for words in (["init", "-q"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-qm", "all"]):
+    for words in (
+        ["init", "-q"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test", "commit", "-qm", "all"],
+    ):
         call(["git", *words], cwd=root / "repo")
     call([sys.executable, "-m", "build", "--no-isolation", "--outdir", root, root / "repo"])
     return {"wheel": next(root.glob("*.whl")), "sdist": next(root.glob("*.tar.gz")), "git": f"git+file://{root}/repo"}

@@ -22,7 +22,10 @@ from trainer_fsdp_fix.hf import versions
         ({"fsdp_safe_async_save": "False", "fsdp-safe-copies": " 3"}, {"async_save": False, "copies": 3}),
         ({"fsdp_safe_async_save": "AUTO", "fsdp_safe_timeout": "1e3"}, {"timeout": 1000}),
         ({"fsdp_safe_fallback": False, "fsdp_safe_export_dtype": "none"}, {"fallback": "never"}),
-        ({"fsdp_safe_fallback": "ZeRO3", "fsdp_safe_allow_fresh_optimizer": "yes"}, {"fallback": "zero3", "allow_fresh_optimizer": True}),
+        (
+            {"fsdp_safe_fallback": "ZeRO3", "fsdp_safe_allow_fresh_optimizer": "yes"},
+            {"fallback": "zero3", "allow_fresh_optimizer": True},
+        ),
         ({"fsdp_safe_fallback_gpus": ["L40S"], "fsdp_safe_timeout": None}, {"fallback_gpus": "L40S"}),
     ],
 )
@@ -75,7 +78,11 @@ def test_spellings_of_fsdp_and_deepspeed_settings(tmp_path, clean, backend, sett
         os.environ["FSDP_SHARDING_STRATEGY"] = strategy
         return models.llama()
 
-    assert_close(trained(tmp_path, backend, model=build, safe={"fallback": "auto"}, max_steps=2, warmup_steps=0, **settings), clean, resumed_at=0)
+    assert_close(
+        trained(tmp_path, backend, model=build, safe={"fallback": "auto"}, max_steps=2, warmup_steps=0, **settings),
+        clean,
+        resumed_at=0,
+    )
     assert "fsdp_safe.json" in names_in(tmp_path / "checkpoint-2")
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from tests.support import models
 from tests.support.faults import assert_all_whole, flip_a_byte
-from tests.support.ranks import failure, rank, run
+from tests.support.ranks import rank, run
 from tests.support.training import At, assert_same, catch_logs, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import FSDPSafeTrainer
 from trainer_fsdp_fix.checkpoint import model_state
@@ -23,7 +23,11 @@ def before_each_write(action):
     """Runs `action` in the thread that is about to write a file of tensors."""
 
     def hook(event, arguments):
-        if event == "open" and str(arguments[0]).endswith(".safetensors") and threading.current_thread() is not threading.main_thread():
+        if (
+            event == "open"
+            and str(arguments[0]).endswith(".safetensors")
+            and threading.current_thread() is not threading.main_thread()
+        ):
             action()
 
     sys.addaudithook(hook)
@@ -115,9 +119,13 @@ def test_tensorboard_gets_stall_duration_and_size(tmp_path):
     trained(tmp_path, "single", report_to=["tensorboard"])
     (events,) = tmp_path.rglob("events.out.*")
     log = EventAccumulator(str(events)).Reload()
-    stall, seconds, size = (log.Scalars(f"train/checkpoint_{name}")[-1].value for name in ("stall_seconds", "seconds", "bytes"))
+    stall, seconds, size = (
+        log.Scalars(f"train/checkpoint_{name}")[-1].value for name in ("stall_seconds", "seconds", "bytes")
+    )
     assert 0 < stall < seconds
-    on_disk = sum(path.stat().st_size for path in (tmp_path / "checkpoint-6").rglob("*.*") if path.name != "fsdp_safe.json")
+    on_disk = sum(
+        path.stat().st_size for path in (tmp_path / "checkpoint-6").rglob("*.*") if path.name != "fsdp_safe.json"
+    )
     assert size == on_disk
 
 
@@ -144,8 +152,12 @@ class TestFrozenWeights:
         for index in (0, 1):
             assert names_in(disks[index]) == ["checkpoint-4", "checkpoint-6"]
             assert len(set(self.inodes(disks[index]))) == 1
-        torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(disks[0] / "checkpoint-6")), whole[0].logits)
-        resumed = run(lambda: train(disks.here(), backend, resume=disks.here() / "checkpoint-4", **options), **disks.on(0, 1))
+        torch.testing.assert_close(
+            models.logits_of(AutoModelForCausalLM.from_pretrained(disks[0] / "checkpoint-6")), whole[0].logits
+        )
+        resumed = run(
+            lambda: train(disks.here(), backend, resume=disks.here() / "checkpoint-4", **options), **disks.on(0, 1)
+        )
         assert_same(resumed, whole, resumed_at=4)
 
     def test_are_written_again_if_one_rank_changed_them(self, tmp_path):
@@ -155,7 +167,9 @@ class TestFrozenWeights:
         whole = trained(tmp_path, "fsdp2", model=mostly_frozen, save_steps=2, before=edit)
         first, second, third = self.inodes(tmp_path)
         assert first == second != third
-        torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")), whole[0].logits)
+        torch.testing.assert_close(
+            models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")), whole[0].logits
+        )
 
     def test_damage_is_not_handed_on(self, tmp_path):
         damage = At(5, lambda _: flip_a_byte(tmp_path / "checkpoint-3" / self.FILE))

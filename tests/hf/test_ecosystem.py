@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, set_seed
 from tests.support import models
 from tests.support.backends import arguments_for, live_backend
 from tests.support.ranks import run
-from tests.support.training import At, assert_same, catch_logs, make_trainer, names_in, result_of, trained
+from tests.support.training import assert_same, catch_logs, make_trainer, names_in, result_of, trained
 from trainer_fsdp_fix import FSDPSafeMixin, install
 
 TEXTS = [" ".join(f"t{token}" for token in row["input_ids"]) for row in models.rows(24)]
@@ -45,20 +45,40 @@ def test_trl(tmp_path, recipe, lora, by, backend):
             install()
         else:
             cls = type("Safe", (FSDPSafeMixin, cls), {})
-        settings = {"use_cpu": True, "bf16": False, "max_steps": 4, "save_steps": 2, "learning_rate": 0.01, "report_to": []}
+        settings = {
+            "use_cpu": True,
+            "bf16": False,
+            "max_steps": 4,
+            "save_steps": 2,
+            "learning_rate": 0.01,
+            "report_to": [],
+        }
         settings |= {"per_device_train_batch_size": 2, "gradient_checkpointing": False, **arguments_for(backend)}
         args = getattr(trl, f"{recipe}Config")(str(tmp_path / "out"), **settings)
         set_seed(0)
-        model, data = AutoModelForCausalLM.from_pretrained(tmp_path / "base"), datasets.Dataset.from_dict(RECIPES[recipe])
-        trainer = cls(model, args=args, train_dataset=data, processing_class=tokenizer, peft_config=models.lora_config() if lora else None)
+        model, data = (
+            AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
+            datasets.Dataset.from_dict(RECIPES[recipe]),
+        )
+        trainer = cls(
+            model,
+            args=args,
+            train_dataset=data,
+            processing_class=tokenizer,
+            peft_config=models.lora_config() if lora else None,
+        )
         trainer.train(resume)
-        assert live_backend(trainer.model_wrapped).startswith({"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero3": "ZeRO-3"}[backend])
+        assert live_backend(trainer.model_wrapped).startswith(
+            {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero3": "ZeRO-3"}[backend]
+        )
         assert trainer._run.way_of_saving == "Saves go on in the background."
         return models.logits_of(trainer.model)
 
     whole = run(lambda: job(None))[0]
     assert "README.md" in names_in(tmp_path / "out")
-    torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-4")), whole)
+    torch.testing.assert_close(
+        models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-4")), whole
+    )
     assert torch.equal(run(lambda: job(str(tmp_path / "out/checkpoint-2")))[0], whole)
 
 
@@ -71,7 +91,9 @@ def classifier():
 def vision_model():
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 6], depths=[1, 1], layer_type="basic")
     images = torch.randn(48, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    return transformers.ResNetForImageClassification(config), [{"pixel_values": x, "labels": int(x.sum() > 0)} for x in images]
+    return transformers.ResNetForImageClassification(config), [
+        {"pixel_values": x, "labels": int(x.sum() > 0)} for x in images
+    ]
 
 
 @pytest.mark.parametrize(("make", "backend"), [(classifier, "fsdp2"), (vision_model, "fsdp1"), (vision_model, "zero3")])
@@ -81,7 +103,13 @@ def test_classifiers_and_batch_norm(tmp_path, make, backend):
         return model.eval()(**batch).logits.detach()
 
     def job(resume):
-        trainer = make_trainer(tmp_path, backend, model=lambda: make()[0], data=lambda: make()[1], fsdp_config={"auto_wrap_policy": "NO_WRAP"})
+        trainer = make_trainer(
+            tmp_path,
+            backend,
+            model=lambda: make()[0],
+            data=lambda: make()[1],
+            fsdp_config={"auto_wrap_policy": "NO_WRAP"},
+        )
         trainer.train(resume)
         assert live_backend(trainer.model_wrapped) != "DDP"
         return logits(trainer.model)
@@ -127,14 +155,29 @@ def test_auto_find_batch_size(tmp_path):
 @pytest.mark.parametrize("backend", ["single", "fsdp2"])
 def test_model_init_and_hyperparameter_search(tmp_path, backend):
     def job():
-        trainer = make_trainer(tmp_path, backend, model=lambda: None, given={"model_init": lambda: models.llama()}, eval_strategy="steps", eval_steps=3, save_total_limit=1)
-        best = trainer.hyperparameter_search(lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-2)}, n_trials=2, backend="optuna")
+        trainer = make_trainer(
+            tmp_path,
+            backend,
+            model=lambda: None,
+            given={"model_init": lambda: models.llama()},
+            eval_strategy="steps",
+            eval_steps=3,
+            save_total_limit=1,
+        )
+        best = trainer.hyperparameter_search(
+            lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-2)},
+            n_trials=2,
+            backend="optuna",
+        )
         return best and best.run_id, result_of(trainer, backend).logits
 
     best, logits = run(job, 1 + (backend != "single"))[0]
     assert best in ("0", "1")
     assert [names_in(tmp_path / name) for name in names_in(tmp_path)] == [["checkpoint-6"]] * 2
-    assert any(torch.allclose(models.logits_of(AutoModelForCausalLM.from_pretrained(p)), logits, atol=1e-6) for p in tmp_path.glob("*/*"))
+    assert any(
+        torch.allclose(models.logits_of(AutoModelForCausalLM.from_pretrained(p)), logits, atol=1e-6)
+        for p in tmp_path.glob("*/*")
+    )
 
 
 @pytest.mark.parametrize(("level", "shown"), [("info", True), ("warning", False)])
