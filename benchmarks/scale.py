@@ -38,7 +38,7 @@ def growth(root, device):
 
 
 def frozen(root, device):
-    """Bytes in new files of a second checkpoint, over the trainable state, with 27 of 30 layers and embeddings frozen."""
+    """Bytes in new files of a second checkpoint, over the trainable state. Three of 30 layers are trained."""
 
     def build():
         model = models.llama(**SMOLLM2_135M).requires_grad_(False)

@@ -1,7 +1,8 @@
 """Fine-tunes a causal language model with stock `Trainer`. It knows nothing of trainer_fsdp_fix; the launch line does:
 
-    torchrun --nproc-per-node 2 -m trainer_fsdp_fix run examples/run_clm.py --model_name_or_path EleutherAI/pythia-14m \\
-        --train_file README.md --output_dir out --max_steps 4 --save_steps 2 --fsdp "full_shard auto_wrap" --fsdp_safe
+    torchrun --nproc-per-node 2 -m trainer_fsdp_fix run examples/run_clm.py \\
+        --model_name_or_path EleutherAI/pythia-14m --train_file README.md \\
+        --output_dir out --max_steps 4 --save_steps 2 --fsdp "full_shard auto_wrap" --fsdp_safe
 
 The arguments may also be one JSON file.
 """

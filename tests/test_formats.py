@@ -1,10 +1,15 @@
 """Checkpoints of every format that a release has written still resume. `python -m tests.test_formats` adds one."""
 
+import contextlib
 import json
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
+import tests.conftest  # noqa: F401
+
+# isort: split
 import pytest
 import torch
 
@@ -31,8 +36,9 @@ def counting():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        logits = trained(Path(scratch), "fsdp2", data=counting)[0].logits
+    socket.gethostname = lambda: "node-a"  # The fixture names no real host or path.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        logits = trained("run", "fsdp2", data=counting)[0].logits
         folder = FORMATS / str(manifest.FORMAT)
-        shutil.copytree(Path(scratch, "checkpoint-3"), folder / "checkpoint-3")
+        shutil.copytree("run/checkpoint-3", folder / "checkpoint-3")
         (folder / "logits.json").write_text(json.dumps(logits[0, -1].tolist()) + "\n")

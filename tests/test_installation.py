@@ -23,7 +23,7 @@ def train(steps, resume):
     return package.FSDPSafeTrainer(Model(2, 1), args, train_dataset=[{"x": torch.ones(2)}] * 8).train(resume)
 train(1, None), train(2, True)
 """
-LOOK = "import trainer_fsdp_fix as p; print(open(p.bundled_config('zero3_offload')).name, p.bundled_config('fsdp_one_node'))"
+LOOK = "from trainer_fsdp_fix import bundled_config as find; print(find('zero3_offload'), find('fsdp_one_node'))"
 
 
 @pytest.fixture(scope="module")

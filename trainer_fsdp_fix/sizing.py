@@ -15,7 +15,7 @@ _FP32, _ADAM = 4, 8
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Counts of parameters. `largest_layer` is the most that is gathered as one. `width` is bytes in the forward pass."""
+    """Counts of parameters. `largest_layer` is the most that is gathered as one. `width` is bytes per value."""
 
     total: int
     trainable: int

@@ -96,5 +96,10 @@ def test_doctor_finds_a_read_only_disk(disks):
 
 
 def test_help_imports_nothing_slow():
-    script = "import sys; from trainer_fsdp_fix.cli.main import commands as c; c.main(['export', '-h'], standalone_mode=False); assert 'torch' not in sys.modules"
+    script = """
+import sys
+from trainer_fsdp_fix.cli.main import commands
+commands.main(["export", "-h"], standalone_mode=False)
+assert "torch" not in sys.modules
+"""
     assert "--resumable" in call([sys.executable, "-c", script])

@@ -1,4 +1,4 @@
-"""An unwrapped twin of a model, usually without data, on which transformers and PEFT can work out names and write configs."""
+"""An unwrapped twin of a model, usually without data, on which transformers and PEFT work out names and configs."""
 
 import contextlib
 import copy

@@ -204,9 +204,8 @@ def _repair(
     domains, record, holders = checkpoint.domains, checkpoint.manifest, checkpoint.holders
     needed = [copies.Copy(path, holders[path][0], domain) for path, bad in faults.items() for domain in bad]
     spares = copies.missing_copies(record.files, copies.with_copies(holders, needed), domains.members, copy_count)
-    needed += [
-        copy._replace(source=holders[copy.path][0]) for copy in spares
-    ]  # Not from a copy that is yet to be mended.
+    # Spares must not be read from a copy that is yet to be mended.
+    needed += [copy._replace(source=holders[copy.path][0]) for copy in spares]
     checkpoint.add_copies(needed, absent=[domain for domain in domains.members if domain not in present])
     if domains.rank in present and domains.rank not in current:
         manifest.write(record, checkpoint.folder)

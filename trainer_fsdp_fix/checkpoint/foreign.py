@@ -49,7 +49,7 @@ def small_state(found: Foreign, shelf: Shelf) -> dict[str, Any]:
 def named_optimizer(
     saved: Optimizer, owner: str, shapes: Mapping[str, tuple[int, ...]], orders: Iterable[Groups], prefix: str = ""
 ) -> tuple[dict[str, Any], dict[Key, StoredTensor]]:
-    """The summary and the slots, as we store them. `orders` are the groups that indices may refer to, likeliest first."""
+    """The summary and slots, as we store them. `orders` are the groups that indices may refer to, likeliest first."""
     params = [param for group in saved.groups for param in group["params"]]
     if all(isinstance(param, str) for param in params):
         namings = [{param: prefix + param for param in (*params, *saved.state)}]

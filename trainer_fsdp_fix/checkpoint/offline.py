@@ -51,7 +51,7 @@ class Found:
 
 
 def discover(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """The checkpoints in output folders, by name and lowest step first; or else the one that `paths` are the parts of."""
+    """The checkpoints in output folders, by name and lowest step first; or the one whose parts `paths` are."""
     for path in paths:
         if not path.is_dir():
             raise NoCheckpointError(f"there is no folder {path}.")

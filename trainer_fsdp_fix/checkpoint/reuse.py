@@ -18,7 +18,7 @@ from trainer_fsdp_fix.storage.manifest import FileRecord
 
 
 class Frozen(NamedTuple):
-    """This rank's frozen pieces at one save. Values are compared, since code can change a weight that has no gradient."""
+    """This rank's frozen pieces at one save. Values are compared, since code can change a frozen weight."""
 
     plan: Plan
     values: int

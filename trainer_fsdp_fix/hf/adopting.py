@@ -18,9 +18,8 @@ def required_weights(checkpoint: Checkpoint, owner: str, model: LiveModel, layou
         return {weight.name for weight in model.to_keep(layout.sources)}
     saved = checkpoint.foreign.weights[owner]
     tensors, unexpected, optional = match(saved, model, layout)
-    tensors |= {
-        name: saved.tensors[name] for name in unexpected if name in saved.tensors
-    }  # So that the check names them.
+    # The unexpected ones are listed too, so that the check names them.
+    tensors |= {name: saved.tensors[name] for name in unexpected if name in saved.tensors}
     checkpoint.manifest.tensors.update({Key(owner, name): tensor for name, tensor in tensors.items()})
     # Others keep nothing of a model with adapters but those.
     return {weight.name for weight in model.weights if weight.trainable or not model.has_adapters} - optional

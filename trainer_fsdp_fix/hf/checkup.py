@@ -91,8 +91,8 @@ def _gpus(device: torch.device, ranks: Ranks) -> str:
         f"{listing(hardware.gpu_names)} with {readable_size(hardware.gpu_memory)}" if hardware.gpu_names else "the CPU"
     )
     decision = decide(FSDPSafeConfig(), hardware, None)
-    note = " A run that asks for FSDP will fall back to DeepSpeed if a config fits." if decision.choice else ""
-    return f"{ranks.size} ranks on {kind}; {readable_size(hardware.host_memory)} on the smallest host.{note or ' ' + decision.message}".strip()
+    note = "A run that asks for FSDP falls back to DeepSpeed if a config fits." if decision.choice else decision.message
+    return f"{ranks.size} ranks on {kind}; {readable_size(hardware.host_memory)} on the smallest host. {note}".strip()
 
 
 def _disks(output_dir: Path, ranks: Ranks) -> str:

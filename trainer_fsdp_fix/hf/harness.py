@@ -17,8 +17,10 @@ from trainer_fsdp_fix.hf.inference import sharded_inference
 from trainer_fsdp_fix.hf.pretrained import load_pretrained
 from trainer_fsdp_fix.report import logger
 
-_UNSUPPORTED = ("parallelize", "tp_plan", "peft", "delta", "autogptq", "gptqmodel", "gguf_file", "quantization_config")
-_UNSUPPORTED += ("load_in_4bit", "load_in_8bit", "subfolder")  # type: ignore[assignment]
+_UNSUPPORTED = (
+    *("parallelize", "tp_plan", "peft", "delta", "subfolder"),
+    *("autogptq", "gptqmodel", "gguf_file", "quantization_config", "load_in_4bit", "load_in_8bit"),
+)
 
 
 def patch(module: Any) -> None:

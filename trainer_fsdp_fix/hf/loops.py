@@ -56,9 +56,9 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
 
 
 def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> None:
-    """Load what `save_state`, accelerate or Trainer wrote, on any number of ranks and any backend. Every rank must call it.
+    """Load what `save_state`, accelerate or Trainer wrote, on any number of ranks and any backend.
 
-    Nothing is changed unless the checkpoint is whole and fits all that the accelerator has been given.
+    Every rank must call it. Nothing is changed unless the checkpoint is whole and fits all that was prepared.
     """
     config = safe_config or FSDPSafeConfig()
     saver, layouts = _tools(accelerator, config)

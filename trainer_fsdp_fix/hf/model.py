@@ -44,7 +44,7 @@ class LiveModel:
     def twin(
         self, dtype: torch.dtype | None = None, values: Mapping[str, torch.Tensor] | None = None
     ) -> tuple[nn.Module, dict[str, torch.Tensor]]:
-        """An unsharded copy that one rank can save, and its tensors by name. They are `values`, or else have no data."""
+        """An unsharded copy that one rank can save, and its tensors by name. They are `values`, or have no data."""
         if values is None:
             specs = {weight.name: exported_spec(weight, dtype) for weight in self.weights}
             values = {name: torch.empty(spec.shape, dtype=spec.dtype, device="meta") for name, spec in specs.items()}

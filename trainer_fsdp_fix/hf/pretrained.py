@@ -72,8 +72,9 @@ def load_pretrained(
                 for n in misshapen
             ]
             kinds = {"missing": report.missing, "unexpected": unexpected, "misshapen": wrong}
+            faults = "; ".join(f"{kind}: {listing(names)}" for kind, names in kinds.items() if names)
             raise CheckpointError(
-                f"they do not match the model. {'; '.join(f'{kind}: {listing(names)}' for kind, names in kinds.items() if names)}. "
+                f"they do not match the model. {faults}. "
                 "Nothing was changed. Build the model from the same config, or pass strict=False."
             )
         new_buffers = initialising.unsaved_buffers(live)

@@ -16,7 +16,7 @@ _MATRIX = re.compile(r"(embed[^.]*|wte|head|proj|dense|fc\d*)\.weight$")
 
 @dataclass
 class Foreign:
-    """Models and optimizers go by owner: `model`, `model_1`, `optimizer`. `problems` are those of sources passed over."""
+    """Models and optimizers go by owner, such as `model_1`. `problems` are those of sources passed over."""
 
     backend: str = "unsharded or DDP"
     ranks: int = 1
