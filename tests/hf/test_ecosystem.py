@@ -4,6 +4,7 @@ import os
 import sys
 
 import datasets
+import deepspeed
 import pytest
 import torch
 import transformers
@@ -11,7 +12,7 @@ import trl
 from transformers import AutoModelForCausalLM, set_seed
 
 from tests.support import models
-from tests.support.backends import arguments_for, live_backend
+from tests.support.backends import BACKENDS, arguments_for, live_backend
 from tests.support.ranks import run
 from tests.support.training import assert_same, catch_logs, make_trainer, names_in, result_of, trained
 from trainer_fsdp_fix import FSDPSafeMixin, install
@@ -55,11 +56,11 @@ def test_trl(tmp_path, recipe, lora, by, backend):
         }
         settings |= {"per_device_train_batch_size": 2, "gradient_checkpointing": False, **arguments_for(backend)}
         args = getattr(trl, f"{recipe}Config")(str(tmp_path / "out"), **settings)
+        if backend == "zero3":
+            deepspeed.init_distributed("gloo")  # accelerate does this on GPUs only.
         set_seed(0)
-        model, data = (
-            AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
-            datasets.Dataset.from_dict(RECIPES[recipe]),
-        )
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        data = datasets.Dataset.from_dict(RECIPES[recipe])
         trainer = cls(
             model,
             args=args,
@@ -146,8 +147,9 @@ def test_auto_find_batch_size(tmp_path):
         model.register_forward_pre_hook(run_out, with_kwargs=True)
         return model
 
-    whole = trained(tmp_path, "single", model=build, auto_find_batch_size=True)
-    resumed = trained(tmp_path, "single", model=build, auto_find_batch_size=True, resume=tmp_path / "checkpoint-3")
+    options = {"model": build, "auto_find_batch_size": True, "data_seed": 1}
+    whole = trained(tmp_path, "single", **options)
+    resumed = trained(tmp_path, "single", resume=tmp_path / "checkpoint-3", **options)
     assert_same(resumed, whole, resumed_at=3)
     assert not [text for text in resumed[0].warnings if "global batch" in text]
 
@@ -159,7 +161,7 @@ def test_model_init_and_hyperparameter_search(tmp_path, backend):
             tmp_path,
             backend,
             model=lambda: None,
-            given={"model_init": lambda: models.llama()},
+            given={"model_init": lambda: models.llama(), "callbacks": [Look()]},
             eval_strategy="steps",
             eval_steps=3,
             save_total_limit=1,
@@ -169,15 +171,20 @@ def test_model_init_and_hyperparameter_search(tmp_path, backend):
             n_trials=2,
             backend="optuna",
         )
-        return best and best.run_id, result_of(trainer, backend).logits
+        return best and best.run_id
 
-    best, logits = run(job, 1 + (backend != "single"))[0]
+    seen = []
+
+    class Look(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, model, **kwargs):
+            assert live_backend(model) == BACKENDS[backend].live
+            seen.append(models.logits_of(model))
+
+    best, logits = run(lambda: (job(), seen), 1 + (backend != "single"))[0]
     assert best in ("0", "1")
     assert [names_in(tmp_path / name) for name in names_in(tmp_path)] == [["checkpoint-6"]] * 2
-    assert any(
-        torch.allclose(models.logits_of(AutoModelForCausalLM.from_pretrained(p)), logits, atol=1e-6)
-        for p in tmp_path.glob("*/*")
-    )
+    for folder, expected in zip(sorted(tmp_path.glob("*/*")), logits, strict=True):
+        torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(folder)), expected)
 
 
 @pytest.mark.parametrize(("level", "shown"), [("info", True), ("warning", False)])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from torch.distributed.fsdp import fully_shard
 from transformers import set_seed
 
 from tests.support import models
@@ -31,6 +32,7 @@ def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
         set_seed(42)
 
     options = {"model": lambda: models.llama(0.3), "max_steps": 4, "save_strategy": "no"}
+    options["per_device_eval_batch_size"] = 3
     evaluated = trained(tmp_path, backend, before=look, eval_strategy="steps", eval_steps=1, **options)
     assert_same(evaluated, trained(tmp_path, backend, **options), resumed_at=0)
 
@@ -141,6 +143,10 @@ def prepared(backend, policy="TRANSFORMER_BASED_WRAP"):
     accelerator = Accelerator(**accelerator_options(backend, policy))
     set_seed(0)
     model = models.llama(tie_word_embeddings=policy != "SIZE_BASED_WRAP")
+    if (backend, policy) == ("fsdp2", "SIZE_BASED_WRAP"):  # accelerate would wrap the list of layers too, and fail.
+        for module in [one for one in model.modules() if isinstance(one, torch.nn.Linear | torch.nn.Embedding)]:
+            fully_shard(module)
+        fully_shard(model)
     model = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0]
     assert live_backend(model) == BACKENDS[backend].live
     model.eval()

@@ -42,9 +42,9 @@ def loaded_logits(build, source, backend="meta", **options):
     return models.logits_of(model)
 
 
-def assert_all_close(results, expected):
+def assert_all_close(results, expected, **tolerance):
     for result in results:
-        torch.testing.assert_close(result, expected)
+        torch.testing.assert_close(result, expected, **tolerance)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,9 @@ def test_real_models(name, backend):
     def build():
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
 
-    assert_all_close(run(lambda: loaded_logits(build, name, backend)), expected)
+    # ZeRO-3 has a linear layer of its own, which rounds differently, and pythia amplifies that.
+    tolerance = {"atol": 5e-3, "rtol": 0} if backend == "zero3" else {}
+    assert_all_close(run(lambda: loaded_logits(build, name, backend)), expected, **tolerance)
 
 
 def test_t5():

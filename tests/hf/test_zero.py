@@ -11,7 +11,7 @@ from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.ranks import failure
 from tests.support.training import CrashAfter, assert_close, check_exact_resume, train, trained
-from trainer_fsdp_fix import FSDPSafeTrainer, bundled_config
+from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.bundled import ZERO_CONFIGS
 
 
@@ -39,14 +39,18 @@ def test_stage_1_with_fp32_accumulation(tmp_path):
 
 
 def test_dynamic_loss_scale(tmp_path):
-    class Scales(FSDPSafeTrainer):
-        """DeepSpeed makes such a scaler for fp16 only, which few CPUs have."""
+    def use_scaler(trainer):  # DeepSpeed makes one for fp16 only, which few CPUs have.
+        stock_prepare = trainer.accelerator.prepare
 
-        def _load_optimizer_and_scheduler(self, checkpoint):
-            self.deepspeed.optimizer.loss_scaler = DynamicLossScaler(4, 2, 1, 1, False)
-            super()._load_optimizer_and_scheduler(checkpoint)
+        def prepare(*items):
+            prepared = stock_prepare(*items)
+            if engine := trainer.accelerator.deepspeed_engine_wrapped:
+                engine.engine.optimizer.loss_scaler = DynamicLossScaler(4, 2, 1, 1, False)
+            return prepared
 
-    assert check_exact_resume(tmp_path, "zero2", cls=Scales)[0].state["loss scaler"]["cur_scale"] > 4
+        trainer.accelerator.prepare = prepare
+
+    assert check_exact_resume(tmp_path, "zero2", before=use_scaler)[0].state["loss scaler"]["cur_scale"] == 16
 
 
 def test_optimizer_and_scheduler_from_the_deepspeed_config(tmp_path):

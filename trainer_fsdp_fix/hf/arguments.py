@@ -9,7 +9,8 @@ from trainer_fsdp_fix.hf import flag
 
 
 def _option(name: str) -> Any:
-    return field(default=None, metadata={"help": options.HELP[name]})
+    may_stand_alone = {"nargs": "?", "const": True} if name in options.SWITCHES else {}
+    return field(default=None, metadata={"help": options.HELP[name], **may_stand_alone})
 
 
 @dataclass(kw_only=True)

@@ -44,7 +44,8 @@ def install() -> None:
     if not _request.installed:
         _request.installed = True
         wrapt.register_post_import_hook(_patch_trainer, "transformers.trainer")
-        wrapt.register_post_import_hook(_patch_parser, "transformers.hf_argparser")
+        for parser in ("transformers.hf_argparser", "trl.scripts._hf_argparser"):  # TRL has a copy of its own.
+            wrapt.register_post_import_hook(_patch_parser, parser)
         wrapt.register_post_import_hook(_patch_harness, "lm_eval.models.huggingface")
         atexit.register(_warn_if_unused, os.getpid())
 
