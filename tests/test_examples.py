@@ -155,7 +155,7 @@ def test_lm_evaluation_harness(tmp_path, base):
             for key, value in found.items()
             if key.endswith(",none") and "stderr" not in key
         }
-        return scores, {sample["doc_id"]: sample["resps"] for sample in samples}
+        return scores, {sample["doc_id"]: sample["filtered_resps"] for sample in samples}
 
     launch = [
         *ACCELERATE,

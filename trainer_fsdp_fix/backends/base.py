@@ -108,7 +108,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     while True:
         inner = next((module._modules[name] for name in WRAPPED_ATTRIBUTES if name in module._modules), None)
         if isinstance(module, _PARALLEL_WRAPPERS) or is_engine(module):
-            inner = module.module
+            inner = module._modules["module"]
         if inner is None:
             return module
         module = inner

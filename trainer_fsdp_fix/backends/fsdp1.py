@@ -35,15 +35,15 @@ class FSDP1Backend(Backend):
 
     @override
     def describe(self) -> str:
-        return f"FSDP1 {FullyShardedDataParallel.fsdp_modules(self.model)[0].sharding_strategy.name}"
+        return f"FSDP1 {self._root.sharding_strategy.name}"
 
     @override
     def compute_dtype(self) -> torch.dtype | None:
-        return FullyShardedDataParallel.fsdp_modules(self.model)[0].mixed_precision.param_dtype
+        return self._root.mixed_precision.param_dtype
 
     @override
     def compute_device(self) -> torch.device:
-        return FullyShardedDataParallel.fsdp_modules(self.model)[0].compute_device
+        return self._root.compute_device
 
     @override
     def unsynchronised(self) -> list[str]:
@@ -78,6 +78,10 @@ class FSDP1Backend(Backend):
             holders.append(Holder(flat, tuple(member.segment for member in members)))
             holders += [holder_of(member.original, member.weight) for member in members if member.original is not None]
         return holders
+
+    @property
+    def _root(self) -> Any:
+        return FullyShardedDataParallel.fsdp_modules(self.model)[0]
 
     def _handles(self) -> list[Any]:
         return [module._handle for module in FullyShardedDataParallel.fsdp_modules(self.model) if module._handle]

@@ -40,7 +40,7 @@ def skeleton(
             path, _, attribute = name.rpartition(".")
             module = twin.get_submodule(path)
             vars(module).pop(attribute, None)  # FSDP1 leaves views here, which would hide the parameter.
-            (module._buffers if weight.is_buffer else module._parameters)[attribute] = tensor  # type: ignore[index]
+            (module._buffers if weight.is_buffer else module._parameters)[attribute] = tensor  # type: ignore[assignment,index]
             tensors[name] = tensor
     return twin, tensors
 

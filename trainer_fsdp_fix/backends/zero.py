@@ -5,7 +5,7 @@ Trainable weights are read from those masters, because the model's own are round
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -68,8 +68,8 @@ class ZeROBackend(Backend):
 
     def __init__(self, model: nn.Module, *, use_masters: bool = True) -> None:
         super().__init__(model)
-        self.engine: Any = model if is_engine(model) else None
-        self.stage = int(self.engine.zero_optimization_stage()) if self.engine else 3
+        self.engine = cast(Any, model if is_engine(model) else None)
+        self.stage = 3 if self.engine is None else int(self.engine.zero_optimization_stage())
         self.sharded = self.stage > 0
         self._zero: Any = self.engine.optimizer if self.engine else None
         self._use_masters = use_masters

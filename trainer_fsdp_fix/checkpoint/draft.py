@@ -84,7 +84,7 @@ class Draft:
         digests = None
         if contents.frozen:
             self.frozen[contents.name] = now = reuse.describe(plan, pieces)
-            before = self.previous and self.previous.frozen.get(contents.name)
+            before = self.previous.frozen.get(contents.name) if self.previous else None
             digests = reuse.link_if_unchanged(now, before, self.previous, self.folder, self.ranks)
         if digests is None:
             check_replicas(pieces, plan.coverage, self.ranks)

@@ -136,7 +136,7 @@ def newest_good(
     root: Path, ranks: Ranks, *, copy_count: int | None, skip: Collection[str] = ()
 ) -> tuple[Checkpoint | None, dict[str, str]]:
     """A collective: the checkpoint with the highest step that is whole, and what is wrong with each later one."""
-    damaged = {}
+    damaged: dict[str, str] = {}
     for name in names_in(root, ranks):
         try:
             if name not in skip:

@@ -28,7 +28,7 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
     with plain_errors():
         found = [offline.examine(name, sources, checksums=False) for name, sources in offline.discover(folders).items()]
     best = next((state for one in reversed(found) if (state := one.trainer_state)), {}).get("best_model_checkpoint")
-    rows = [_describe(one, is_best=bool(best) and Path(best).name == one.name) for one in found]
+    rows = [_describe(one, is_best=Path(best or "").name == one.name) for one in found]
     if as_json:
         print_json(rows)
     else:

@@ -61,7 +61,7 @@ def probe(folder: Path, ranks: Ranks, *, must_write: bool = True) -> Domains:
     try:
         status = anchor.stat()
         identity = (ranks.host, status.st_dev, status.st_ino)
-        seen = ranks.gather("probe", (marker and marker.name, folder.parts[len(anchor.parts) :], identity))
+        seen = ranks.gather("probe", (marker.name if marker else None, folder.parts[len(anchor.parts) :], identity))
         # Another rank's marker may lie higher or lower than ours, if the folder was made between the two looks.
         candidates = {folder.parts[len(path.parts) :]: path for path in (folder, *folder.parents)}
 

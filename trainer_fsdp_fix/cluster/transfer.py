@@ -104,7 +104,7 @@ def _receive(ranks: Ranks, window: torch.Tensor, tag: int, piece: _Slice) -> tup
 
 
 def _send(ranks: Ranks, sends: list[tuple[int, int, Want]], read: Callable[[Want], torch.Tensor | None]) -> list[Any]:
-    works, pending = [], 0
+    works, pending = list[Any](), 0
     for receiver, tag, part in sends:
         if pending > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
             _wait(ranks, works)

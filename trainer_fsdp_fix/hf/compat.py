@@ -199,7 +199,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
     """As the training loop does at the start of an epoch."""
     inner_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None) if IS_V5 else None
     for target in (loader, inner_sampler):
-        if hasattr(target, "set_epoch"):
+        if target is not None and hasattr(target, "set_epoch"):
             target.set_epoch(epoch)
 
 

@@ -172,13 +172,13 @@ class Inner(Trainer):
         run.follow_model()
         recover_root(Path(self.args.output_dir or "."), run.ranks)
         checkpoint = choosing.choose(run, resume_from_checkpoint)
-        run.resume = checkpoint and Resume(run, checkpoint)
+        run.resume = Resume(run, checkpoint) if checkpoint else None
         try:
             with (
                 compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
                 wrapping_ties_together(self.accelerator),
             ):
-                return super().train(checkpoint and str(checkpoint.folder), trial, *args, **kwargs)
+                return super().train(str(checkpoint.folder) if checkpoint else None, trial, *args, **kwargs)
         finally:
             run.resume = None
             with contextlib.suppress(CheckpointError):  # A save is in flight only if another error ends the run.

@@ -92,7 +92,7 @@ class Layouts:
         sources = frozenset(s for found in origins.values() for origin in found.values() for s in origin.sources)
         if model.has_adapters and any(origin.start is None for found in origins.values() for origin in found.values()):
             return Layout(sources=sources, streamable=False)
-        files, indexes = [], {}
+        files, indexes = list[TensorFile](), dict[str, bytes]()
         for path, found in origins.items():
             items = list(_items(found, model, owner, hub=hub))
             if isinstance(model.module, PreTrainedModel) and not model.has_adapters:

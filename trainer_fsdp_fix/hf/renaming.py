@@ -98,7 +98,7 @@ def names_left_out(model: PreTrainedModel, ties: list[tuple[str, ...]]) -> set[s
     return left_out
 
 
-def to_hub_layout(model: PreTrainedModel, tensors: Tensors) -> Tensors:
+def to_hub_layout(model: Any, tensors: Tensors) -> Tensors:
     """Undo the renaming and fusing that `from_pretrained` does."""
     if IS_V5:
         from transformers.core_model_loading import revert_weight_conversion

@@ -65,6 +65,7 @@ def _choose_backend(run: Run, model: Any, args: TrainingArguments) -> None:
     fall_back_if_needed(run.config, model, args, run.ranks)
     if compat.asks_for_deepspeed(args):
         keep_triton_cache_local()
+        assert args.deepspeed_plugin
         zero.refuse_unsupported(args.deepspeed_plugin.deepspeed_config)
 
 

@@ -18,7 +18,7 @@ class FSDPSafeMixin:
     safe_config: FSDPSafeConfig
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return object.__new__(layered(cls))
+        return object.__new__(layered(cls))  # type: ignore[arg-type]
 
     def __init__(self, *args: Any, safe_config: FSDPSafeConfig | None = None, **kwargs: Any) -> None:
         if safe_config is not None:

@@ -207,4 +207,4 @@ class _Window(io.RawIOBase):
         return len(data)
 
 
-copyreg.pickle(_Unresolved, lambda kind: (_inert, (kind.name,)))  # type: ignore[attr-defined]
+copyreg.pickle(_Unresolved, lambda kind: (_inert, (kind.name,)))  # type: ignore[arg-type,attr-defined,return-value]

@@ -153,6 +153,6 @@ def _tiny_model(plugin: Any, device: torch.device) -> nn.Module:
         sharding_strategy=plugin.sharding_strategy or plugin.reshard_after_forward,
         auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
         mixed_precision=plugin.mixed_precision_policy,
-        device_id="cpu" if device.type == "cpu" else device,  # To FSDP1, `cpu:0` is another device.
+        device_id=torch.device("cpu") if device.type == "cpu" else device,  # To FSDP1, `cpu:0` is another device.
         **{name: getattr(plugin, name) for name in shared},
     )
