@@ -137,7 +137,8 @@ def test_train_twice_and_resume_in_the_same_trainer(tmp_path, backend):
     torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")), again)
 
 
-def test_auto_find_batch_size(tmp_path):
+@pytest.mark.parametrize("backend", ["single", "fsdp1", "fsdp2"])
+def test_auto_find_batch_size(tmp_path, backend):
     def build():
         def run_out(_, __, inputs):
             if len(inputs["input_ids"]) > 5:
@@ -148,8 +149,8 @@ def test_auto_find_batch_size(tmp_path):
         return model
 
     options = {"model": build, "auto_find_batch_size": True, "data_seed": 1}
-    whole = trained(tmp_path, "single", **options)
-    resumed = trained(tmp_path, "single", resume=tmp_path / "checkpoint-3", **options)
+    whole = trained(tmp_path, backend, **options)
+    resumed = trained(tmp_path, backend, resume=tmp_path / "checkpoint-3", **options)
     assert_same(resumed, whole, resumed_at=3)
     assert not [text for text in resumed[0].warnings if "global batch" in text]
 

@@ -28,11 +28,12 @@ def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
         reference = models.llama()
         batch = transformers.default_data_collator(models.rows(5))
         torch.testing.assert_close(torch.tensor(predictions), reference(**batch).logits.detach())
-        assert before == pytest.approx(reference(**transformers.default_data_collator(models.rows(12, 2))).loss.item())
+        assert before == pytest.approx(alone)
         set_seed(42)
 
     options = {"model": lambda: models.llama(0.3), "max_steps": 4, "save_strategy": "no"}
     options["per_device_eval_batch_size"] = 3
+    alone = run(lambda: make_trainer(tmp_path, "single", cls=transformers.Trainer).evaluate()["eval_loss"], 1)[0]
     evaluated = trained(tmp_path, backend, before=look, eval_strategy="steps", eval_steps=1, **options)
     assert_same(evaluated, trained(tmp_path, backend, **options), resumed_at=0)
 

@@ -70,7 +70,8 @@ def arguments_for(name, fsdp_config=()):
     if backend.version == 1:
         os.environ["FSDP_SHARDING_STRATEGY"] = backend.strategy
         config |= {"use_orig_params": backend.use_orig_params, "reshard_after_forward": backend.strategy.lower()}
-    arguments = {"fsdp": True if IS_V5 else "full_shard auto_wrap", "fsdp_config": config | dict(fsdp_config)}
+    arguments = {"fsdp": True if IS_V5 else f"{backend.strategy.lower()} auto_wrap"}
+    arguments["fsdp_config"] = config | dict(fsdp_config)
     if name == "hsdp":
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // per_node

@@ -54,8 +54,9 @@ def solve(specs: Mapping[Key, Spec], ranges: np.ndarray) -> tuple[dict[Key, list
     """
     runs: dict[Key, list[Run]] = {}
     replica_sets = np.zeros(ranges.shape[:2], dtype=np.int64)
-    tokens = np.random.default_rng(0).integers(1, 1 << 40, ranges.shape[1])  # Their sum identifies a set of ranks.
-    loads: np.ndarray = np.zeros(ranges.shape[1], dtype=np.int64)
+    # Their sum identifies a set of ranks.
+    tokens = np.asarray(np.random.default_rng(0).integers(1, 1 << 40, ranges.shape[1]))
+    loads = np.zeros(ranges.shape[1], dtype=np.int64)
     for row, (key, spec) in enumerate(specs.items()):
         holders = np.flatnonzero(ranges[row, :, 1] > ranges[row, :, 0])
         holders = holders[np.lexsort((ranges[row, holders, 1], ranges[row, holders, 0]))]

@@ -16,6 +16,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import FullyShardedDataParallelPlugin
 from packaging.version import Version
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 IS_V5 = Version(transformers.__version__).major >= 5
@@ -209,7 +210,8 @@ def training_seams(trainer: Trainer, *, resumes: bool) -> Iterator[None]:
 
     One is the last clean-up, which deletes checkpoints in place and on one rank. The other is the warning about a
     changed per-device batch size, which on another number of ranks is the way to keep the global one. If we
-    are the ones who resume, DeepSpeed's own load goes too.
+    are the ones who resume, DeepSpeed's own load goes too. And a loop that starts again must not take FSDP1's
+    wrappers off, which would leave flat shards where the weights were.
     """
     owner: Any = stock if IS_V5 else trainer
     lister = "sort_checkpoints" if IS_V5 else "_sorted_checkpoints"
@@ -226,11 +228,16 @@ def training_seams(trainer: Trainer, *, resumes: bool) -> Iterator[None]:
         if args is trainer.args:
             state.train_batch_size = per_device_batch(trainer)
 
+    def unwrap_model(model: nn.Module, recursive: bool = False) -> nn.Module:
+        is_fsdp1 = isinstance(model, FullyShardedDataParallel)
+        return model if recursive and is_fsdp1 else transformers.modeling_utils.unwrap_model(model, recursive)
+
     load = (lambda *_, **__: None) if resumes else stock.deepspeed_load_checkpoint
     with (
         replaced(owner, lister, list_checkpoints),
         replaced(owner, "compare_trainer_and_checkpoint_args", compare),
         replaced(stock, "deepspeed_load_checkpoint", load),
+        replaced(stock, "unwrap_model", unwrap_model),
     ):
         yield
 

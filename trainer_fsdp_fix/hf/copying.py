@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.zero import release_engine
@@ -51,7 +52,9 @@ def wrapping_ties_together(accelerator: Any) -> contextlib.AbstractContextManage
     def prepare(*items: Any, **options: Any) -> Any:
         with contextlib.ExitStack() as masks:
             for model in items if accelerator.is_fsdp2 else ():
-                if isinstance(model, nn.Module) and _has_wider_tie(model):
+                if isinstance(model, FSDPModule):  # accelerate 1.10 would look for classes that FSDP2 has renamed.
+                    masks.enter_context(compat.replaced(accelerator.state.fsdp_plugin, "auto_wrap_policy", None))
+                elif isinstance(model, nn.Module) and _has_wider_tie(model):
                     for getter in ("get_input_embeddings", "get_output_embeddings"):
                         masks.enter_context(
                             compat.replaced(model, getter, _hidden_from_accelerate(getattr(model, getter)))

@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 
-SUPPORTED = {"torch": ">=2.13", "transformers": ">=4.57,<6", "accelerate": ">=1.10.1"}
+SUPPORTED = {"torch": ">=2.6", "transformers": ">=4.57,<6", "accelerate": ">=1.10.1"}
 
 # Parts that can be looked for without a live model. The tests on real ranks pin the others.
 PRIVATE_PARTS = {
