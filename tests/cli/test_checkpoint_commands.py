@@ -52,6 +52,7 @@ def assert_is_step_3(folder, shelf, tolerance=1e-5):
     torch.testing.assert_close(logits_in(folder), logits_in(shelf("base")), atol=tolerance, rtol=0)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("kind", "backend"), [("ours", "ZeRO-3"), ("full", "FSDP full"), ("sharded", "FSDP sharded"), ("zero", "ZeRO-3")]
 )
@@ -70,8 +71,9 @@ def test_each_kind(tmp_path, shelf, kind, backend):
     assert AutoTokenizer.from_pretrained(tmp_path / "model").convert_tokens_to_ids("t5") == 5
 
     cli("export", shelf(kind) / "checkpoint-3", tmp_path / "back", "--base", shelf("base"), "--resumable")
+    options = {"model": models.neox, "per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}
     logits = run(
-        lambda: models.logits_of(train_stock(tmp_path, "single", model=models.neox, resume=tmp_path / "back").model), 1
+        lambda: models.logits_of(train_stock(tmp_path, "single", resume=tmp_path / "back", **options).model), 1
     )
     torch.testing.assert_close(logits[0], logits_in(shelf("alone") / "checkpoint-6"), atol=1e-5, rtol=0)
 

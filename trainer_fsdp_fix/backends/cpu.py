@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, _optim_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
-from torch.distributed.fsdp._fully_shard import _fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group, _fully_shard
 
 _enabled = False
 
@@ -31,6 +31,7 @@ def enable_cpu_sharding() -> None:
         _keep_plugins()
         _sync_module_states_by_broadcast()
         _mend_fsdp()
+        _mend_older_fsdp2()
 
 
 def _keep_plugins() -> None:
@@ -92,6 +93,26 @@ def _mend_fsdp() -> None:
     torch.cpu.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # Without a mesh, FSDP2 would take the machine's GPUs.
     _fully_shard._init_default_mesh = lambda *_, **__: init_device_mesh("cpu", (dist.get_world_size(),))  # type: ignore[attr-defined]
+
+
+def _mend_older_fsdp2() -> None:
+    for name in {"record_event", "wait_event"} - vars(torch.cpu.Stream).keys():  # They have nothing to do on a CPU.
+        setattr(torch.cpu.Stream, name, lambda *_: torch.cpu.Event())
+    if torch.__version__ < "2.8":  # gloo adds when asked to average. For fp16, FSDP2 does the dividing itself.
+        factors: Any = _fsdp_collectives._get_gradient_divide_factors
+        _fsdp_collectives._get_gradient_divide_factors = lambda *args: factors(*args[:2], torch.float16, *args[3:])  # type: ignore[assignment]
+    if torch.__version__ >= "2.7":
+        return
+    stock_copy = _fsdp_param_group.foreach_all_gather_copy_out
+
+    def copy_out(result: Any, params: list[Any], *others: Any) -> None:
+        """The CPU's kernel counts a gather as a change to the weights, and autograd then refuses the backward pass."""
+        with contextlib.ExitStack() as versions:
+            for output in (output for param in params for output in param.all_gather_outputs):
+                versions.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+            stock_copy(result, params, *others)
+
+    _fsdp_param_group.foreach_all_gather_copy_out = copy_out  # type: ignore[assignment]
 
 
 def _setting(value: object, variable: str) -> bool:

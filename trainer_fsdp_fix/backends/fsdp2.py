@@ -76,7 +76,13 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 def fsdp_params(model: nn.Module) -> list[Any]:
     """FSDP2's record of each parameter that it manages."""
     states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
-    return [param for state in states for group in state._fsdp_param_groups for param in group.fsdp_params]
+    groups = (group for state in states for group in _groups_of(state))
+    return [param for group in groups if group for param in group.fsdp_params]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """Older versions of torch have one group at most."""
+    return state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
 
 
 def _share_tied_shards(model: nn.Module) -> None:

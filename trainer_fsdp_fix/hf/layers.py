@@ -14,7 +14,6 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.errors import CheckpointError
@@ -188,7 +187,6 @@ class Inner(Trainer):
     @override
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         self._run.cursor.reset()
-        backend_of(self._run.wrapped).settle()  # auto_find_batch_size comes back from the middle of a forward pass.
         if not (compat.IS_V5 or self.args.auto_find_batch_size):  # 4.57 would take the batch size from the checkpoint.
             batch_size = self.args.train_batch_size
         return super()._inner_training_loop(batch_size, *args, **kwargs)
