@@ -8,6 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._state_dict_utils import _create_cpu_state_dict
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import Trainer
 
@@ -27,6 +28,7 @@ def saves(root, device, rounds):
     host = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).zero_() for tensor in tensors]
     state, group = _dcp_state(trainer), dist.new_group(backend="gloo")
     cached = dcp.FileSystemWriter(root / "work/dcp", cache_staged_state_dict=True)
+    cached.state_dict_cache = _create_cpu_state_dict(state, pin_memory=device == "cuda")  # It would pin on a CPU too.
 
     def copy():
         for target, tensor in zip(host, tensors, strict=True):
