@@ -42,6 +42,7 @@ def measure(root, device, ranks, rounds):
         },
         "saves": {name: medians(timings) for name, timings in saves.items()},
         "overlap": overlap,
+        "stall with large tensors": on(ranks, scale.stall_with_large_tensors, root / "large", device)[0],
         "loads": {layout: {name: medians(t)["total"] for name, t in found.items()} for layout, found in loads.items()},
         "save memory": max(on(ranks, scale.save_memory, root / "memory", device), key=lambda added: added["blocking"]),
         "growth over 45 saves": max(on(ranks, scale.growth, root / "growth", device)),
@@ -60,6 +61,7 @@ def targets(results):
     saves, memory, scaling = results["saves"], results["save memory"], results["scaling"]
     blocking = saves["ours, blocking"]["total"]
     yield "stall / one copy", saves["ours, background"]["stall"] / saves["limit: one copy"]["total"], 1.5
+    yield "stall / one copy, large tensors", results["stall with large tensors"], 1.5
     yield "blocking save / write and fsync", blocking / saves["limit: write and fsync"]["total"], 1.25
     yield "blocking save / dcp.save", blocking / saves["dcp.save"]["total"], 1
     for layout, loads in results["loads"].items():
@@ -67,7 +69,7 @@ def targets(results):
         yield f"resume on {layout} / dcp.load", loads["ours"] / loads["dcp.load"], 1
     yield "MB added by a blocking save", memory["blocking"] / MB, 256
     yield "MB beyond the snapshot", (memory["background"] - memory["this rank's state"]) / MB, 256
-    yield "MB gained from save 5 to save 50", results["growth over 45 saves"] / MB, 16
+    yield "MB gained from save 5 to save 50", results["growth over 45 saves"] / MB, 34  # Two transfer windows.
     yield "written / trainable state, 92% frozen", results["frozen"], 1.1
     yield "time at ten times the bytes", scaling["ten times the bytes"] / scaling["small"], 10
     yield "time at ten times the tensors", scaling["ten times the tensors"] / scaling["few"], 10
@@ -93,9 +95,9 @@ def draw(saves, path):
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
 parser.add_argument("--ranks", type=int, default=2, help="with cuda, one GPU each")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument(
-    "--disk", type=Path, help="a folder on the disk to measure, with 12 GB free (default: the temporary one)"
+    "--disk", type=Path, help="a folder on the disk to measure, with 20 GB free (default: the temporary one)"
 )
 parser.add_argument("--output", type=Path, default=Path("docs"), help="where benchmark.json and benchmark.png go")
 options = parser.parse_args()

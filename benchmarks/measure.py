@@ -78,6 +78,19 @@ def local_state(trainer):
     return [weight.data for weight in run.model().weights] + [p.data for p in run.optimizer().pieces("optimizer")]
 
 
+def copier(trainer):
+    """A function that copies this rank's state into warm host memory, and that memory."""
+    tensors = local_state(trainer)
+    host = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).zero_() for tensor in tensors]
+
+    def copy():
+        for target, tensor in zip(host, tensors, strict=True):
+            target.copy_(tensor, non_blocking=True)
+        synchronise()
+
+    return copy, host
+
+
 def synchronise():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

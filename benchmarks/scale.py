@@ -9,7 +9,16 @@ import torch.distributed as dist
 from click.testing import CliRunner
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.measure import SMOLLM2_135M, anonymous_memory, local_state, peak_memory, save, warm_trainer
+from benchmarks.measure import (
+    SMOLLM2_135M,
+    anonymous_memory,
+    copier,
+    local_state,
+    peak_memory,
+    save,
+    stall_and_total,
+    warm_trainer,
+)
 from tests.support import models
 from trainer_fsdp_fix import load_pretrained
 from trainer_fsdp_fix.checkpoint import coverage, plan
@@ -57,6 +66,17 @@ def frozen(root, device):
 def seconds_for(root, device, width, layers):
     trainer = warm_trainer(root, "fsdp2", device, lambda: _sized(width, layers))
     return statistics.median([save(trainer)["total"] for _ in range(4)][1:])
+
+
+def stall_with_large_tensors(root, device):
+    """Over one copy, for a model with twice the benchmark's bytes in a seventh of its tensors."""
+    trainer = warm_trainer(
+        root, "fsdp2", device, lambda: _sized(2048, 4), safe={"async_save": True}, save_total_limit=1
+    )
+    copy = copier(trainer)[0]
+    rounds = [(save(trainer, background=True)["stall"], stall_and_total(copy)["total"]) for _ in range(6)]
+    stalls, copies = zip(*rounds[1:], strict=True)
+    return statistics.median(stalls) / statistics.median(copies)
 
 
 def pretrained_memory(folder):

@@ -12,7 +12,7 @@ from torch.distributed._state_dict_utils import _create_cpu_state_dict
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import Trainer
 
-from benchmarks.measure import forget, local_state, save, stall_and_total, synchronise, warm_trainer
+from benchmarks.measure import copier, forget, save, stall_and_total, synchronise, warm_trainer
 from tests.support import models
 from tests.support.ranks import rank
 from trainer_fsdp_fix import bundled_config, enable_cpu_sharding
@@ -24,16 +24,10 @@ from trainer_fsdp_fix.checkpoint.optimizer_state import SavedOptimizer
 def saves(root, device, rounds):
     """Leaves `ours` and `dcp` behind for `loads`."""
     trainer = warm_trainer(root / "work", "fsdp2", device, safe={"async_save": True})
-    tensors, results = local_state(trainer), collections.defaultdict(list)
-    host = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).zero_() for tensor in tensors]
+    (copy, host), results = copier(trainer), collections.defaultdict(list)
     state, group = _dcp_state(trainer), dist.new_group(backend="gloo")
     cached = dcp.FileSystemWriter(root / "work/dcp", cache_staged_state_dict=True)
     cached.state_dict_cache = _create_cpu_state_dict(state, pin_memory=device == "cuda")  # It would pin on a CPU too.
-
-    def copy():
-        for target, tensor in zip(host, tensors, strict=True):
-            target.copy_(tensor, non_blocking=True)
-        synchronise()
 
     def write():
         with (root / f"work/bare-{rank()}").open("wb", buffering=0) as file:

@@ -13,7 +13,7 @@ from torch import nn
 from trainer_fsdp_fix.pieces import Key, Piece, Spec
 
 # The attribute under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
-WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+WRAPPED_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -106,12 +106,13 @@ def is_engine(module: nn.Module) -> bool:
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any number of wrappers."""
     while True:
-        inner = next((module._modules[name] for name in WRAPPED_ATTRIBUTES if name in module._modules), None)
-        if isinstance(module, _PARALLEL_WRAPPERS) or is_engine(module):
-            inner = module._modules["module"]
-        if inner is None:
+        children: dict[str, Any] = module._modules
+        if "module" in children and (isinstance(module, _PARALLEL_WRAPPERS) or is_engine(module)):
+            module = children["module"]
+        elif names := WRAPPED_ATTRIBUTES.intersection(children):
+            module = children[min(names)]
+        else:
             return module
-        module = inner
 
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

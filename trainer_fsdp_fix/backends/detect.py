@@ -16,14 +16,13 @@ from trainer_fsdp_fix.backends.zero import ZeROBackend, ZeROOptimizer, is_partit
 
 
 def backend_of(model: nn.Module) -> Backend:
-    if is_engine(model) or any(map(is_partitioned, model.parameters())):
-        return ZeROBackend(model)
     modules = list(model.modules())
+    params = [param for module in modules for param in module._parameters.values() if param is not None]
+    if is_engine(model) or any(map(is_partitioned, params)):
+        return ZeROBackend(model)
     if any(isinstance(module, FullyShardedDataParallel) for module in modules):
         return FSDP1Backend(model)
-    if any(isinstance(module, FSDPModule) for module in modules):
-        return FSDP2Backend(model)
-    if any(isinstance(param, DTensor) for param in model.parameters()):
+    if any(isinstance(module, FSDPModule) for module in modules) or any(isinstance(one, DTensor) for one in params):
         return FSDP2Backend(model)
     return PlainBackend(model)
 

@@ -1,5 +1,6 @@
 """FSDP2 and HSDP: parameters are DTensors, cut along their first dimension."""
 
+import functools
 import math
 from typing import Any
 
@@ -20,13 +21,9 @@ class FSDP2Backend(PlainBackend):
 
     @override
     def describe(self) -> str:
-        self.settle()
-        meshes = (param for param in self.model.parameters() if isinstance(param, DTensor))
-        hybrid = any(
-            placement.is_replicate() and param.device_mesh.size(axis) > 1
-            for param in meshes
-            for axis, placement in enumerate(param.placements)
-        )
+        shards = (param.sharded_param for param in fsdp_params(self.model))
+        cuts = {(shard.device_mesh, shard.placements) for shard in shards}
+        hybrid = any(cut.is_replicate() and mesh.size(axis) > 1 for mesh, one in cuts for axis, cut in enumerate(one))
         return "FSDP2 HSDP" if hybrid else "FSDP2"
 
     @override
@@ -45,20 +42,20 @@ class FSDP2Backend(PlainBackend):
 
     @override
     def settle(self) -> None:
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
-        _share_tied_shards(self.model)
+        units = _units(self.model)
+        for unit in units:
+            unit.reshard()
+        _share_tied_shards(_params_of(units))
 
     @override
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
         if not isinstance(tensor, DTensor):
             return whole_weight(names, tensor)
-        start, stop = _local_range(names[0], tensor)
-        data = local(tensor)
+        spec, data = Spec.of(tensor), local(tensor)
+        start, stop = _local_range(names[0], spec.shape, tensor.device_mesh, tensor.placements)
         if data.numel() != stop - start:
             raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {stop - start} belong.")
-        return Weight(names, Spec.of(tensor), start, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
+        return Weight(names, spec, start, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -75,7 +72,15 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 def fsdp_params(model: nn.Module) -> list[Any]:
     """FSDP2's record of each parameter that it manages."""
-    states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    return _params_of(_units(model))
+
+
+def _units(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def _params_of(units: list[FSDPModule]) -> list[Any]:
+    states = dict.fromkeys(unit._get_fsdp_state() for unit in units)
     groups = (group for state in states for group in _groups_of(state))
     return [param for group in groups if group for param in group.fsdp_params]
 
@@ -85,13 +90,13 @@ def _groups_of(state: Any) -> list[Any]:
     return state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
 
 
-def _share_tied_shards(model: nn.Module) -> None:
+def _share_tied_shards(params: list[Any]) -> None:
     """Make weights that were tied after sharding, as `from_pretrained` ties them, gather from the same memory.
 
     Otherwise each pads an uneven shard for itself, and one of the two goes on using a copy that is never trained.
     """
     first: dict[int, Any] = {}
-    for param in fsdp_params(model):
+    for param in params:
         owner = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
         if owner is not param:
             with torch.no_grad():
@@ -99,20 +104,25 @@ def _share_tied_shards(model: nn.Module) -> None:
             param._sharded_param_data = owner._sharded_param_data
 
 
-def _local_range(name: str, tensor: DTensor) -> tuple[int, int]:
-    mesh = tensor.device_mesh
-    cuts = [
-        axis for axis, placement in enumerate(tensor.placements) if mesh.size(axis) > 1 and not placement.is_replicate()
-    ]
-    if not cuts:
-        return 0, tensor.numel()
-    placement = tensor.placements[cuts[0]]
-    if len(cuts) > 1 or type(placement) is not Shard or placement.dim != 0:
+def _local_range(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int]:
+    if (place := _place_in(mesh, placements)) is None:
         raise UnsupportedSetupError(
-            f"{name} is placed as {tensor.placements}. Only tensors that are cut once, along their first dimension, "
+            f"{name} is placed as {placements}. Only tensors that are cut once, along their first dimension, "
             "can be saved: train without tensor and expert parallelism."
         )
-    rows, row = tensor.shape[0], math.prod(tensor.shape[1:])
-    share = -(-rows // mesh.size(cuts[0]))
-    first = min(rows, share * mesh.get_local_rank(cuts[0]))
+    index, count = place
+    rows, row = shape[0] if shape else 1, math.prod(shape[1:])
+    share = -(-rows // count)
+    first = min(rows, share * index)
     return first * row, min(rows, first + share) * row
+
+
+@functools.lru_cache(16)
+def _place_in(mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int] | None:
+    """Which of how many parts this rank holds. Asking the mesh for each tensor would be a tenth of a save's stall."""
+    cuts = [axis for axis, placement in enumerate(placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
+    if not cuts:
+        return 0, 1
+    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or placements[cuts[0]].dim != 0:
+        return None
+    return mesh.get_local_rank(cuts[0]), mesh.size(cuts[0])

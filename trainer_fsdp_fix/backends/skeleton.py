@@ -1,7 +1,6 @@
 """An unwrapped twin of a model, usually without data, on which transformers and PEFT work out names and configs."""
 
 import contextlib
-import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
@@ -68,13 +67,15 @@ def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
     module = unwrap(module)
     if id(module) not in copies:
         twin = copies[id(module)] = object.__new__(original_class(module))
+        attributes = vars(twin)
+        attributes.update(vars(module), **{name: vars(module)[name].copy() for name in _BOOKKEEPING})
+        attributes.pop("_compiled_call_impl", None)
         for name, value in vars(module).items():
-            if isinstance(value, MethodType) and value.__self__ is module:
-                if name == "forward" or not isinstance(module, FSDPModule):  # FSDP2 wraps `generate` to gather first.
-                    vars(twin)[name] = MethodType(value.__func__, twin)
-            elif name != "_compiled_call_impl":
-                vars(twin)[name] = copy.copy(value) if name in _BOOKKEEPING else value
-        vars(twin).update(
+            if type(value) is MethodType and value.__self__ is module:
+                attributes[name] = MethodType(value.__func__, twin)
+                if name != "forward" and isinstance(module, FSDPModule):  # FSDP2 wraps `generate` to gather first.
+                    del attributes[name]
+        attributes.update(
             {
                 name: OrderedDict(item for item in vars(module)[name].items() if not _is_backends(item[1]))
                 for name in _HOOKS

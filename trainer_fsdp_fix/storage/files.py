@@ -1,5 +1,6 @@
 """Durable, checksummed files."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -35,7 +36,7 @@ class FileWriter:
         path.unlink(missing_ok=True)
         self._path, self._expected_size = path, expected_size
         self._file = path.open("xb", buffering=0)
-        self._size = 0
+        self._size = self._flushed = 0
         self._hash = xxhash.xxh3_64()
         self._checksums: list[str] = []
 
@@ -52,6 +53,8 @@ class FileWriter:
             data = data[written:]
             if self._size % BLOCK == 0:
                 self._end_block()
+            if self._size - self._flushed >= _STEP:
+                self._start_flush()
 
     def finish(self) -> Digest:
         """Make the file durable and close it."""
@@ -66,6 +69,12 @@ class FileWriter:
 
     def close(self) -> None:
         self._file.close()
+
+    def _start_flush(self) -> None:
+        """Let the disk work while more is being written. Pages that it has finished with leave the cache."""
+        self._flushed = self._size
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(self._file.fileno(), 0, self._size, os.POSIX_FADV_DONTNEED)
 
     def _end_block(self) -> None:
         self._checksums.append(self._hash.hexdigest())
