@@ -1,6 +1,7 @@
 """Saves and loads: ours, stock Trainer's, torch's and the limits, taking turns in one job."""
 
 import collections
+import functools
 import os
 import shutil
 import time
@@ -25,9 +26,9 @@ def saves(root, device, rounds):
     """Leaves `ours` and `dcp` behind for `loads`."""
     trainer = warm_trainer(root / "work", "fsdp2", device, safe={"async_save": True})
     (copy, host), results = copier(trainer), collections.defaultdict(list)
-    state, group = _dcp_state(trainer), dist.new_group(backend="gloo")
+    group, state = dist.new_group(backend="gloo"), functools.partial(_dcp_state, trainer)
     cached = dcp.FileSystemWriter(root / "work/dcp", cache_staged_state_dict=True)
-    cached.state_dict_cache = _create_cpu_state_dict(state, pin_memory=device == "cuda")  # It would pin on a CPU too.
+    cached.state_dict_cache = _create_cpu_state_dict(state(), pin_memory=device == "cuda")  # It would pin on a CPU too.
 
     def write():
         with (root / f"work/bare-{rank()}").open("wb", buffering=0) as file:
@@ -38,7 +39,7 @@ def saves(root, device, rounds):
     def dcp_async():
         futures = []
         return stall_and_total(
-            lambda: futures.append(dcp.async_save(state, storage_writer=cached, process_group=group)),
+            lambda: futures.append(dcp.async_save(state(), storage_writer=cached, process_group=group)),
             lambda: futures[0].result(),
         )
 
@@ -48,7 +49,7 @@ def saves(root, device, rounds):
         "ours, background": lambda: save(trainer, background=True),
         "ours, blocking": lambda: save(trainer),
         "dcp.async_save": dcp_async,
-        "dcp.save": lambda: stall_and_total(lambda: dcp.save(state, checkpoint_id=root / "work/dcp")),
+        "dcp.save": lambda: stall_and_total(lambda: dcp.save(state(), checkpoint_id=root / "work/dcp")),
         "stock FSDP, full": lambda: _stock_save(trainer, "FULL_STATE_DICT"),
         "stock FSDP, sharded": lambda: _stock_save(trainer, "SHARDED_STATE_DICT"),
     }
@@ -61,7 +62,7 @@ def saves(root, device, rounds):
     overlap = _slowdown(trainer)
     _empty(root / "work")
     save(trainer)
-    dcp.save(state, checkpoint_id=root / "dcp")
+    dcp.save(state(), checkpoint_id=root / "dcp")
     if rank() == 0:
         next((root / "work").glob("checkpoint-*")).rename(root / "ours")
     return dict(results), overlap
@@ -80,7 +81,7 @@ def zero_saves(root, device, backend, rounds):
 def loads(root, device, rounds):
     """From a cold page cache."""
     trainer = warm_trainer(root / "work", "fsdp2", device)
-    run, state, results = trainer._run, _dcp_state(trainer), collections.defaultdict(list)
+    run, results = trainer._run, collections.defaultdict(list)
     paths = sorted((root / "ours").rglob("*.safetensors"))
     shares = [path.stat().st_size // run.ranks.size for path in paths]
     buffer = torch.zeros(max(shares), dtype=torch.uint8).numpy().data
@@ -101,7 +102,7 @@ def loads(root, device, rounds):
         for name, load in {
             "limit: read": read,
             "ours": ours,
-            "dcp.load": lambda: dcp.load(state, checkpoint_id=root / "dcp"),
+            "dcp.load": lambda: dcp.load(_dcp_state(trainer), checkpoint_id=root / "dcp"),
         }.items():
             forget(root)
             results[name].append(stall_and_total(load))

@@ -123,11 +123,11 @@ class LiveOptimizer:
     def allocate(
         self, group: Group, holder: Holder, slots: Mapping[str, torch.dtype], counters: Mapping[str, Counter]
     ) -> None:
-        """Give one parameter new state, with zeroed slots to be filled. No step has to be taken for this."""
+        """Give one parameter zeroed slots to be filled, in the memory of any that it has. It takes no step."""
         param = holder.param
         if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
             return
-        self.optimizer.state.pop(param, None)
+        old = self.optimizer.state.pop(param, {})
         if not (slots or counters):
             return
         state: dict[str, Any] = {}
@@ -143,7 +143,12 @@ class LiveOptimizer:
                 on_device = bool(group.options.get("fused") or group.options.get("capturable"))
             device = param.device if on_device else "cpu"
             state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
-        state.update({slot: torch.zeros_like(param, dtype=dtype, requires_grad=False) for slot, dtype in slots.items()})
+        for slot, dtype in slots.items():
+            if _is_slot(old.get(slot), param) and old[slot].dtype == dtype:
+                state[slot] = old[slot]
+                local(state[slot]).zero_()
+            else:
+                state[slot] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
         self.optimizer.state[param] = state
 
 

@@ -1,0 +1,80 @@
+"""The manual's links, Python blocks and commands."""
+
+import os
+import re
+import shlex
+import sys
+
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from tests.support import models
+from tests.support.backends import arguments_for, live_backend
+from tests.support.commands import ROOT, call, cli
+from tests.support.ranks import free_port, run
+from trainer_fsdp_fix import FSDPSafeConfig, enable_cpu_sharding, options
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    pattern = re.compile(f"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return {f"{page.stem}-{n}": text for page in pages for n, text in enumerate(pattern.findall(page.read_text()))}
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in slugs, (page, anchor)
+    assert all(f"](docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_table_of_settings_has_the_real_defaults():
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert {name: eval(default) for name, default in rows} == vars(FSDPSafeConfig())
+    assert len(rows) == len(options.HELP) - 1
+
+
+@pytest.mark.parametrize("block", blocks("python").values(), ids=blocks("python"))
+def test_python(tmp_path, monkeypatch, block):
+    """Each block runs on two ranks, as under an FSDP2 launch, with the names that it takes for granted."""
+    monkeypatch.chdir(tmp_path)
+    models.llama().save_pretrained("base")
+
+    def job():
+        sys.argv[1:] = ["--output_dir", "out", "--fsdp_safe_copies", "1"]
+        os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
+        enable_cpu_sharding()
+        args = TrainingArguments("out", max_steps=2, use_cpu=True, report_to=[], **arguments_for("fsdp2"))
+        torch.manual_seed(0)
+        names = {"model": models.llama(), "args": args, "data": models.rows(), "name": "base"}
+        names["batch"] = {"input_ids": models.PROBE, "labels": models.PROBE}
+        exec(block, names)
+        return live_backend(names["trainer"].model if "trainer" in names else names["model"])
+
+    trains = ".train()" in block
+    assert run(job) == ["FSDP2" if trains or ".prepare(" in block else "unsharded"] * 2
+    assert (tmp_path / "out/checkpoint-2/fsdp_safe.json").exists() == trains
+
+
+def test_the_readmes_run_from_fsdp_to_zero_and_then_the_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("README.md", "configs", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (script,) = (block for block in blocks("sh").values() if block.startswith("job="))
+    script = script.replace("--fsdp_safe", "--fsdp_safe --use_cpu --log_level info")
+    output = call(["bash", "-ec", script], cwd=tmp_path, PET_MASTER_PORT=str(free_port()))
+    assert re.search("Training with FSDP2 on 2 .*Loaded .*checkpoint-2.*Training with ZeRO-2", output, re.DOTALL)
+    lines = "".join(blocks("sh", [ROOT / "docs/commands.md"]).values()).splitlines()
+    outputs = "".join(cli(*shlex.split(line)[1:]) for line in lines)
+    assert all(text in outputs for text in ("ZeRO-2", "checkpoint-4: good", "Wrote", "Use ddp", "Verdict: ready"))
+
+
+def test_the_slurm_recipe_is_valid_shell():
+    for script in blocks("sh", [ROOT / "docs/slurm.md"]).values():
+        assert call(["bash", "-n", "-c", script]) == ""
