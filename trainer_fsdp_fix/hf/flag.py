@@ -132,8 +132,8 @@ def _patch_parser(module: Any) -> None:
 
 
 def _warn_if_unused(process: int) -> None:
-    asked_for_help = {"-h", "--help"}.intersection(sys.argv)
-    if os.getpid() == process and is_on() and not (_request.honoured or asked_for_help):
+    asked_for_help, crashed = {"-h", "--help"}.intersection(sys.argv), hasattr(sys, "last_value")
+    if os.getpid() == process and is_on() and not (_request.honoured or asked_for_help or crashed):
         print(
             "trainer_fsdp_fix: --fsdp_safe had no effect, because this process made no transformers Trainer. "
             "In a custom loop, call save_state and load_state.",
