@@ -4,13 +4,14 @@ import os
 
 import pytest
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 
 from tests.support import models
 from tests.support.ranks import free_port, run
 from tests.support.training import assert_same, train
 from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
 from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.hf.fallback.drill import check_collective
+from trainer_fsdp_fix.hf.fallback.drill import check_collective, drill
 from trainer_fsdp_fix.pieces import Key, Piece, Spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
@@ -56,3 +57,13 @@ def test_nccl_beside_our_gloo_group():
         return seconds > 0, value.item()
 
     assert run(job, 1) == [(True, 1)]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_drill(version):
+    def job():
+        as_the_only_rank()
+        torch.distributed.init_process_group("nccl")
+        return drill(FullyShardedDataParallelPlugin(fsdp_version=version), torch.device("cuda", 0), Ranks())
+
+    assert run(job, 1) == [""]

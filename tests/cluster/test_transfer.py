@@ -56,6 +56,15 @@ def test_ranks_in_different_calls_fail_instead_of_mixing_their_data():
     assert "are in different calls" in failure(lambda: connect().gather(f"call {rank()}", None))
 
 
+def test_collectives_ignore_the_default_device():
+    def job():
+        ranks = connect()
+        with torch.device("meta"):
+            return ranks.broadcast("a", rank()), ranks.gather("b", rank()), ranks.exchange("c", {1 - rank(): "hello"})
+
+    assert run(job)[1] == (0, [0, 1], {0: "hello"})
+
+
 def test_domains_are_probed(disks, tmp_path):
     assert run(lambda: probe(disks.here() / "new/folder", connect()).leader_of, 4, **disks.on(0, 1))[3] == (0, 0, 2, 2)
     assert run(lambda: probe(tmp_path / f"node-{rank() % 2}", connect()).leader_of, 3)[0] == (0, 1, 0)

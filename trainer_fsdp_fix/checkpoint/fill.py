@@ -57,7 +57,8 @@ class Reader:
             if recipe := tensors[piece.key].recipe:
                 sources = {Key("source", name): source for name, source in recipe.sources.items()}
                 whole = [
-                    Piece(key, s.spec, 0, torch.empty(s.spec.shape, dtype=s.spec.dtype)) for key, s in sources.items()
+                    Piece(key, s.spec, 0, torch.empty(s.spec.shape, dtype=s.spec.dtype, device="cpu"))
+                    for key, s in sources.items()
                 ]
                 self.fill(whole, sources)
                 made = recipe.make({source.key.name: source.data for source in whole})

@@ -20,7 +20,7 @@ def capture(devices: Sequence[torch.device] = ()) -> RandomState:
         "python": random.getstate(),
         "numpy": (kind, np.asarray(keys).tolist(), *rest),
         "cpu": torch.get_rng_state(),
-        "devices": [(d.type, torch.get_device_module(d).get_rng_state(d)) for d in devices if d.type != "cpu"],
+        "devices": [(d.type, torch.get_device_module(d).get_rng_state(d)) for d in _in_use(devices)],
     }
 
 
@@ -29,13 +29,13 @@ def restore(state: RandomState, devices: Sequence[torch.device] = ()) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])
-    for device, (kind, saved) in zip(devices, state["devices"], strict=False):
+    for device, (kind, saved) in zip(_in_use(devices), state["devices"], strict=False):
         if device.type == kind:
             torch.get_device_module(device).set_rng_state(saved, device)
 
 
 def comparable(state: RandomState) -> tuple[Any, ...]:
-    return state["python"], state["numpy"], [one.tolist() for one in (state["cpu"], *dict(state["devices"]).values())]
+    return state["python"], state["numpy"], state["cpu"].tolist(), [one.tolist() for _, one in state["devices"]]
 
 
 def file_of(rank: int) -> str:
@@ -45,3 +45,11 @@ def file_of(rank: int) -> str:
 def read_own(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """What this rank saved. New ranks take the old ones' in turn, so ranks that drew in step still do."""
     return checkpoint.read(file_of(checkpoint.ranks.rank % checkpoint.manifest.info.get("ranks", 1)))
+
+
+def _in_use(devices: Sequence[torch.device]) -> list[torch.device]:
+    """A process on its own may draw from every GPU, through `DataParallel` or a device map."""
+    found = [device for device in devices if device.type != "cpu"]
+    if found and found[0].type == "cuda" and not torch.distributed.is_initialized():
+        found += [torch.device("cuda", n) for n in range(torch.cuda.device_count()) if n != (found[0].index or 0)]
+    return found

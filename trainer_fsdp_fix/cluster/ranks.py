@@ -96,7 +96,7 @@ class Ranks:
         payload = _encode(value if self.rank == source else None)
         length = self._meet(label, len(payload))[source]
         if self.rank != source:
-            payload = torch.empty(length, dtype=torch.uint8)
+            payload = torch.empty(length, dtype=torch.uint8, device="cpu")
         with self.connection() as group:
             group.broadcast(payload, source).wait()
         return value if self.rank == source else _decode(payload)
@@ -114,14 +114,14 @@ class Ranks:
         """Send a value to each of some ranks. Returns what came, by sender."""
         if self.size == 1:
             return dict(outgoing)
-        nothing = torch.empty(0, dtype=torch.uint8)
+        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
         parts = [_encode(outgoing[rank]) if rank in outgoing else nothing for rank in range(self.size)]
         sent = torch.tensor([len(part) for part in parts], device="cpu")
         coming = torch.empty_like(sent)
         self._meet(label)
         with self.connection() as group:
             group.alltoall_base(coming, sent, [], []).wait()
-            received = torch.empty(int(coming.sum()), dtype=torch.uint8)
+            received = torch.empty(int(coming.sum()), dtype=torch.uint8, device="cpu")
             group.alltoall_base(received, torch.cat(parts), coming.tolist(), sent.tolist()).wait()
         return {rank: _decode(part) for rank, part in enumerate(received.split(coming.tolist())) if len(part)}
 

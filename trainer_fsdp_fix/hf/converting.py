@@ -47,7 +47,7 @@ class _PieceOnDisk(Piece):
 
     @override
     def read(self, start: int, stop: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        values = torch.empty(stop - start, dtype=dtype or self.spec.dtype)
+        values = torch.empty(stop - start, dtype=dtype or self.spec.dtype, device="cpu")
         self.fetch(Piece(self.key, self.spec, start, values))
         return as_bytes(values)
 

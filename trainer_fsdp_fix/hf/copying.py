@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -91,6 +92,8 @@ def _for_deepspeed(accelerator: Any, model: nn.Module, undo: contextlib.ExitStac
         ]
         for param in model.parameters():
             param.data = param.data.to(accelerator.device, halves[0] if halves and param.is_floating_point() else None)
+            if accelerator.num_processes > 1:  # As an engine would: after the fallback, only rank 0 may have weights.
+                dist.broadcast(param.data, 0)
         return model.to(accelerator.device)
     undo.callback(config.update, before)
     undo.callback(config.clear)

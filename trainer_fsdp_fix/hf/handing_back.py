@@ -48,7 +48,7 @@ def write_training_state(found: Found, model: LiveModel | None, folder: Path) ->
         state = {
             **saved["now"],
             "numpy": (kind, np.array(keys, dtype=np.uint32), *rest),
-            **dict(saved["now"]["devices"]),
+            **dict(saved["now"]["devices"][:1]),
         }
         torch.save(state, folder / "rng_state.pth")
     shutil.copyfile(checkpoint.path_of(TRAINER_STATE_NAME), folder / TRAINER_STATE_NAME)

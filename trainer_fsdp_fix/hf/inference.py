@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import send_to_device
 from torch import nn
 
 from trainer_fsdp_fix.backends.base import Weight, named_modules
@@ -93,6 +94,7 @@ class _Server:
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.twin.training != self._model.module.training:
                 self.twin.train(self._model.module.training)
+            args, kwargs = send_to_device((args, kwargs), self._device)  # FSDP does this in the hooks that we bypass.
             return getattr(self.twin, method)(*args, **kwargs | fixed)
 
         return call

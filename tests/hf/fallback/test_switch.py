@@ -6,10 +6,10 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
 
 from tests.support import models
-from tests.support.backends import zero_config
+from tests.support.backends import live_backend, zero_config
 from tests.support.ranks import failure, rank, run
 from tests.support.training import assert_close, assert_same, make_trainer, train, trained
 from trainer_fsdp_fix.hf import compat
@@ -94,6 +94,28 @@ def test_weights_that_only_rank_0_has_loaded(tmp_path, choice):
     options = {"model": load, "max_steps": 2, "warmup_steps": 0}
     switched = trained(tmp_path, "fsdp2", live=choice, safe={"fallback": choice}, **options)
     assert_close(switched, trained(tmp_path, "single", **options), resumed_at=0)
+
+
+@pytest.mark.core
+def test_a_new_head_that_only_rank_0_has_is_evaluated_and_trained(tmp_path):
+    models.llama().save_pretrained(tmp_path / "base")
+
+    def job(backend):
+        def load():
+            if dist.is_initialized():
+                os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+            return AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", pad_token_id=0)
+
+        rows = [row | {"labels": row["labels"][0] % 2} for row in models.rows(12)]
+        safe = {"fallback": "zero2" if backend == "fsdp2" else "never"}
+        trainer = make_trainer(tmp_path, backend, model=load, data=lambda: rows, safe=safe, max_steps=2)
+        before = trainer.predict(rows).predictions
+        trainer.train()
+        return live_backend(trainer.model_wrapped), (before, trainer.predict(rows).predictions)
+
+    live, predictions = run(lambda: job("fsdp2"))[0]
+    assert live == "ZeRO-2"
+    torch.testing.assert_close(predictions, run(lambda: job("single"), 1)[0][1])
 
 
 def test_a_collective_that_hangs_or_is_wrong_is_not_cured_by_zero(tmp_path):

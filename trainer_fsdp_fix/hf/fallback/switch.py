@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.meta import materialise
 from trainer_fsdp_fix.bundled import ZERO_CONFIGS, bundled_config
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.config import FSDPSafeConfig
@@ -43,6 +44,7 @@ def fall_back_if_needed(config: FSDPSafeConfig, model: nn.Module | None, args: T
         if choice:
             _switch(args, _read(choice), precision, recompute=bool(plugin and plugin.activation_checkpointing))
             if model is not None:
+                materialise(model)  # Under efficient loading, a new head is real on some ranks only.
                 _share_buffers(model, ranks)
     if message and ranks.is_main:
         logger.warning(message)
