@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from tests.support import models
 from tests.support.commands import cli
 from tests.support.faults import flip_a_byte
-from tests.support.ranks import run
+from tests.support.ranks import failure, run
 from tests.support.stock import SHARDED, train_stock
 from tests.support.training import At, best_at, names_in, train, trained
 
@@ -171,6 +171,25 @@ def test_verify_names_bad_files_and_tensors(tmp_path, shelf):
     ] ^= 1
     (foreign / "optimizer.bin").write_bytes(data)
     assert "optimizer.bin does not match its checksum" in cli("verify", foreign, status=1)
+
+
+def test_edits_can_be_accepted_but_not_to_tensors(tmp_path, shelf):
+    folder = shutil.copytree(shelf("ours") / "checkpoint-3", tmp_path / "checkpoint-3")
+    (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
+    (folder / "training_args.bin").unlink()
+    assert "verify --accept-edits" in failure(lambda: train(tmp_path, "single", model=models.neox, resume=True), 1)
+    assert cli("verify", folder, "--accept-edits").count("Accepted") == 2
+    assert trained(tmp_path, "single", model=models.neox, resume=True)[0].first_step == 3
+    flip_a_byte(folder / "model.safetensors")
+    assert "model.safetensors does not match" in cli("verify", folder, "--accept-edits", status=1)
+
+
+def test_export_of_damaged_folders(tmp_path, shelf):
+    ours, theirs = (shutil.copytree(shelf(kind), tmp_path / kind) for kind in ("ours", "full"))
+    (ours / "checkpoint-6/scheduler.pt").unlink()
+    assert json.loads(cli("export", ours, tmp_path / "back", "--resumable", "--json"))["checkpoint"] == "checkpoint-3"
+    (theirs / "checkpoint-6/config.json").write_text("{")
+    assert "config.json is not a config" in cli("export", theirs, tmp_path / "model", status=1)
 
 
 def test_misuse(tmp_path, shelf):

@@ -19,7 +19,7 @@ from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer, enable_cpu_sharding, sharde
 SHARDED = ["fsdp2", "fsdp1", "zero2", "zero3"]
 
 
-@pytest.mark.parametrize("backend", [pytest.param(name, marks=pytest.mark.core) for name in SHARDED])
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=pytest.mark.core) for name in (*SHARDED, "ddp")])
 def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
     def look(trainer):
         before = trainer.evaluate()["eval_loss"]
@@ -38,6 +38,26 @@ def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
     assert_same(evaluated, trained(tmp_path, backend, **options), resumed_at=0)
 
 
+@pytest.mark.parametrize(("backend", "full"), [("ddp", False), ("fsdp1", True), ("fsdp2", True)])
+def test_evaluation_in_bf16_leaves_no_trace_either(tmp_path, backend, full):
+    def twice(evaluates):
+        def before(trainer):
+            for _ in range(2):
+                assert not evaluates or trainer.evaluate()["eval_loss"] < 4
+                trainer.train()
+
+        return trained(tmp_path, backend, before=before, bf16=True, bf16_full_eval=full, max_steps=2)[0].logits
+
+    assert torch.equal(twice(True), twice(False))
+
+
+def test_a_model_that_training_would_leave_unwrapped_is_refused(tmp_path):
+    def prepare(trainer):
+        trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+
+    assert "wrapped by neither DDP" in failure(lambda: train(tmp_path, "ddp", before=prepare))
+
+
 def add_lora(model):
     set_seed(1)
     return peft.get_peft_model(model, models.lora_config())
@@ -51,7 +71,8 @@ def add_a_gain(model):
 
 
 @pytest.mark.parametrize(
-    ("backend", "extend"), [*((name, add_lora) for name in SHARDED), ("fsdp1", add_a_gain), ("fsdp2", add_a_gain)]
+    ("backend", "extend"),
+    [*((name, add_lora) for name in (*SHARDED, "ddp")), ("fsdp1", add_a_gain), ("fsdp2", add_a_gain)],
 )
 def test_evaluate_extend_and_train(tmp_path, backend, extend):
     def before(trainer):

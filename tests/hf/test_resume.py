@@ -79,6 +79,18 @@ def test_order_by_length_and_loader_workers(tmp_path):
     check_exact_resume(tmp_path, "fsdp2", step=5, max_steps=7, model=WITH_DROPOUT, dataloader_num_workers=1, **grouped)
 
 
+@pytest.mark.parametrize("step", [3, 4, 7])
+def test_persistent_workers(tmp_path, step):
+    workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    check_exact_resume(tmp_path, "single", step=step, max_steps=10, model=WITH_DROPOUT, **workers)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("data", [models.rows, models.stream])
+def test_a_finished_run_takes_no_further_step(tmp_path, data):
+    check_exact_resume(tmp_path, "fsdp2", step=6, data=data, lr_scheduler_type="constant")
+
+
 def test_saving_by_epoch(tmp_path):
     check_exact_resume(tmp_path, "fsdp1", step=4, save_strategy="epoch", eval_strategy="epoch", **NOISY)
 

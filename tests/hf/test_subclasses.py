@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from tests.support import models
+from tests.support.faults import assert_all_whole
 from tests.support.ranks import failure, rank, run
-from tests.support.training import best_at, check_exact_resume, make_trainer, names_in, train, trained
+from tests.support.training import At, best_at, check_exact_resume, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import FSDPSafeCallback, FSDPSafeConfig, FSDPSafeMixin, FSDPSafeTrainer
 
 
@@ -126,6 +127,32 @@ def test_on_save_sees_the_finished_folder_and_may_edit_it(tmp_path):
                 (folder / "notes.txt").write_text("added")
 
     check_exact_resume(tmp_path, "fsdp2", given={"callbacks": [Edits()]})
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_files_that_were_there_before_the_save_stay_and_old_weights_go(tmp_path, async_save):
+    def write(_):
+        (tmp_path / "checkpoint-3/samples").mkdir(parents=True)
+        for name in ("samples/model.safetensors", "config.json", "pytorch_model.bin", "optimizer.pt"):
+            (tmp_path / "checkpoint-3" / name).write_text("early")
+
+    trained(tmp_path, "single", safe={"async_save": async_save}, given={"callbacks": [At(3, write)]})
+    assert (tmp_path / "checkpoint-3/samples/model.safetensors").read_text() == "early"
+    assert names_in(tmp_path / "checkpoint-3") == sorted([*names_in(tmp_path / "checkpoint-6"), "samples"])
+    assert_all_whole(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+def test_save_model_into_a_checkpoint_leaves_it_resumable(tmp_path, dtype):
+    def job():
+        trainer = make_trainer(tmp_path, "fsdp2", max_steps=3, safe={"export_dtype": dtype})
+        trainer.train()
+        trainer.model.config.note = "edited"
+        trainer.save_model(tmp_path / "checkpoint-3")
+
+    assert "write its own version of the model to another folder" in failure(job) if dtype else run(job)
+    assert ("edited" in (tmp_path / "checkpoint-3/config.json").read_text()) == (dtype is None)
+    assert trained(tmp_path, "fsdp2", resume=True)[0].first_step == 3
 
 
 class Named(FSDPSafeTrainer):

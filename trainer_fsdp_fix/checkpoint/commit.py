@@ -6,6 +6,8 @@ domain, is a whole checkpoint that has not been renamed yet, and staging without
 
 import contextlib
 import os
+import re
+import shutil
 from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.draft import Draft
@@ -16,6 +18,12 @@ from trainer_fsdp_fix.storage.manifest import Manifest
 
 # The name of staging that lies inside its target and is merged into it. Other staging bears its target's name.
 IN_PLACE = "in-place"
+# Weights and training state, ours or stock's. Left beside a new checkpoint, they could be loaded in its place.
+_IS_STATE = re.compile(
+    r"\.?fsdp_safe|(model(_\d+)?_state|optimizer(_\d+)?|rng|loop|global_step\d+|pytorch_model\w*)/|latest$"
+    r"|(adapter_|pytorch_)?model(_fsdp|-\d+-of-\d+)?\.(safetensors|bin)"
+    r"|(optimizer|scheduler|scaler|rng_state(_\d+)?)\.(pt|bin)"
+)
 
 
 def staging_for(target: Path, save_id: str, *, in_place: bool) -> Path:
@@ -56,9 +64,20 @@ def put_in_place(staging: Path, record: Manifest) -> Path | None:
         if is_damaged(target, peek(target)):
             logger.warning("%s is damaged. It is kept as %s.", target, folders.set_aside(target, record.save_id))
         else:
+            _carry_over(target, staging)
             trash = folders.retire(target)
     folders.publish(staging, target)
     return trash
+
+
+def _carry_over(target: Path, staging: Path) -> None:
+    """A callback may have put files under the checkpoint's name before the save, and stock would have left them."""
+    for path in files.walk(target):
+        if not (_IS_STATE.match(path) or (staging / path).exists()):
+            (staging / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(target / path, copy := staging.with_name(folders.new_id()))  # A crash must not leave half.
+            files.sync(copy)
+            copy.rename(staging / path)
 
 
 def peek(folder: Path) -> Manifest | None:

@@ -6,14 +6,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint import copies
+from trainer_fsdp_fix.checkpoint import copies, edits
+from trainer_fsdp_fix.checkpoint.commit import peek
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.inventory import take_inventory
 from trainer_fsdp_fix.checkpoint.plan import Planner
 from trainer_fsdp_fix.cluster.domains import probe
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.report import logger, readable_size
-from trainer_fsdp_fix.storage import files, folders
+from trainer_fsdp_fix.storage import files, folders, manifest
 
 _MODEL_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _INDEX = "model.safetensors.index.json"
@@ -56,8 +57,12 @@ def _move_in(scratch: Path, target: Path) -> None:
     earlier = {path.name for path in target.iterdir() if _MODEL_WEIGHTS.fullmatch(path.name)}
     if not any(_MODEL_WEIGHTS.fullmatch(path) for path in new):
         earlier = set()
+    record = peek(target)  # A checkpoint must stay resumable.
+    record = edits.with_changes(record, scratch, new | earlier) if record else None
     # Where new shards overwrite old ones, the old index goes first, so that a crash never leaves a mixture that loads.
     obsolete = [_INDEX] if _INDEX in earlier & new else []
     folders.merge(scratch, target, last=[_INDEX, "model.safetensors"], obsolete=obsolete)
     for name in earlier - new:
         (target / name).unlink()
+    if record:
+        manifest.write(record, target)

@@ -121,7 +121,10 @@ def open_checkpoint(
         paths = record.files if owner is None else record.files_of(owner)
         holders, faults = verify.survey(folder, record, paths, present, domains, ranks)
         if losses := verify.describe_losses(record, holders, faults, domains):
-            raise DamagedCheckpointError(f"{losses}. No good copy was found on any node.")
+            raise DamagedCheckpointError(
+                f"{losses}. No good copy was found on any node. (If you edited or deleted a config or other small "
+                "file on purpose, run trainer-fsdp-fix verify --accept-edits on the folder.)"
+            )
         if faults and ranks.is_main:
             bad = listing((verify.describe_fault(*fault, domains) for fault in faults.items()), 6, "; ")
             logger.warning("%s has damaged files, for which good copies on other nodes are used: %s.", folder, bad)

@@ -95,7 +95,7 @@ def recheck(folder: Path, path: str, record: FileRecord, tensors: Mapping[Key, S
         found = header.get(extent.entry)
         if not found or (found.spec.dtype, found.spec.numel) != (dtype, extent.run.length):
             raise CheckpointError(
-                f"the script {'rewrote' if exists else 'deleted'} {path}, which held {key} for resuming. "
-                "Let it write its own version of the model to another folder."
+                f"a resume needs {key} as {path} had it, and the script {'rewrites' if exists else 'deletes'} that "
+                "file. Let it write its own version of the model to another folder."
             )
     return record._replace(digest=files.adopt(folder / path)) if exists else None

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer_fsdp_fix.checkpoint import commit, copies, reuse
+from trainer_fsdp_fix.checkpoint import commit, copies, edits, reuse
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.inventory import Saved, merge_reports, recheck, take_inventory
 from trainer_fsdp_fix.checkpoint.plan import Planner
@@ -109,6 +109,11 @@ class Saver:
             if error:
                 raise error
 
+    def let_land(self) -> None:
+        """Wait for the save in the background on this rank alone. Its outcome is left for `poll` or `wait`."""
+        if self._flight:
+            self._flight.exception()
+
     def poll(self) -> None:
         """A collective while a save is in flight. If that has failed, all ranks raise here."""
         if self._flight:
@@ -141,7 +146,7 @@ class Saver:
             records, holders = self._spread(
                 saved.folder, records, {**saved.holders, **holders}, saved.domains, ranks, None
             )
-            new = dataclasses.replace(old, created=old.created + 1e-3, files=records)
+            new = edits.amended(old, records)
             if saved.domains.is_leader:
                 manifest.write(new, saved.folder)
             stamps = _stamps(saved.folder, saved.domains, {path: holders[path] for path in records})

@@ -52,9 +52,12 @@ def export(
     with plain_errors():
         for name, sources in reversed(offline.discover(folders).items()):
             found = offline.examine(name, sources, checksums=True)
-            if found.can_read("model") and not (resumable and found.half_written):
+            can_resume = found.can_read("optimizer") and not (found.half_written or found.bad_files)
+            if found.can_read("model") and (can_resume or not resumable):
                 break
-            click.echo(f"{name} has no whole weights.", err=True)
+            click.echo(
+                f"{name} {'cannot be resumed' if found.can_read('model') else 'has no whole weights'}.", err=True
+            )
         if any(out.is_relative_to(source.resolve()) for source in found.sources):
             raise MisuseError(f"{out} lies inside the checkpoint. Name a folder beside it.")
         with _staged(out) as folder:

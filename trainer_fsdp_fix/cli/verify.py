@@ -9,18 +9,22 @@ from trainer_fsdp_fix.cli.output import folders_argument, json_option, plain_err
 
 @click.command()
 @folders_argument
+@click.option("--accept-edits", is_flag=True, help="First take configs and other small files as they are now.")
 @json_option
 @click.pass_context
-def verify(context: click.Context, folders: tuple[Path, ...], as_json: bool) -> None:
+def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool, as_json: bool) -> None:
     """Check coverage, checksums and values, and name each bad file or tensor.
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
-    from trainer_fsdp_fix.checkpoint import offline
+    from trainer_fsdp_fix.checkpoint import edits, offline
 
     results = []
     with plain_errors():
         for name, sources in offline.discover(folders).items():
+            for source in sources if accept_edits else ():
+                for path in edits.accept_edits(source):
+                    click.echo(f"Accepted the change to {source / path}.", err=True)
             found = offline.examine(name, sources, checksums=True)
             problems = [*found.problems, *(offline.non_finite(found) if found.checkpoint else ())]
             results.append({"checkpoint": name, "good": not problems, "problems": problems})

@@ -127,6 +127,20 @@ def forgetting(accelerator: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unprepared_afterwards(trainer: Trainer) -> Iterator[None]:
+    """An evaluation marks the model as prepared, and a later `train()` would then never wrap it in DDP."""
+    marks, attributes = ("forward", "_original_forward", "_is_accelerate_prepared"), vars(trainer.model)
+    before = {name: attributes[name] for name in marks if name in attributes}
+    try:
+        with forgetting(trainer.accelerator), replaced(trainer, "model_wrapped", trainer.model_wrapped):
+            yield
+    finally:
+        for name in marks:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
 def counting_as_prepared(accelerator: Any, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """`evaluation_loop` prepares the model if the accelerator knows none."""
     return replaced(accelerator, "_models", [model])

@@ -198,7 +198,10 @@ def _state_dtype(folder: Path, items: list[Item]) -> None:
     ]
     if not (specs and (folder / CONFIG_NAME).exists()):
         return
-    config = json.loads((folder / CONFIG_NAME).read_bytes())
+    try:
+        config = dict(json.loads((folder / CONFIG_NAME).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise DamagedCheckpointError(f"{CONFIG_NAME} is not a config ({error}). Remove it, and pass --base.") from error
     name = str(max((spec.dtype for spec in specs), key=lambda dtype: dtype.itemsize)).removeprefix("torch.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict) and "model_type" in value)):
         part.pop("torch_dtype", None)

@@ -46,6 +46,8 @@ class Cursor:
         return {"now": self._capture([self._trainer.args.device]), "epoch": place[0], "steps": place[1], **self._marks}
 
     def begin_epoch(self) -> None:
+        if self._saved and self._epoch < 0 and getattr(self._loader, "persistent_workers", False):
+            iter(getattr(self._loader, "base_dataloader", self._loader))  # Draws a seed, as only the first epoch did.
         if self._saved and self._place(self._saved)[1] == 0:
             self.restore_random_state()
         self._marks = {"before_iter": self._capture()}
@@ -77,6 +79,10 @@ class Cursor:
                 self._epoch += 1
                 if self._renumbered:
                     compat.set_epoch(self._loader, self._epoch)
+        state = self._trainer.state
+        if state.global_step >= state.max_steps > 0:  # Stock takes a step before it looks whether the run is over.
+            self._trainer.control.should_training_stop = True
+            return iter(())
         return self
 
     def __iter__(self) -> "Cursor":

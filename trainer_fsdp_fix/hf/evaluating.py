@@ -20,7 +20,10 @@ def evaluating(run: Run) -> Iterator[None]:
     run.follow_model()
     if trainer.gather_function == trainer.accelerator.gather:  # Seq2SeqTrainer's choice keeps the last batch's padding.
         trainer.gather_function = trainer.accelerator.gather_for_metrics
-    with _own_random_state(run), _through_a_copy(run):
+    with _own_random_state(run), _before_wrapping(run), contextlib.ExitStack() as masks:
+        if trainer.is_fsdp_enabled:  # Stock would cast the shards, which FSDP does not survive.
+            for name in ("bf16_full_eval", "fp16_full_eval"):
+                masks.enter_context(compat.replaced(trainer.args, name, False))
         yield
     backend_of(run.wrapped).settle()
 
@@ -51,15 +54,20 @@ def _own_random_state(run: Run) -> Iterator[None]:
         random_state.restore(outside, devices)
 
 
+def _before_wrapping(run: Run) -> contextlib.AbstractContextManager[None]:
+    """Stock would prepare the model for good here, and never shard or synchronise what is added to it afterwards."""
+    trainer = run.trainer
+    if is_engine(run.wrapped) or backend_of(run.wrapped).describe().startswith("FSDP"):
+        return contextlib.nullcontext()
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return _through_a_copy(trainer)
+    if run.ranks.size > 1 and not compat.prepared_by(trainer.accelerator).models:
+        return compat.unprepared_afterwards(trainer)
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def _through_a_copy(run: Run) -> Iterator[None]:
-    """Stock would wrap the model for good here, and never shard or synchronise what is added to it afterwards."""
-    trainer: Any = run.trainer
-    live = backend_of(run.wrapped).describe()
-    is_wrapped = live.startswith("FSDP") or is_engine(run.wrapped)
-    if is_wrapped or not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        yield
-        return
+def _through_a_copy(trainer: Any) -> Iterator[None]:
     if trainer.is_deepspeed_enabled:
         compat.finalise_deepspeed_config(trainer)
     with sharded_copy(trainer.accelerator, trainer.model) as wrapped, contextlib.ExitStack() as masks:

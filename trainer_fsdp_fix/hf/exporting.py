@@ -34,6 +34,8 @@ _WHOLE = "whole.safetensors"
 
 def save_model(run: Run, folder: Path) -> None:
     """A collective if the model is sharded. If not, the ranks that write need no other, and the rest wait."""
+    if folders.step_of(folder.name) is not None:
+        run.saver.let_land()
     dtype = parse_dtype(run.config.export_dtype)
     model, args = run.model_to_export(dtype), run.trainer.args
     if model.backend.sharded or run.draft:

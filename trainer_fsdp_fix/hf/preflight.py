@@ -64,7 +64,13 @@ def _refuse_drift(run: Run) -> None:
     if not alone and (loose := backend.unsynchronised()):
         raise UnsupportedSetupError(
             f"{listing(loose)} is trainable, but {backend.describe()} does not manage it, so the ranks would drift "
-            "apart. Add parameters before the first train(), or give them to a new trainer with an unwrapped model."
+            "apart. Add parameters before the first train(), or give them to a new trainer with an unwrapped model. "
+            "If it is a tied weight, wrap the modules that share it in one FSDP unit."
+        )
+    if not alone and backend.describe() == "unsharded" and any(weight.trainable for weight in backend.weights()):
+        raise UnsupportedSetupError(
+            "the model is wrapped by neither DDP, FSDP nor DeepSpeed, so the ranks would drift apart. Give the trainer "
+            "a model that no Accelerator has prepared."
         )
 
 
