@@ -30,7 +30,8 @@ def measure(root, device, ranks, rounds):
     saves, overlap = on(ranks, speed.saves, root, device, rounds)[0]
     saves |= {f"stock ZeRO-{n}": on(ranks, speed.zero_saves, root, device, f"zero{n}", rounds)[0] for n in (2, 3)}
     other = 3 if device == "cpu" else max(1, ranks // 2)
-    loads = {f"{n} ranks": on(n, speed.loads, root, device, rounds)[0] for n in (ranks, other)}
+    # Loads are short, and a virtual machine's page cache makes them noisy.
+    loads = {f"{n} ranks": on(n, speed.loads, root, device, 3 * rounds)[0] for n in (ranks, other)}
     sizes = {"small": (200, 4), "ten times the bytes": (632, 4), "few": (16, 10), "ten times the tensors": (16, 100)}
     return {
         "setup": {
@@ -44,6 +45,10 @@ def measure(root, device, ranks, rounds):
         "overlap": overlap,
         "stall with large tensors": on(ranks, scale.stall_with_large_tensors, root / "large", device)[0],
         "loads": {layout: {name: medians(t)["total"] for name, t in found.items()} for layout, found in loads.items()},
+        "fastest loads": {
+            layout: {name: min(one["total"] for one in timings) for name, timings in found.items()}
+            for layout, found in loads.items()
+        },
         "save memory": max(on(ranks, scale.save_memory, root / "memory", device), key=lambda added: added["blocking"]),
         "growth over 45 saves": max(on(ranks, scale.growth, root / "growth", device)),
         "frozen": on(ranks, scale.frozen, root / "frozen", device)[0],
