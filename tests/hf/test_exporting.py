@@ -186,6 +186,16 @@ def test_a_failed_export_is_raised_on_all_ranks(tmp_path, backend):
     assert "NotADirectoryError" in failure(job)
 
 
+def test_a_save_shows_no_empty_progress_bar(tmp_path):
+    def job():
+        transformers.logging.enable_progress_bar()
+        make_trainer(tmp_path, "single", max_steps=1).train()
+
+    outcome = launch(job, 1)[0]
+    assert outcome.error is None
+    assert "Writing model shards" not in outcome.log
+
+
 def test_each_save_and_load_logs_one_line(tmp_path):
     def job():
         lines = catch_logs("INFO")

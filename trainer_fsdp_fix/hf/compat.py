@@ -210,6 +210,11 @@ def writing_here(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     return replaced(model, "should_save_on_this_rank", lambda is_main_process: is_main_process)
 
 
+def without_progress_bars() -> contextlib.AbstractContextManager[None]:
+    """`disable_progress_bar` would also change the Hub's setting, and could not put it back."""
+    return replaced(transformers.utils.logging, "_tqdm_active", False)
+
+
 def set_epoch(loader: Any, epoch: int) -> None:
     """As the training loop does at the start of an epoch."""
     inner_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None) if IS_V5 else None

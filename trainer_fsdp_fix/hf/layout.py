@@ -55,7 +55,8 @@ class Layout:
             return
         twin, tensors = model.twin(dtype)
         scratch = folders.hidden(draft.folder, "scratch", folders.new_id())
-        save(twin, scratch, {name: torch.empty(0) for name in tensors} if model.has_adapters else {})
+        with compat.without_progress_bars():
+            save(twin, scratch, {name: torch.empty(0) for name in tensors} if model.has_adapters else {})
         for path in (*scratch.rglob(SAFE_WEIGHTS_NAME), *scratch.rglob(ADAPTER_SAFE_WEIGHTS_NAME)):
             path.unlink()
         folders.merge(scratch, draft.folder / self.folder)
