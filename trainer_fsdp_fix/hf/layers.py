@@ -14,6 +14,7 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from typing_extensions import override
 
+from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.errors import CheckpointError
@@ -170,6 +171,8 @@ class Inner(Trainer):
         run = self._run
         run.trial = trial
         run.follow_model()
+        if self.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
+            backend_of(run.wrapped).settle()
         recover_root(Path(self.args.output_dir or "."), run.ranks)
         checkpoint = choosing.choose(run, resume_from_checkpoint)
         run.resume = Resume(run, checkpoint) if checkpoint else None
