@@ -51,8 +51,10 @@ def checkpoint_contents(
 ) -> list[Contents]:
     """What changes, and apart from it what is frozen and shares no file with the rest."""
     frozen = frozen_names(weights)
-    while mixed := [file.sources for file in files if frozen & file.sources and file.sources - frozen]:
+    while frozen and (mixed := [file.sources for file in files if frozen & file.sources and file.sources - frozen]):
         frozen = frozen.difference(*mixed)
+    if not frozen:
+        return [model_contents(owner, weights, files, rank)]
     changing, fixed = (
         model_contents(
             owner,
@@ -63,7 +65,7 @@ def checkpoint_contents(
         for side in (False, True)
     )
     fixed = replace(fixed, name=f"{owner}, frozen", rank_files=f"{owner}_state/frozen-*.safetensors", frozen=True)
-    return [changing, fixed] if frozen else [changing]
+    return [changing, fixed]
 
 
 def save_model_state(

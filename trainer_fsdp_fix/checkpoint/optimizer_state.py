@@ -173,20 +173,20 @@ class SavedOptimizer:
             for slot, dtype in self._slots.get(segment.name, {}).items()
         }
 
+    def _guess_class(self) -> str:
+        """Other programs do not record it, but its options and slots give it away."""
+        live, options = self._live, self._summary["groups"][0]["options"].keys()
+        alike = live.optimizer.defaults.keys() - groups.NOT_STATE - _NEWER_OPTIONS <= options
+        slots = {slot for found in self._slots.values() for slot in found}
+        is_adam = {"exp_avg", "exp_avg_sq"} <= slots and "momentum_decay" not in options
+        if alike and (is_adam or live.kind not in _ADAMS):
+            return live.kind
+        return "AdamW" if is_adam else "another optimizer"
+
     def _check(self) -> None:
         live, summary, checkpoint = self._live, self._summary, self._checkpoint
-        if summary["class"] is None:  # Other programs do not record it, but its options give it away.
-            options = summary["groups"][0]["options"].keys()
-            alike = live.optimizer.defaults.keys() - groups.NOT_STATE - _NEWER_OPTIONS <= options
-            slots = {slot for found in self._slots.values() for slot in found}
-            is_adam = {"exp_avg", "exp_avg_sq"} <= slots and "momentum_decay" not in options
-            summary["class"] = (
-                live.kind
-                if alike and (is_adam or live.kind not in _ADAMS)
-                else "AdamW"
-                if is_adam
-                else "another optimizer"
-            )
+        if summary["class"] is None:
+            summary["class"] = self._guess_class()
         if live.kind != summary["class"] and not {live.kind, summary["class"]} <= _ADAMS:
             raise OptimizerMismatchError(
                 f"it was saved with {summary['class']}, and this run uses {live.kind}. Use the same optimizer, or set "

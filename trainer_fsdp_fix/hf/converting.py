@@ -25,10 +25,10 @@ from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoC
 from trainer_fsdp_fix.hf.blank import blank_model
 from trainer_fsdp_fix.hf.layout import Layouts, split_into_files
 from trainer_fsdp_fix.hf.matching import match
-from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.model import LiveModel, cast_spec
 from trainer_fsdp_fix.hf.pretrained import weights_in
 from trainer_fsdp_fix.hf.run import MODEL
-from trainer_fsdp_fix.pieces import Key, Piece, Spec, as_bytes
+from trainer_fsdp_fix.pieces import Key, Piece, as_bytes
 from trainer_fsdp_fix.report import listing, progress
 from trainer_fsdp_fix.storage.foreign import folder as foreign_folder
 from trainer_fsdp_fix.storage.foreign.base import Weights
@@ -92,7 +92,7 @@ def write_model(
         saved = _adapter_weights(found, saved, folder)
         tensors, by_folder = saved.tensors, dict[str, list[Item]]()
         for name, tensor in tensors.items():
-            entry = Entry(posixpath.basename(name), _cast(tensor.spec, dtype), Key(MODEL, name))
+            entry = Entry(posixpath.basename(name), cast_spec(tensor.spec, dtype), Key(MODEL, name))
             by_folder.setdefault(posixpath.dirname(name), []).append(entry)
         files = [
             TensorFile.of(posixpath.join(path, ADAPTER_SAFE_WEIGHTS_NAME), items) for path, items in by_folder.items()
@@ -102,7 +102,7 @@ def write_model(
             saved = _public_weights(found) or saved
         tensors = _by_live_name(saved, model, found.checkpoint) if model else saved.tensors
         layout = model and not live_names and Layouts().of(model, found.checkpoint.ranks, dtype=dtype, hub=True)
-        items: list[Item] = [Entry(name, _cast(t.spec, dtype), Key(MODEL, name)) for name, t in tensors.items()]
+        items: list[Item] = [Entry(name, cast_spec(t.spec, dtype), Key(MODEL, name)) for name, t in tensors.items()]
         if layout and layout.streamable:
             items = [
                 item
@@ -185,10 +185,6 @@ def _adapter_weights(found: Found, saved: Weights, folder: Path) -> Weights:
     (folder / CONFIG_NAME).unlink(missing_ok=True)  # With it, the folder would pass for a whole model.
     tensors = {re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name): t for name, t in saved.tensors.items()}
     return _public_weights(found) or dataclasses.replace(saved, tensors=tensors)
-
-
-def _cast(spec: Spec, dtype: torch.dtype | None) -> Spec:
-    return spec._replace(dtype=dtype) if dtype and spec.dtype.is_floating_point and spec.dtype.itemsize > 1 else spec
 
 
 def _state_dtype(folder: Path, items: list[Item]) -> None:

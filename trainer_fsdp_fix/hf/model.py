@@ -60,5 +60,9 @@ class LiveModel:
 
 def exported_spec(weight: Weight, dtype: torch.dtype | None) -> Spec:
     """`dtype` applies to parameters, as in `from_pretrained`. Buffers and quantised weights keep their type."""
-    cast = weight.spec.dtype.is_floating_point and weight.spec.dtype.itemsize > 1 and not weight.is_buffer
-    return weight.spec._replace(dtype=dtype) if dtype and cast else weight.spec
+    return weight.spec if weight.is_buffer else cast_spec(weight.spec, dtype)
+
+
+def cast_spec(spec: Spec, dtype: torch.dtype | None) -> Spec:
+    """Integers and 8-bit floats keep their type."""
+    return spec._replace(dtype=dtype) if dtype and spec.dtype.is_floating_point and spec.dtype.itemsize > 1 else spec

@@ -58,8 +58,8 @@ def check_optimizer_state(run: Run) -> None:
 
 
 def _refuse_drift(run: Run) -> None:
+    """Call once the model has settled."""
     backend = backend_of(run.wrapped)
-    backend.settle()
     alone = run.ranks.size == 1 or compat.is_sharded_on_load(run.trainer.model)  # Stock synchronises that by itself.
     if not alone and (loose := backend.unsynchronised()):
         raise UnsupportedSetupError(
