@@ -44,6 +44,16 @@ class At(TrainerCallback):
             self.action(control)
 
 
+class AssertsBackend(TrainerCallback):
+    """Also for the tests that end in an error, or look at files only."""
+
+    def __init__(self, trainer, backend):
+        self.trainer, self.backend = trainer, backend
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        assert live_backend(self.trainer.model_wrapped) == BACKENDS[self.backend].live
+
+
 class CrashError(Exception):
     pass
 
@@ -89,7 +99,10 @@ def make_trainer(
     given["callbacks"] = [Tally(), *given.get("callbacks", ())]
     if issubclass(cls, FSDPSafeMixin):
         given["safe_config"] = FSDPSafeConfig(**{"timeout": 60, "fallback": "never", **dict(safe)})
-    return cls(model=model(), args=args, **given)
+    trainer = cls(model=model(), args=args, **given)
+    if issubclass(cls, FSDPSafeMixin) and trainer.safe_config.fallback == "never":
+        trainer.add_callback(AssertsBackend(trainer, backend))
+    return trainer
 
 
 def train(folder, backend, *, live=None, resume=None, stop=None, before=None, **options):
