@@ -1,5 +1,6 @@
 """SIGKILL before each change to the disk that a save, a commit or a pruning makes."""
 
+import re
 import shutil
 
 import pytest
@@ -44,11 +45,17 @@ def values_in(checkpoint):
 
 
 def each_kill(disks, order, victim, change):
-    """Runs `change` on a copy of the disks as they are now, once for each moment at which the victim can die."""
+    """Runs `change` on a copy of the disks as they are now, once for each moment at which the victim can die.
+
+    Yields whether the save counts, which it does if any disk has its manifest. Just after the vote, that depends on
+    whether the survivor saw the vote or the death first, so one kill says nothing about the next.
+    """
+    # Ranks on one disk race to make each folder, which would shift the later moments from run to run.
+    ignore = ["os.mkdir"] if len(set(order)) < len(order) else []
 
     def job(moment):
         saver = Saver(connect(), 2)
-        seen = watch_changes(moment if rank() == victim else None)
+        seen = watch_changes(moment if rank() == victim else None, ignore)
         change(saver)
         return len(seen)
 
@@ -57,6 +64,10 @@ def each_kill(disks, order, victim, change):
             shutil.rmtree(disks[index])
             shutil.copytree(disks[f"start-{index}"], disks[index], dirs_exist_ok=True)
 
+    def manifests():
+        return {path.read_bytes() for index in order for path in disks[index].rglob("fsdp_safe.json")}
+
+    before = manifests()
     for index in set(order):
         shutil.copytree(disks[index], disks[f"start-{index}"], dirs_exist_ok=True)
     moments = run(lambda: job(None), **disks.on(*order))[victim]
@@ -64,8 +75,12 @@ def each_kill(disks, order, victim, change):
     for moment in range(moments):
         reset()
         outcomes = launch(lambda moment=moment: job(moment), **disks.on(*order))
+        assert outcomes[victim].error == "died"
         assert outcomes[1 - victim].error is None or outcomes[1 - victim].error.startswith("CheckpointError")
-        yield
+        counts = bool(manifests() - before)
+        if re.search(r"^os\.rename .*/fsdp_safe\.json$", outcomes[victim].log, re.MULTILINE):
+            assert counts, "the victim had written its manifest"
+        yield counts
 
 
 @pytest.mark.parametrize(
@@ -87,14 +102,13 @@ def test_save_commit_and_pruning(disks, order, victim, name):
 
     run(lambda: save(Saver(connect(), 2), disks.here() / "checkpoint-1", 1), **disks.on(*order))
     found = []
-    for _ in each_kill(disks, order, victim, change):
+    for counts in each_kill(disks, order, victim, change):
         for index in order:
             assert_all_whole(disks[index])
         first, second = run(resume, **disks.on(*order))
-        assert first == second in ({1}, {2})
+        assert first == second == {2 if counts else 1}
         assert not [path for index in order for path in disks[index].glob(".*")]
         found += first
-    assert found == sorted(found)
     assert set(found) == {1, 2}
 
 
@@ -107,9 +121,9 @@ def test_saving_into_a_folder_that_exists(disks):
     (disks[1] / "notes.txt").write_text("mine")
     run(lambda: save(Saver(connect(), 2), disks.here(), 1, in_place=True), **disks.on(0, 1))
     found = []
-    for _ in each_kill(disks, (0, 1), 1, lambda saver: save(saver, disks.here(), 2, in_place=True)):
+    for counts in each_kill(disks, (0, 1), 1, lambda saver: save(saver, disks.here(), 2, in_place=True)):
         first, second = run(load, **disks.on(0, 1))
-        assert first == second in ({1}, {2})
+        assert first == second == {2 if counts else 1}
         assert (disks[1] / "notes.txt").read_text() == "mine"
         found += first
     assert set(found) == {1, 2}

@@ -23,15 +23,19 @@ DAMAGES = {
 }
 
 
-def watch_changes(die_at=None):
-    """Lists this process's changes to files from now on, and sends it SIGKILL just before change number `die_at`."""
-    seen = []
+def watch_changes(die_at=None, ignore=()):
+    """Lists this process's changes to files from now on, and sends it SIGKILL just before change number `die_at`.
+
+    The list is printed first, so that the log says how far the process got.
+    """
+    seen, events = [], _CHANGES.difference(ignore)
 
     def hook(event, arguments):
-        if event in _CHANGES and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        if event in events and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             if len(seen) == die_at:
+                print(*seen, sep="\n", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
-            seen.append(event)
+            seen.append(f"{event} {arguments[1] if event == 'os.rename' else arguments[0]}")
 
     sys.addaudithook(hook)
     return seen
