@@ -44,6 +44,14 @@ def values_in(checkpoint):
     return {value for piece in filled for value in piece.data.tolist()}
 
 
+def resume(disks):
+    ranks = connect()
+    recover_root(disks.here(), ranks)
+    checkpoint, damaged = find.newest_good(disks.here(), ranks, copy_count=None)
+    assert not damaged
+    return values_in(checkpoint)
+
+
 def each_kill(disks, order, victim, change):
     """Runs `change` on a copy of the disks as they are now, once for each moment at which the victim can die.
 
@@ -93,19 +101,12 @@ def test_save_commit_and_pruning(disks, order, victim, name):
         save(saver, disks.here() / name, 2)
         rotate(disks.here(), 1, [name], (), saver.last.domains, saver.ranks)
 
-    def resume():
-        ranks = connect()
-        recover_root(disks.here(), ranks)
-        checkpoint, damaged = find.newest_good(disks.here(), ranks, copy_count=None)
-        assert not damaged
-        return values_in(checkpoint)
-
     run(lambda: save(Saver(connect(), 2), disks.here() / "checkpoint-1", 1), **disks.on(*order))
     found = []
     for counts in each_kill(disks, order, victim, change):
         for index in order:
             assert_all_whole(disks[index])
-        first, second = run(resume, **disks.on(*order))
+        first, second = run(lambda: resume(disks), **disks.on(*order))
         assert first == second == {2 if counts else 1}
         assert not [path for index in order for path in disks[index].glob(".*")]
         found += first
@@ -127,3 +128,21 @@ def test_saving_into_a_folder_that_exists(disks):
         assert (disks[1] / "notes.txt").read_text() == "mine"
         found += first
     assert set(found) == {1, 2}
+
+
+def test_a_node_that_does_not_hear_the_result_of_the_vote_keeps_its_files(disks):
+    def job():
+        ranks = connect()
+        barrier = ranks.barrier
+
+        def barrier_that_breaks(label):
+            barrier(label)
+            if label == "files durable" and rank() == 1:
+                with ranks.connection():
+                    raise RuntimeError("Connection reset by peer")
+
+        ranks.barrier = barrier_that_breaks
+        save(Saver(ranks, 1), disks.here() / "checkpoint-1", 1)
+
+    assert all("lost contact" in outcome.error for outcome in launch(job, **disks.on(0, 1)))
+    assert run(lambda: resume(disks), **disks.on(0, 1)) == [{1}, {1}]

@@ -38,8 +38,13 @@ def commit(draft: Draft, record: Manifest) -> None:
     if domains.is_leader:
         folders.sync_tree(staging.parent)
         files.sync(staging.parent.parent)
-    ranks.barrier("files durable")
     draft.voted = True
+    try:
+        ranks.barrier("files durable")
+    except CheckpointError:
+        # A rank that loses contact here cannot tell whether another has counted the vote and gone on.
+        draft.voted = not ranks.in_contact
+        raise
     if domains.is_leader:
         manifest.write(record, staging)
     ranks.barrier("manifests written")  # No domain renames until each can show that its staging is whole.

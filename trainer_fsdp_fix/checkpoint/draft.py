@@ -41,7 +41,7 @@ class Draft:
     written: dict[str, Written] = field(default_factory=dict)
     frozen: dict[str, reuse.Frozen] = field(default_factory=dict)
     voted: bool = False
-    """Whether all ranks have found every file durable."""
+    """Whether another domain may have begun to commit, so that these files must stay."""
     _pending: list[Callable[[], None]] = field(default_factory=list)
 
     def holds(self, owner: str) -> bool:

@@ -159,7 +159,7 @@ class Saver:
                 yield
         except Exception as error:
             for draft in drafts:
-                # After the vote, another domain may have renamed already; the next run finishes the commit.
+                # What stays is committed or cleared by the next run.
                 if draft.domains.is_leader and not draft.voted:
                     folders.discard(draft.folder)
             if isinstance(error, CheckpointError) and self.last:
