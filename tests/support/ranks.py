@@ -8,6 +8,7 @@ import gc
 import logging
 import os
 import pickle
+import secrets
 import signal
 import socket
 import sys
@@ -78,9 +79,14 @@ def node():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Stays free until it is used: the kernel hands out only higher ports, and each pytest worker has its own."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + worker, 29_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    for _ in range(100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", secrets.choice(ports)))
+            return probe.getsockname()[1]
+    raise OSError("no free port")
 
 
 class Disks:
