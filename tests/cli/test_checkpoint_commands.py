@@ -1,8 +1,10 @@
 """`inspect`, `verify` and `export`."""
 
+import errno
 import json
 import os
 import shutil
+import sys
 
 import peft
 import pytest
@@ -207,3 +209,18 @@ def test_misuse(tmp_path, shelf):
     ]:
         assert message in cli(*words, status=2)
     assert names_in(tmp_path) == ["empty"]
+
+
+def test_a_file_that_cannot_be_read_is_damage(shelf):
+    def fail(event, arguments):
+        if event == "open" and str(arguments[0]).endswith("checkpoint-3/model.safetensors"):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    def job():
+        sys.addaudithook(fail)
+        return cli("verify", folder, status=1)
+
+    folder = shelf("ours")
+    output = run(job, 1)[0]
+    assert "model.safetensors cannot be read (Input/output error)" in output
+    assert "checkpoint-6: good" in output

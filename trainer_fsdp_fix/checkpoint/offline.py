@@ -134,8 +134,9 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
     found.kind, locations = "fsdp_safe", {}
     with progress(f"Checking {found.name}", record.size) as advance:
         for path, (digest, _, hosts) in record.files.items():
+            blocks = range(len(digest.checksums) if checksums else 0)
             faults = {
-                source / path: _fault(source / path, digest, checksums)
+                source / path: files.fault_in(source / path, digest, blocks)
                 for source in sources
                 if (source / path).is_file()
             }
@@ -149,13 +150,6 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
             ]
             found.problems += [] if faults else [f"{path} is missing (written on {listing(dict.fromkeys(hosts), 3)})."]
     found.checkpoint = _alone(found, record, locations)
-
-
-def _fault(path: Path, digest: files.Digest, checksums: bool) -> str:
-    if (size := path.stat().st_size) != digest.size:
-        return f"has {size} bytes instead of {digest.size}"
-    blocks = enumerate(digest.checksums if checksums else ())
-    return "" if all(files.block_checksum(path, i, size) == one for i, one in blocks) else "does not match its checksum"
 
 
 def _examine_foreign(found: Found, *, checksums: bool) -> None:

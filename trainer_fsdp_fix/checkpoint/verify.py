@@ -14,7 +14,6 @@ from trainer_fsdp_fix.storage.manifest import Manifest
 
 # One reader does not keep an NVMe drive or a network filesystem busy.
 _READERS = 4
-_ABSENT = "is missing"
 
 Faults = dict[str, dict[int, str]]
 """For each file, what is wrong with it in each domain that has a bad copy."""
@@ -32,7 +31,7 @@ def survey(
         for path, fault in report.items():
             if domain in holders[path]:
                 holders[path].remove(domain)
-            if fault != _ABSENT:
+            if fault != files.MISSING:
                 faults.setdefault(path, {})[domain] = fault
     return holders, faults
 
@@ -42,7 +41,7 @@ def describe_losses(record: Manifest, holders: Holders, faults: Faults, domains:
     losses = [
         describe_fault(path, faults[path], domains)
         if path in faults
-        else f"{path} {_ABSENT} (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})"
+        else f"{path} {files.MISSING} (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})"
         for path, found in holders.items()
         if not found
     ]
@@ -54,23 +53,10 @@ def describe_fault(path: str, faults: dict[int, str], domains: Domains) -> str:
 
 
 def _check(folder: Path, record: Manifest, paths: Collection[str], domains: Domains) -> dict[str, str]:
-    def check(path: str, block: int) -> str | None:
-        size, checksums = record.files[path].digest
-        try:
-            if not (folder / path).is_file():
-                return _ABSENT
-            if (actual := (folder / path).stat().st_size) != size:
-                return f"has {actual} bytes instead of {size}"
-            if size and files.block_checksum(folder / path, block, size) != checksums[block]:
-                return "does not match its checksum"
-        except OSError as error:
-            return f"cannot be read ({error.strerror})"
-        return None
-
     blocks = [(path, block) for path in sorted(paths) for block in range(len(record.files[path].digest.checksums) or 1)]
     mine = [(path, block) for turn, (path, block) in enumerate(blocks) if _reader(path, turn, domains) == domains.rank]
     with ThreadPoolExecutor(_READERS) as pool:
-        results = pool.map(lambda job: check(*job), mine)
+        results = pool.map(lambda job: files.fault_in(folder / job[0], record.files[job[0]].digest, [job[1]]), mine)
         return {path: fault for (path, _), fault in zip(mine, results, strict=True) if fault}
 
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import xxhash
 from trainer_fsdp_fix.pieces import chunks
 from trainer_fsdp_fix.report import readable_size
 
+MISSING = "is missing"
 # One checksum for each block, so that several ranks can check one large file. Part of the format.
 BLOCK = 64 << 20
 # Each step takes the GIL again, which costs a background thread up to 5 ms while training runs Python code.
@@ -118,6 +119,20 @@ def block_checksum(path: Path, index: int, size: int) -> str:
             digest.update(buffer[:count])
             left -= count
     return str(digest.hexdigest())
+
+
+def fault_in(path: Path, digest: Digest, blocks: Iterable[int]) -> str:
+    """What is wrong with a file's size or with these blocks, in words that follow its name. Empty if nothing is."""
+    try:
+        if not path.is_file():
+            return MISSING
+        if (size := path.stat().st_size) != digest.size:
+            return f"has {size} bytes instead of {digest.size}"
+        if size and any(block_checksum(path, block, size) != digest.checksums[block] for block in blocks):
+            return "does not match its checksum"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return ""
 
 
 def adopt(path: Path) -> Digest:
