@@ -1,5 +1,6 @@
 """Saves in the background, and frozen weights that are written once."""
 
+import inspect
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers.integrations.integration_utils import MLflowCallback, WandbCallback, WandbLogModel
 
 from tests.support import models
 from tests.support.faults import assert_all_whole, flip_a_byte
@@ -16,7 +18,7 @@ from tests.support.ranks import rank, run
 from tests.support.training import At, assert_same, catch_logs, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import FSDPSafeTrainer
 from trainer_fsdp_fix.checkpoint import model_state
-from trainer_fsdp_fix.hf import background
+from trainer_fsdp_fix.hf import background, compat
 
 
 def before_each_write(action):
@@ -99,6 +101,24 @@ def test_the_choice_is_logged_once(tmp_path, monkeypatch, options, share, line):
     assert choice.startswith(line)
     assert sum("training waited" in text for text in lines) == 2 * ("background" in line)
     assert_all_whole(tmp_path)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("kind", "name", "off", "on"),
+    [
+        (WandbCallback, "_log_model", WandbLogModel.END, WandbLogModel.CHECKPOINT),
+        (MLflowCallback, "_log_artifacts", False, True),
+    ],
+)
+def test_a_tracker_blocks_saves_only_if_it_uploads_them(kind, name, off, on):
+    assert f"self.{name}" in inspect.getsource(kind.on_save)
+    callback = object.__new__(kind)  # Its constructor needs the tracker's own library.
+    assert not compat.uploads_nothing(callback)
+    setattr(callback, name, off)
+    assert compat.uploads_nothing(callback)
+    setattr(callback, name, on)
+    assert not compat.uploads_nothing(callback)
 
 
 def test_the_interpreter_waits_before_it_exits(tmp_path):

@@ -174,10 +174,10 @@ def decay_groups(model: nn.Module, trainer: Any = None) -> list[list[str]]:
 
 
 def uploads_nothing(callback: Any) -> bool:
-    """The `on_save` of these integrations reads the folder only if it is to upload checkpoints."""
+    """The `on_save` of these integrations reads the folder only to upload it. In doubt, assume that it does."""
     return {
-        "WandbCallback": getattr(callback, "_log_model", None) != "checkpoint",
-        "MLflowCallback": not getattr(callback, "_log_artifacts", False),
+        "WandbCallback": getattr(callback, "_log_model", "checkpoint") != "checkpoint",
+        "MLflowCallback": not getattr(callback, "_log_artifacts", True),
     }.get(type(callback).__name__, False) and type(callback).__module__.startswith("transformers.")
 
 
