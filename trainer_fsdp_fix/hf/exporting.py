@@ -28,6 +28,7 @@ from trainer_fsdp_fix.hf.run import MODEL, Run
 from trainer_fsdp_fix.pieces import Key
 from trainer_fsdp_fix.report import listing
 from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.foreign.base import plain_name
 
 _WHOLE = "whole.safetensors"
 
@@ -156,5 +157,5 @@ def _stock_save(run: Run, module: nn.Module, folder: Path, state_dict: dict[str,
 def _is_shard(name: str, tensor: torch.Tensor, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     if isinstance(tensor, DTensor) or type(tensor).__name__ == "ShardedTensor" or name.endswith("_flat_param"):
         return True
-    name = name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", "")
+    name = plain_name(name)
     return name in shapes and tuple(tensor.shape) != shapes[name]
