@@ -10,8 +10,9 @@ import pytest
 
 from tests.support import models
 from tests.support.commands import ACCELERATE, ROOT, call, torchrun
-from tests.support.ranks import free_port
+from tests.support.ranks import failure, free_port
 from trainer_fsdp_fix import bundled_config
+from trainer_fsdp_fix.hf import harness
 
 
 def test_demo():
@@ -122,7 +123,7 @@ def test_lm_evaluation_harness(tmp_path, base):
     }
     (tmp_path / "launch.yml").write_text(f"{config}fsdp_config: {json.dumps(legacy | {'fsdp_min_num_params': 100})}")
 
-    def harness(name):
+    def command(name):
         options = [
             "--model_args",
             f"pretrained={base}",
@@ -166,12 +167,24 @@ def test_lm_evaluation_harness(tmp_path, base):
         "--main_process_port",
         free_port(),
     ]
-    sharded = [*launch, "-m", "trainer_fsdp_fix", "run", *harness("sharded"), "--fsdp_safe"]
+    sharded = [*launch, "-m", "trainer_fsdp_fix", "run", *command("sharded"), "--fsdp_safe"]
     output = call(
-        sharded, [sys.executable, *harness("alone")], CUDA_VISIBLE_DEVICES="", HF_DATASETS_CACHE=str(tmp_path / "cache")
+        sharded, [sys.executable, *command("alone")], CUDA_VISIBLE_DEVICES="", HF_DATASETS_CACHE=str(tmp_path / "cache")
     )
     assert "is sharded over 2 ranks" in output
     (scores, texts), expected = outcome("sharded"), outcome("alone")
     assert len(texts) == 7
     assert texts == expected[1]
     assert scores == pytest.approx(expected[0], rel=1e-5)
+
+
+def test_the_harness_refuses_an_adapter_instead_of_scoring_the_base_model(base, monkeypatch):
+    monkeypatch.setenv("FSDP_SAFE", "1")
+
+    def job():
+        from lm_eval.models import huggingface
+
+        harness.patch(huggingface)
+        huggingface.HFLM(str(base), device="cpu", peft="adapter")
+
+    assert failure(job).startswith("UnsupportedSetupError: peft cannot be combined with --fsdp_safe")

@@ -9,17 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT, call
+from tests.support.commands import ROOT, call, torchrun
 from trainer_fsdp_fix import __version__
 
 JOB = """
-import importlib.util, torch, trainer_fsdp_fix as package
+import importlib.util, sys, torch, trainer_fsdp_fix as package
 from transformers import TrainingArguments
-assert importlib.util.find_spec("deepspeed") is None
+assert package.__file__.startswith(sys.prefix)
+zero = str(package.bundled_config("zero2")) if importlib.util.find_spec("deepspeed") else None
 class Model(torch.nn.Linear):
     def forward(self, x): return {"loss": super().forward(x).square().mean()}
 def train(steps, resume):
-    args = TrainingArguments("out", max_steps=steps, use_cpu=True, report_to=[])
+    args = TrainingArguments("out", max_steps=steps, use_cpu=True, report_to=[], deepspeed=zero)
     return package.FSDPSafeTrainer(Model(2, 1), args, train_dataset=[{"x": torch.ones(2)}] * 8).train(resume)
 train(1, None), train(2, True)
 """
@@ -60,6 +61,16 @@ def test_each_way_of_installing(tmp_path, sources):
         assert __version__ in call([home / "bin/trainer-fsdp-fix", "--version"], cwd=home)
         assert list(home.glob("lib/*/site-packages/trainer_fsdp_fix/py.typed"))
     home = tmp_path / "wheel"
-    call([home / "bin/python", "-c", JOB], cwd=home)
-    rows = json.loads(call([home / "bin/trainer-fsdp-fix", "inspect", "out", "--json"], cwd=home))
-    assert [(row["step"], row["state"]) for row in rows] == [(1, "whole"), (2, "whole")]
+    (home / "job.py").write_text(JOB)
+
+    def saved():
+        rows = json.loads(call([home / "bin/trainer-fsdp-fix", "inspect", "out", "--json"], cwd=home))
+        shutil.rmtree(home / "out")
+        return [(row["step"], row["backend"], row["state"]) for row in rows]
+
+    call([home / "bin/python", "job.py"], cwd=home)
+    assert saved() == [(1, "unsharded", "whole"), (2, "unsharded", "whole")]
+    # With DeepSpeed, by its real path: seen through links, it would compile its operators again.
+    next(home.glob("lib/*/site-packages/borrowed.pth")).write_text(sysconfig.get_path("purelib"))
+    call([home / "bin/python", *torchrun(2)[1:], "job.py"], cwd=home, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    assert saved() == [(1, "ZeRO-2", "whole"), (2, "ZeRO-2", "whole")]

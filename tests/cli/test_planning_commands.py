@@ -1,17 +1,20 @@
 """`plan` and `doctor`."""
 
 import json
+import shlex
 import sys
 
 import pytest
 import torch
+from accelerate.commands.launch import launch_command_parser
+from torch.distributed.run import parse_args
 from transformers import LlamaConfig
 
 from tests.support import models
 from tests.support.commands import call, cli
 from tests.support.ranks import can_mount, launch, make_read_only, node, run
 from tests.support.training import make_trainer
-from trainer_fsdp_fix import sizing
+from trainer_fsdp_fix import bundled_config, sizing
 from trainer_fsdp_fix.cli.main import commands
 from trainer_fsdp_fix.hf.fallback.survey import describe_model, lora_parameters
 
@@ -28,6 +31,19 @@ def test_plan_for_an_8b_llama_on_four_a40s(tmp_path):
     assert "Use fsdp: accelerate launch --config_file" in cli("plan", tmp_path, "--gpus", "8")
     assert "Did you mean H100?" in cli("plan", tmp_path, "--gpu", "H10", status=2)
     assert "no model config" in cli("plan", tmp_path / "a/b", status=2)
+
+
+def test_the_launchers_understand_the_lines_for_several_nodes(tmp_path):
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    uses = json.loads(cli("plan", tmp_path, "--gpus", "16", "--nodes", "2", "--json"))["uses"]
+    full, lora = (shlex.split(uses[use]["launch"].replace("RANK", "1")) for use in ("full tuning", "LoRA"))
+    assert (full[:2], lora[0]) == (["accelerate", "launch"], "torchrun")
+    args = launch_command_parser().parse_args(full[2:])
+    assert (args.num_machines, args.num_processes, args.machine_rank, args.main_process_ip) == (2, 16, 1, "HOST")
+    assert (args.config_file, args.module) == (str(bundled_config("fsdp_multi_node")), True)
+    args = parse_args(lora[1:])
+    assert (args.nnodes, args.nproc_per_node, args.node_rank, args.master_addr) == ("2", "8", 1, "HOST")
+    assert (args.training_script, args.module) == ("trainer_fsdp_fix", True)
 
 
 def test_lora_is_counted_as_peft_makes_it():
