@@ -4,9 +4,12 @@ Every collective starts with the same small exchange, which says who has failed.
 one more of these, so it reaches the others at whichever collective they come to next.
 """
 
+import atexit
 import contextlib
+import os
 import pickle
 import socket
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +25,8 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.report import listing
 
 T = TypeVar("T")
+
+_connected: weakref.WeakSet["Ranks"] = weakref.WeakSet()
 
 
 class _Failure(NamedTuple):
@@ -43,6 +48,7 @@ class Ranks:
         self.host = socket.gethostname()
         self._store = store
         self._group: Any = None
+        self._connections = 0
         self._lost: str | None = None
         self._action = "reach the other ranks"
         self._raised_by_all: BaseException | None = None
@@ -131,8 +137,7 @@ class Ranks:
         try:
             if self._lost is None:
                 if self._group is None:
-                    assert self._store is not None
-                    self._group = network.connect(self._store, self.rank, self.size, self.timeout)
+                    self._connect()
                 yield self._group
                 return
         except RuntimeError as error:
@@ -145,6 +150,17 @@ class Ranks:
                 f"tests the rank. If it is in none, look in the other ranks' logs for a crash. ({self._lost})"
             )
         )
+
+    def disconnect(self) -> None:
+        """Close the sockets and wait for gloo's threads to end. If all ranks do, the next collective connects anew."""
+        self._group = self._raised_by_all = None  # A traceback may hold the group too.
+
+    def _connect(self) -> None:
+        assert self._store is not None
+        self._connections += 1
+        store = dist.PrefixStore(str(self._connections), self._store)
+        self._group = network.connect(store, self.rank, self.size, self.timeout)
+        _connected.add(self)
 
     def _meet(self, label: str, length: int = 0, failure: _Failure | None = None) -> list[int]:
         """Wait for all ranks, raise if any has failed, and return the `length` of each."""
@@ -181,6 +197,19 @@ class Ranks:
         """Note that every rank raises `error`, so that no enclosing block tries to tell them again."""
         self._raised_by_all = error
         return error
+
+
+@atexit.register
+def _disconnect_all() -> None:
+    """A gloo thread releases the tensors of a collective some time after it ends, and needs the GIL for that.
+
+    If the interpreter has begun to shut down by then, the process aborts, and a finished job counts as failed.
+    """
+    for ranks in list(_connected):
+        ranks.disconnect()
+
+
+os.register_at_fork(after_in_child=_connected.clear)  # A child has none of the threads, and would wait for ever.
 
 
 def _describe(reports: list[_Failure | None]) -> CheckpointError:

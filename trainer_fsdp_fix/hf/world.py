@@ -1,6 +1,7 @@
 """The ranks of this job, taken from torch.distributed."""
 
 import os
+import weakref
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -9,17 +10,18 @@ from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import compat
 
-_known: dict[tuple[object, str, float], Ranks] = {}
+# By default group, and weakly, or `destroy_process_group` could not end that group's threads.
+_known: weakref.WeakKeyDictionary[object, dict[tuple[str, float], Ranks]] = weakref.WeakKeyDictionary()
 
 
 def job_ranks(timeout: float, purpose: str = "main") -> Ranks:
     """One connection for each purpose, so that a thread never shares one with another."""
     if not is_distributed():
         return Ranks()
-    key = (dist.group.WORLD, purpose, float(timeout))
-    if key not in _known:
-        _known[key] = Ranks(dist.get_rank(), dist.get_world_size(), _store(f"{purpose}/{timeout:g}"), timeout)
-    return _known[key]
+    known, key = _known.setdefault(dist.group.WORLD, {}), (purpose, float(timeout))
+    if key not in known:
+        known[key] = Ranks(dist.get_rank(), dist.get_world_size(), _store(f"{purpose}/{timeout:g}"), timeout)
+    return known[key]
 
 
 def is_distributed() -> bool:
