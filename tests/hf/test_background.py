@@ -114,6 +114,7 @@ def test_the_choice_is_logged_once(tmp_path, monkeypatch, options, share, line):
 def test_a_tracker_blocks_saves_only_if_it_uploads_them(kind, name, off, on):
     assert f"self.{name}" in inspect.getsource(kind.on_save)
     callback = object.__new__(kind)  # Its constructor needs the tracker's own library.
+    callback._auto_end_run = False  # MLflow's destructor reads it.
     assert not compat.uploads_nothing(callback)
     setattr(callback, name, off)
     assert compat.uploads_nothing(callback)
