@@ -34,9 +34,32 @@ assert gloo_workers(6) == 6  # Two for each group.
 dist.destroy_process_group()
 """
 
+FORK = """
+import atexit, os, signal, sys
+
+atexit.register(lambda: child == 0 and os._exit(0))  # Runs after ours, and leaves torch's own group alone.
+
+import torch.distributed as dist
+from trainer_fsdp_fix.hf.world import job_ranks
+
+dist.init_process_group("gloo")
+job_ranks(60).barrier("connect")
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    sys.exit()
+os.write(1, f"child's status: {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])};".encode())
+dist.destroy_process_group()
+"""
+
 
 def test_no_gloo_thread_outlives_the_exit_handlers(tmp_path):
     """Such a thread aborts the process if it is still releasing the tensors of the last collective."""
     (tmp_path / "script.py").write_text(SCRIPT)
     output = call([*torchrun(2), tmp_path / "script.py"])
     assert output.count("workers left: 0, default group freed: True, late: [7, 7]") == 2, output
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads(tmp_path):
+    (tmp_path / "script.py").write_text(FORK)
+    output = call([*torchrun(2), tmp_path / "script.py"])
+    assert output.count("child's status: 0;") == 2, output
