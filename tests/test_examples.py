@@ -41,8 +41,13 @@ def test_hybrid_shard_with_a_folder_for_each_node(tmp_path):
     assert on_two_nodes("--resume") == whole
 
 
-def test_load_into_shards():
-    output = call([*torchrun(2), "examples/load_into_shards.py"], CUDA_VISIBLE_DEVICES="")
+def test_load_into_shards(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import runpy\n"
+        "model = runpy.run_path('examples/load_into_shards.py')['model']\n"
+        "assert all(2 * param.to_local().numel() == param.numel() for param in model.parameters())\n"
+    )
+    output = call([*torchrun(2), tmp_path / "script.py"], CUDA_VISIBLE_DEVICES="")
     assert re.search(r"The capital of France is \S+", output)
 
 

@@ -69,9 +69,7 @@ def test_trl(tmp_path, recipe, lora, by, backend):
             peft_config=models.lora_config() if lora else None,
         )
         trainer.train(resume)
-        assert live_backend(trainer.model_wrapped).startswith(
-            {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero3": "ZeRO-3"}[backend]
-        )
+        assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
         assert trainer._run.way_of_saving == "Saves go on in the background."
         return models.logits_of(trainer.model)
 
@@ -112,7 +110,7 @@ def test_classifiers_and_batch_norm(tmp_path, make, backend):
             fsdp_config={"auto_wrap_policy": "NO_WRAP"},
         )
         trainer.train(resume)
-        assert live_backend(trainer.model_wrapped) != "DDP"
+        assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
         return logits(trainer.model)
 
     whole = run(lambda: job(None))
