@@ -16,6 +16,7 @@ import wrapt
 
 from trainer_fsdp_fix import options
 from trainer_fsdp_fix.cluster.caches import keep_triton_cache_local
+from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.options import FLAG, Options
 
 
@@ -58,6 +59,11 @@ def record(given: Mapping[str, Any]) -> None:
 def requested() -> Options:
     """The command line wins over argument files, and those over the environment."""
     return options.from_environment(os.environ) | _request.parsed | _request.command_line
+
+
+def configured(given: FSDPSafeConfig | None = None) -> FSDPSafeConfig:
+    """Return `given`, or the default settings, overridden by flags, argument files and `FSDP_SAFE_*` variables."""
+    return options.apply(requested(), given or FSDPSafeConfig())
 
 
 def is_on() -> bool:

@@ -22,7 +22,7 @@ from trainer_fsdp_fix.backends.skeleton import calls_redirected
 from trainer_fsdp_fix.checkpoint.coverage import agree
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.hf import world
+from trainer_fsdp_fix.hf import flag, world
 from trainer_fsdp_fix.hf.model import LiveModel, exported_spec
 
 # Any element type can be viewed at a multiple of this.
@@ -30,17 +30,19 @@ _ALIGNMENT = 16
 
 
 @contextlib.contextmanager
-def sharded_inference(model: nn.Module, *, timeout: float = 1800) -> Iterator[nn.Module]:
+def sharded_inference(model: nn.Module, *, timeout: float | None = None) -> Iterator[nn.Module]:
     """Inside the block, each rank may call `model(...)` and `model.generate(...)` as often as it likes, or never.
 
     Every rank must enter it, and all leave it together. An exception on one rank ends the block on all. Do not call
     collectives of your own inside it. It yields a model whose submodules may be called too.
+
+    `timeout` is the seconds to wait for another rank; by default, `--fsdp_safe_timeout` or `FSDP_SAFE_TIMEOUT`.
     """
     backend = backend_of(model).for_export()
     if not backend.sharded:
         yield model
         return
-    ranks, own_error = world.job_ranks(timeout), None
+    ranks, own_error = world.job_ranks(flag.configured().timeout if timeout is None else timeout), None
     try:
         with ranks.together("run sharded_inference"):
             server = _Server(LiveModel(backend), ranks)

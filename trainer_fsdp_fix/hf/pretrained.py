@@ -16,7 +16,7 @@ from trainer_fsdp_fix.checkpoint.fill import fill
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
-from trainer_fsdp_fix.hf import initialising, world
+from trainer_fsdp_fix.hf import flag, initialising, world
 from trainer_fsdp_fix.hf.layout import Layouts
 from trainer_fsdp_fix.hf.matching import match
 from trainer_fsdp_fix.hf.model import LiveModel
@@ -45,7 +45,7 @@ def load_pretrained(
     *,
     strict: bool = True,
     revision: str | None = None,
-    timeout: float = 1800,
+    timeout: float | None = None,
 ) -> LoadReport:
     """Fill a model from a Hub name, a folder or a file, each rank reading only its share. Every rank must call it.
 
@@ -53,8 +53,9 @@ def load_pretrained(
     objects, so an optimizer that exists already stays valid. One node having the files is enough.
 
     Without `strict`, missing and misshapen weights are initialised as in a new model, the same on all ranks.
+    `timeout` is the seconds to wait for another rank; by default, `--fsdp_safe_timeout` or `FSDP_SAFE_TIMEOUT`.
     """
-    ranks = world.job_ranks(timeout)
+    ranks = world.job_ranks(flag.configured().timeout if timeout is None else timeout)
     path, only = _locate(os.fspath(name_or_folder), revision, ranks)
     checkpoint = find.open_checkpoint(path, ranks, copy_count=None, owner=MODEL, only=only)
     began = time.perf_counter()
