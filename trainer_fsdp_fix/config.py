@@ -39,6 +39,7 @@ class FSDPSafeConfig:
     )
     allow_fresh_optimizer: bool = _setting(False, "Resume with a new optimizer if the checkpoint has none that fits.")
     enable_jit_checkpoint: bool = _setting(False, "Save and stop on SIGTERM or SIGUSR1, on transformers 4.57 too.")
+    check_layout: bool = _setting(True, "Before step 1, compare the shards with what a forward pass would see.")
 
     def __new__(cls, **settings: Any) -> "FSDPSafeConfig":
         known = [field.name for field in dataclasses.fields(cls)]
@@ -53,7 +54,7 @@ class FSDPSafeConfig:
             raise ValueError(f'copies must be "auto" or a whole number from 1 up, not {self.copies!r}.')
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
-        for name in ("allow_fresh_optimizer", "enable_jit_checkpoint"):
+        for name in ("allow_fresh_optimizer", "enable_jit_checkpoint", "check_layout"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         _dtype_name(self.export_dtype)

@@ -12,7 +12,9 @@ FLAG = "fsdp_safe"
 HELP = {FLAG: "Give the script's Trainer checkpoints that are whole, exact and portable."} | {
     f"{FLAG}_{field.name}": field.metadata["help"] for field in dataclasses.fields(FSDPSafeConfig)
 }
-SWITCHES = {FLAG, f"{FLAG}_allow_fresh_optimizer", f"{FLAG}_enable_jit_checkpoint", f"{FLAG}_async_save"}
+SWITCHES = {FLAG} | {
+    f"{FLAG}_{name}" for name in ("allow_fresh_optimizer", "enable_jit_checkpoint", "async_save", "check_layout")
+}
 """These may stand without a value."""
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1", "t", "y"), True) | dict.fromkeys(
@@ -24,7 +26,9 @@ Options = dict[str, Any]
 
 
 def is_ours(key: object) -> bool:
-    return str(key).replace("-", "_").startswith(FLAG)
+    """Whether it is the flag or begins like a setting. `fsdp_safetensors` is the script's own."""
+    name = str(key).replace("-", "_")
+    return name == FLAG or name.startswith(f"{FLAG}_")
 
 
 def read(given: Mapping[str, Any]) -> Options:

@@ -1,14 +1,18 @@
 """Pieces: contiguous ranges of named, row-major tensors, and the arithmetic on those ranges.
 
 Every backend leaves a rank with pieces, and every file holds pieces. Positions count elements, and stops are exclusive.
+Files are always row-major. A live piece can count in another order, which its `dim_order` gives.
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+
+DimOrder = tuple[int, ...]
+"""A tensor's dimensions as they lie in memory, outermost first: `(0, 2, 3, 1)` is channels-last, `()` row-major."""
 
 
 class Key(NamedTuple):
@@ -52,10 +56,17 @@ class Piece:
     spec: Spec
     start: int
     data: torch.Tensor
+    dim_order: DimOrder = field(default=(), kw_only=True)
+    """The order in which `start` and `stop` count. FSDP1 cuts a channels-last tensor as it lies in memory."""
 
     @property
     def stop(self) -> int:
         return self.start + self.data.numel()
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The elements of a whole tensor that belong in this piece, flat."""
+        ordered = whole.view(self.spec.shape).permute(self.dim_order) if self.dim_order else whole
+        return ordered.reshape(-1)[self.start : self.stop]
 
     def read(self, start: int, stop: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The bytes of a range, in host memory. No copy is made if they lie there already."""
@@ -122,6 +133,27 @@ def chunks(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
     """`start:stop` in steps of at most `size`."""
     for low in range(start, stop, size):
         yield low, min(low + size, stop)
+
+
+def dim_order_of(shape: Sequence[int], strides: Sequence[int]) -> DimOrder | None:
+    """How a tensor with these strides lies in memory, or `None` if its elements overlap or have gaps between them."""
+    tensor = torch.empty_strided(shape, strides, device="meta")
+    if tensor.is_contiguous():
+        return ()
+    order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: DimOrder) -> torch.Tensor:
+    """View elements that are listed in `dim_order` as a tensor of this shape."""
+    if not dim_order:
+        return flat.view(tuple(shape))
+    return flat.view([shape[dim] for dim in dim_order]).permute([dim_order.index(dim) for dim in range(len(shape))])
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors of one type are equal, with NaN equal to NaN."""
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 logger = logging.getLogger("transformers.trainer_fsdp_fix")
 PROGRESS_DELAY = 3.0
 
+_warned_about: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    """Log a warning, unless this process has logged one on the same topic."""
+    if topic not in _warned_about:
+        _warned_about.add(topic)
+        logger.warning("%s", message)
+
 
 @contextlib.contextmanager
 def progress(what: str, total: int, *, shown: bool = True) -> Iterator[Callable[[int], object]]:

@@ -4,17 +4,21 @@ import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from trainer_fsdp_fix.pieces import Key, Piece, Spec
+from trainer_fsdp_fix.pieces import DimOrder, Key, Piece, Spec
 
 # The attribute under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
 WRAPPED_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+GatheredUnit = AbstractContextManager[dict[str, torch.Tensor]]
+"""While it is entered, which every rank must do, one unit's parameters are whole. It gives them by name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +31,14 @@ class Weight:
     data: torch.Tensor
     trainable: bool
     is_buffer: bool = False
+    dim_order: DimOrder = ()
 
     @property
     def name(self) -> str:
         return self.names[0]
 
     def piece(self, owner: str) -> Piece:
-        return Piece(Key(owner, self.name), self.spec, self.start, self.data)
+        return Piece(Key(owner, self.name), self.spec, self.start, self.data, dim_order=self.dim_order)
 
 
 class Segment(NamedTuple):
@@ -44,6 +49,7 @@ class Segment(NamedTuple):
     start: int
     stop: int
     offset: int = 0
+    dim_order: DimOrder = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +61,11 @@ class Holder:
 
 
 class Backend(ABC):
-    """A live model, seen as pieces. Only `refresh` may be a collective."""
+    """A live model, seen as pieces. Only `refresh` and the methods that say so may be collectives."""
 
     sharded: bool
+    has_masters = False
+    """Whether `weights` are the optimizer's copy, while the forward pass uses another."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -95,6 +103,28 @@ class Backend(ABC):
 
     def refresh(self) -> None:  # noqa: B027
         """Pass filled weights on to any copy of them that the forward pass uses."""
+
+    def has_diverged(self) -> bool:
+        """Whether, on this rank, the forward pass uses other values than `weights` rounded to its precision."""
+        return False
+
+    def as_computed(self) -> "Backend":
+        """The view whose `weights` are the copy that the forward pass uses."""
+        return self
+
+    def probing(self) -> AbstractContextManager[None]:
+        """A block in which `weights` are changed, gathered and changed back. It leaves no other trace on the backend.
+
+        Every rank must enter it.
+        """
+        return nullcontext()
+
+    def gathered_units(self) -> Iterator[GatheredUnit]:
+        """The parameters as a forward pass sees them, a unit at a time. Call it inside `probing`.
+
+        `weights` and `holders` are checked against these, so all offsets must be left to the backend's own code.
+        """
+        return iter(())
 
 
 def is_engine(module: nn.Module) -> bool:
@@ -157,4 +187,20 @@ def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
 
 def holder_of(param: torch.Tensor, weight: Weight) -> Holder:
     """For a parameter that is one weight."""
-    return Holder(param, (Segment(weight.name, weight.spec.shape, weight.start, weight.start + weight.data.numel()),))
+    stop = weight.start + weight.data.numel()
+    # Under FSDP1's NO_SHARD the parameter keeps its shape, and then so does its optimizer state.
+    dim_order = weight.dim_order if param.ndim == 1 else ()
+    return Holder(param, (Segment(weight.name, weight.spec.shape, weight.start, stop, 0, dim_order),))
+
+
+def holds_data(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary dense tensor with memory, whose bytes are its values."""
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"))
+
+
+def module_prefixes(model: nn.Module) -> dict[int, list[str]]:
+    """By the `id` of each module, every prefix that `named_modules` gives it."""
+    prefixes = defaultdict(list)
+    for prefix, module in named_modules(model):
+        prefixes[id(module)].append(prefix)
+    return prefixes

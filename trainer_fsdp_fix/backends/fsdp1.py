@@ -1,25 +1,30 @@
 """FSDP1: each wrapped module's parameters are laid end to end in a flat parameter, which is cut evenly."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import (
     Backend,
+    GatheredUnit,
     Holder,
     Segment,
     Weight,
     group_ties,
     holder_of,
+    module_prefixes,
     named_modules,
     named_tensors,
     whole_weight,
 )
-from trainer_fsdp_fix.pieces import Spec
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.pieces import DimOrder, Spec, dim_order_of
 
 
 class _Member(NamedTuple):
@@ -57,6 +62,9 @@ class FSDP1Backend(Backend):
                 handle.reshard(True)
                 handle.post_reshard()
                 handle._prefetched = False
+            if handle._offload_params and hasattr(flat, "_local_shard"):
+                # Offloading pins a copy of the shard, and a unit that has not run yet would still gather the original.
+                handle.reshard(False)
             if flat._params is not None and not all(_is_view(param, flat) for param in flat._params):
                 # accelerate upcasts the flat parameter and leaves the originals behind. The next forward pass would
                 # copy them over whatever was filled in meanwhile, so make them views again now.
@@ -78,6 +86,15 @@ class FSDP1Backend(Backend):
             holders.append(Holder(flat, tuple(member.segment for member in members)))
             holders += [holder_of(member.original, member.weight) for member in members if member.original is not None]
         return holders
+
+    @override
+    def gathered_units(self) -> Iterator[GatheredUnit]:
+        prefixes = module_prefixes(self.model)
+        return (_gathered(handle, prefixes) for handle in self._handles())
+
+    @property
+    def uses_original_parameters(self) -> bool:
+        return bool(self._root._use_orig_params)
 
     @property
     def _root(self) -> Any:
@@ -110,8 +127,11 @@ class FSDP1Backend(Backend):
                 )
                 original = None if flat._params is None else flat._params[index]
                 trainable = (flat if original is None else original).requires_grad
-                weight = Weight(names, Spec(shard.dtype, shape), start, shard[offset : offset + length], trainable)
-                members.append(_Member(weight, Segment(names[0], shape, start, start + length, offset), original))
+                dim_order = () if flat._contiguities[index] else _dim_order(names[0], shape, flat._strides[index])
+                data = shard[offset : offset + length]
+                weight = Weight(names, Spec(shard.dtype, shape), start, data, trainable, dim_order=dim_order)
+                segment = Segment(names[0], shape, start, start + length, offset, dim_order)
+                members.append(_Member(weight, segment, original))
             yield flat, members
 
     def _unmanaged(self) -> list[tuple[tuple[str, ...], torch.Tensor]]:
@@ -132,7 +152,33 @@ def release_groups(model: torch.nn.Module) -> None:
     """Close the process groups that a hybrid strategy made for a model which is no longer needed."""
     if isinstance(model, FullyShardedDataParallel) and (across_nodes := getattr(model, "_inter_node_pg", None)):
         for group in (model.process_group, across_nodes):
-            torch.distributed.destroy_process_group(group)
+            dist.destroy_process_group(group)
+
+
+@contextlib.contextmanager
+def _gathered(handle: Any, prefixes: dict[int, list[str]]) -> Iterator[dict[str, torch.Tensor]]:
+    """Gather a flat parameter, and cut it up with the method that FSDP1 uses for a forward pass.
+
+    `summon_full_params` would do the same, but it initialises FSDP1 for good: it casts the buffers, and accelerate
+    could no longer upcast the parameters.
+    """
+    flat = handle.flat_param
+    whole = shard = flat.detach().to(handle.device)
+    if handle.uses_sharded_strategy:
+        whole = shard.new_empty(handle.world_size * len(shard))
+        dist.all_gather(list(whole.view(handle.world_size, -1)), shard, group=handle.process_group)
+    views = handle._get_unflat_views(whole[: flat._unpadded_unsharded_size.numel()])
+    yield {prefixes[id(info.module)][0] + info.param_name: v for info, v in zip(flat._param_infos, views, strict=True)}
+
+
+def _dim_order(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> DimOrder:
+    dim_order = dim_order_of(shape, strides)
+    if dim_order is None:
+        raise UnsupportedSetupError(
+            f"{name} has shape {list(shape)} and strides {list(strides)}, which FSDP1 does not flatten correctly. "
+            "Call .contiguous() on it before the model is wrapped."
+        )
+    return dim_order
 
 
 def _is_view(param: torch.Tensor, flat: torch.Tensor) -> bool:

@@ -1,7 +1,9 @@
 """FSDP2 and HSDP: parameters are DTensors, cut along their first dimension."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.base import Weight, whole_weight
+from trainer_fsdp_fix.backends.base import GatheredUnit, Weight, module_prefixes, whole_weight
 from trainer_fsdp_fix.backends.plain import PlainBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.pieces import Spec
@@ -48,6 +50,30 @@ class FSDP2Backend(PlainBackend):
         _share_tied_shards(_params_of(units))
 
     @override
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """FSDP2 fixes memory and types at its first gather. Until a forward pass, the script may still change both."""
+        groups = _groups_in(_units(self.model))
+        untouched = [group for group in groups if not any(param.all_gather_outputs for param in group.fsdp_params)]
+        for group in untouched:
+            group.lazy_init()  # It may move the shards, to pad or pin them.
+        self.settle()
+        try:
+            yield
+        finally:
+            for group in untouched:
+                group._reset_sharded_params = False
+                for param in group.fsdp_params:
+                    param.all_gather_outputs = []
+                    vars(param).pop("_unsharded_param", None)
+
+    @override
+    def gathered_units(self) -> Iterator[GatheredUnit]:
+        prefixes = module_prefixes(self.model)
+        units = {unit._get_fsdp_state(): unit for unit in _units(self.model)}  # Modules can share a state.
+        return (_gathered(unit, prefixes) for unit in units.values())
+
+    @override
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
         if not isinstance(tensor, DTensor):
             return whole_weight(names, tensor)
@@ -79,10 +105,23 @@ def _units(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
+@contextlib.contextmanager
+def _gathered(unit: FSDPModule, prefixes: dict[int, list[str]]) -> Iterator[dict[str, torch.Tensor]]:
+    places = [param._module_info for param in _params_of([unit])]
+    unit.unshard()
+    try:
+        yield {prefixes[id(at.module)][0] + at.param_name: getattr(at.module, at.param_name) for at in places}
+    finally:
+        unit.reshard()
+
+
 def _params_of(units: list[FSDPModule]) -> list[Any]:
+    return [param for group in _groups_in(units) for param in group.fsdp_params]
+
+
+def _groups_in(units: list[FSDPModule]) -> list[Any]:
     states = dict.fromkeys(unit._get_fsdp_state() for unit in units)
-    groups = (group for state in states for group in _groups_of(state))
-    return [param for group in groups if group for param in group.fsdp_params]
+    return [group for state in states for group in _groups_of(state) if group]
 
 
 def _groups_of(state: Any) -> list[Any]:

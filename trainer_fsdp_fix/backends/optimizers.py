@@ -1,6 +1,6 @@
 """A live optimizer's state, by parameter name: slots as pieces, counters as plain numbers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -100,15 +100,18 @@ class LiveOptimizer:
             for param, state in self.optimizer.state.items()
         )
 
-    def pieces(self, owner: str) -> list[Piece]:
+    def pieces(self, owner: str, slots_of: Callable[[torch.Tensor], Mapping[str, Any]] | None = None) -> list[Piece]:
+        """This rank's part of each slot. `slots_of` gives other slots for a parameter than those in the state."""
         pieces = []
         for holder in self.holders:
-            for slot, value in self.optimizer.state.get(holder.param, {}).items():
+            slots = slots_of(holder.param) if slots_of else self.optimizer.state.get(holder.param, {})
+            for slot, value in slots.items():
                 if not _is_counter(slot, value, holder.param):
                     data = local(value)
                     for segment in holder.segments:
                         key, spec = Key(owner, segment.name, slot), Spec(value.dtype, segment.shape)
-                        pieces.append(Piece(key, spec, segment.start, _part(data, segment)))
+                        part = _part(data, segment)
+                        pieces.append(Piece(key, spec, segment.start, part, dim_order=segment.dim_order))
         return pieces
 
     def counters(self) -> dict[str, dict[str, Counter]]:
@@ -166,7 +169,7 @@ def _is_counter(slot: str, value: object, param: torch.Tensor) -> bool:
 def _is_slot(value: object, param: torch.Tensor) -> bool:
     if not isinstance(value, torch.Tensor) or value.shape != param.shape:
         return False
-    same_cut = getattr(value, "placements", None) == getattr(param, "placements", None)
+    same_cut = all(getattr(value, name, None) == getattr(param, name, None) for name in ("placements", "device_mesh"))
     ordinary = type(local(value)) in _PLAIN_TENSORS and not value.is_sparse
     return same_cut and ordinary and (value.is_floating_point() or value.is_complex())
 

@@ -5,7 +5,7 @@ Trainable weights are read from those masters, because the model's own are round
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -14,26 +14,43 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import (
     Backend,
+    GatheredUnit,
     Holder,
     Segment,
     Weight,
     group_ties,
     holder_of,
     is_engine,
+    named_modules,
     named_tensors,
     whole_weight,
 )
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.backends.plain import PlainBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import Spec
+from trainer_fsdp_fix.pieces import Spec, chunks, same_values
 
-# By class of optimizer, the attributes with each group's parameters and with its master partition.
+
+class _Attributes(NamedTuple):
+    """Where one class of DeepSpeed's optimizers keeps, for each group, what a checkpoint needs."""
+
+    params: str
+    masters: str
+    partitions: str
+    """The copy of the masters that the forward pass uses: this rank's at stage 3, otherwise a list of every rank's."""
+
+
 _LAYOUTS = {
-    "DeepSpeedZeroOptimizer": ("bit16_groups", "single_partition_of_fp32_groups"),
-    "BF16_Optimizer": ("bf16_groups", "fp32_groups_flat_partition"),
-    "DeepSpeedZeroOptimizer_Stage3": ("fp16_groups", "fp32_partitioned_groups_flat"),
+    "DeepSpeedZeroOptimizer": _Attributes(
+        "bit16_groups", "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups"
+    ),
+    "BF16_Optimizer": _Attributes("bf16_groups", "fp32_groups_flat_partition", "bf16_partitioned_groups"),
+    "DeepSpeedZeroOptimizer_Stage3": _Attributes(
+        "fp16_groups", "fp32_partitioned_groups_flat", "fp16_partitioned_groups_flat"
+    ),
 }
+# Elements that are compared at a time, which bounds the memory for casting them.
+_CHUNK = 1 << 22
 _INFERENCE_ONLY = "DeepSpeedZeRoOffload"
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -63,6 +80,14 @@ def full_numel(tensor: torch.Tensor) -> int:
     return int(getattr(tensor, "ds_numel", tensor.numel()))
 
 
+class _Group(NamedTuple):
+    """A group's parameters, and this rank's partition of them twice. A step copies `master` over `partition`."""
+
+    params: list[Any]
+    master: torch.Tensor
+    partition: torch.Tensor
+
+
 class ZeROBackend(Backend):
     """`model` is an engine, or a model that `zero.Init` has partitioned and that has no engine yet."""
 
@@ -73,6 +98,7 @@ class ZeROBackend(Backend):
         self.sharded = self.stage > 0
         self._zero: Any = self.engine.optimizer if self.engine else None
         self._use_masters = use_masters
+        self.has_masters = use_masters and type(self._zero).__name__ in _LAYOUTS
 
     @override
     def describe(self) -> str:
@@ -83,6 +109,16 @@ class ZeROBackend(Backend):
         if self.stage < 3:
             return PlainBackend(self.model)
         return ZeROBackend(self.model, use_masters=dtype == torch.float32)
+
+    @override
+    def as_computed(self) -> Backend:
+        return ZeROBackend(self.model, use_masters=False)
+
+    @override
+    def has_diverged(self) -> bool:
+        """A schedule-free optimizer changes the masters for an evaluation, and a callback may edit the model's copy."""
+        pairs = zip(self.weights(), self.as_computed().weights(), strict=True)
+        return not all(_rounds_to(master.data, computed.data) for master, computed in pairs if master.trainable)
 
     @override
     def compute_device(self) -> torch.device:
@@ -102,8 +138,11 @@ class ZeROBackend(Backend):
         weights = []
         for names, tensor in tensors:
             if names[0] in masters:
-                master, (_, shape, start, stop, offset) = masters[names[0]]
-                data = master.detach()[offset : offset + stop - start]
+                master, (_, shape, start, stop, offset, _) = masters[names[0]]
+                if self._use_masters:
+                    data = master.detach()[offset : offset + stop - start]
+                else:
+                    data = tensor.detach().reshape(-1)[start:stop]
             elif is_partitioned(tensor):
                 shape, (start, stop) = tuple(tensor.ds_shape), _range_of(tensor)
                 data = tensor.ds_tensor.detach()[: stop - start]
@@ -123,22 +162,64 @@ class ZeROBackend(Backend):
     @override
     def refresh(self) -> None:
         zero = self._zero
-        if self.stage == 3 and type(zero).__name__ in _LAYOUTS:
+        if self.stage < 3:
+            if type(zero).__name__ in _LAYOUTS:
+                zero.update_lp_params()
+            return
+        is_training = type(zero).__name__ in _LAYOUTS
+        if is_training:
             zero.checkpoint_event_prologue()
             for index in range(len(zero.fp32_partitioned_groups_flat)):
                 zero._reassign_or_swap_out_partitioned_parameters(index)
-            zero.checkpoint_event_epilogue()
-        elif self.stage == 3 and zero is not None:
+        elif zero is not None:
             zero.partition_all_parameters()
-        elif type(zero).__name__ in _LAYOUTS:
-            zero.update_lp_params()
+        for _, tensor in self._tensors():
+            if is_partitioned(tensor):  # hpZ keeps a copy on each node, and drops only those of trainable weights.
+                tensor.ds_secondary_tensor = None
+        if is_training:
+            zero.checkpoint_event_epilogue()
+
+    @override
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """`refresh` overwrites the forward pass's copy. Where that had diverged, it returns by way of the masters."""
+        diverged = [
+            (group.master.data, _on_host(group.partition))
+            for group in self._groups()
+            if not _rounds_to(group.master.data, group.partition.data)
+        ]
+        try:
+            with self._params_in_buffer():
+                yield
+        finally:
+            with contextlib.ExitStack() as restore:
+                for master, computed in diverged:
+                    restore.callback(master.copy_, _on_host(master))
+                    master.copy_(computed)
+                self.refresh()
+
+    @override
+    def gathered_units(self) -> Iterator[GatheredUnit]:
+        if self.stage < 3:
+            yield contextlib.nullcontext({names[0]: tensor for names, tensor in self._tensors()})
+            return
+        from deepspeed.runtime.zero import GatheredParameters
+
+        @contextlib.contextmanager
+        def gathered(params: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
+            with GatheredParameters(list(params.values())):
+                yield params
+
+        for prefix, module in named_modules(self.model):
+            if params := {prefix + name: param for name, param in module.named_parameters(recurse=False)}:
+                yield gathered(params)
 
     def _tensors(self) -> list[tuple[tuple[str, ...], Any]]:
         return group_ties((name, tensor) for name, _, _, tensor in named_tensors(self.model))
 
-    def _masters(self, tensors: list[tuple[tuple[str, ...], Any]]) -> list[Holder]:
+    def _groups(self) -> list[_Group]:
         zero, kind = self._zero, type(self._zero).__name__
-        if not self._use_masters or kind == _INFERENCE_ONLY or not is_zero_optimizer(zero):
+        if kind == _INFERENCE_ONLY or not is_zero_optimizer(zero):
             return []
         refuse_unsupported(self.engine.config)
         if kind not in _LAYOUTS or self.engine.has_moe_layers:
@@ -146,14 +227,39 @@ class ZeROBackend(Backend):
             raise UnsupportedSetupError(
                 f"{what} cannot be saved. Use plain ZeRO stage 1, 2 or 3, as the bundled configs do."
             )
-        names = {id(tensor): found[0] for found, tensor in tensors}
-        cut = _stage_3_segments if self.stage == 3 else _stage_1_segments
-        groups, masters = (getattr(zero, attribute) for attribute in _LAYOUTS[kind])
-        if any(id(param) not in names for group in groups for param in group):
+        params, masters, partitions = (getattr(zero, attribute) for attribute in _LAYOUTS[kind])
+        if self.stage < 3:
+            partitions = [
+                every[dist.get_rank(ranks)] for every, ranks in zip(partitions, zero.real_dp_process_group, strict=True)
+            ]
+        return [_Group(*parts) for parts in zip(params, masters, partitions, strict=True)]
+
+    def _masters(self, tensors: list[tuple[tuple[str, ...], Any]]) -> list[Holder]:
+        if self.stage == 3 and not self._use_masters:
+            return []
+        names, groups = {id(tensor): found[0] for found, tensor in tensors}, self._groups()
+        if any(id(param) not in names for group in groups for param in group.params):
             raise UnsupportedSetupError(
                 "the optimizer steps a parameter that is not in the model. Make it part of the model."
             )
-        return [Holder(master, tuple(cut(group, names))) for group, master in zip(groups, masters, strict=True)]
+        cut = _stage_3_segments if self.stage == 3 else _stage_1_segments
+        with self._params_in_buffer():
+            return [Holder(group.master, tuple(cut(group, names))) for group in groups]
+
+    @contextlib.contextmanager
+    def _params_in_buffer(self) -> Iterator[None]:
+        """For the length of the block, undo a script's assignments to `param.data`, as the next step would."""
+        can_undo = hasattr(self._zero, "_update_model_bit16_weights")
+        assigned = []
+        for index, group in enumerate(self._groups() if can_undo else ()):
+            if outside := [(param, param.data) for param in group.params if not _lies_in(group.partition, param)]:
+                assigned += outside
+                self._zero._update_model_bit16_weights(index)
+        try:
+            yield
+        finally:
+            for param, data in assigned:
+                param.data = data
 
 
 def release_engine(engine: Any) -> None:
@@ -210,17 +316,42 @@ def _range_of(param: Any) -> tuple[int, int]:
     return start, min(param.ds_numel, start + share)
 
 
-def _stage_3_segments(group: list[Any], names: Mapping[int, str]) -> Iterator[Segment]:
+def _stage_3_segments(group: _Group, names: Mapping[int, str]) -> Iterator[Segment]:
     offset = 0
-    for param in group:
+    for param in group.params:
         yield Segment(names[id(param)], tuple(param.ds_shape), *_range_of(param), offset)
         offset += param.ds_tensor.ds_numel
 
 
-def _stage_1_segments(group: list[Any], names: Mapping[int, str]) -> Iterator[Segment]:
-    for param in group:
-        if (mapping := param._hp_mapping) is None:
-            yield Segment(names[id(param)], tuple(param.shape), 0, 0)
-        else:
-            part, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-            yield Segment(names[id(param)], tuple(param.shape), part.start, part.start + part.numel, place.start)
+def _stage_1_segments(group: _Group, names: Mapping[int, str]) -> Iterator[Segment]:
+    """Parameters and partitions are views of one buffer, so their places in it say where they overlap.
+
+    DeepSpeed's own table, `_hp_mapping`, is wrong when `round_robin_gradients` reorders that buffer.
+    """
+    partition = group.partition
+    for param in group.params:
+        name, shape = names[id(param)], tuple(param.shape)
+        if not _lies_in(partition, param):
+            raise UnsupportedSetupError(
+                f"{name} no longer lies in ZeRO's flat buffer. Change a parameter in place, with copy_, instead of "
+                "assigning to its .data, and call reload_states() after offload_states()."
+            )
+        place = param.storage_offset() - int(partition.storage_offset())
+        start, stop = max(0, -place), min(param.numel(), len(partition) - place)
+        yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
+
+
+def _lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:
+    return not param.numel() or param.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr()
+
+
+def _rounds_to(master: torch.Tensor, computed: torch.Tensor) -> bool:
+    """Both are flat. With offloading, they are on different devices."""
+    return all(
+        same_values(master[start:stop].to(computed.dtype), computed[start:stop].to(master.device))
+        for start, stop in chunks(0, len(master), _CHUNK)
+    )
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)

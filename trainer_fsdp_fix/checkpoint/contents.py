@@ -25,6 +25,9 @@ class Entry:
     def outputs(self) -> dict[str, Spec]:
         return {self.name: self.spec}
 
+    def make(self, sources: dict[Key, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return {self.name: sources[self.key].reshape(-1)[self.start : self.start + self.spec.numel]}
+
 
 @dataclass(frozen=True)
 class Derived:
@@ -72,3 +75,5 @@ class Contents:
     rank_files: str | None = None
     frozen: bool = False
     """Whether the values are likely to be the same at the next save."""
+    supplementary: bool = False
+    """Whether these tensors are only a part of a model, so that `name` is not listed among a checkpoint's owners."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
@@ -10,7 +10,7 @@ import xxhash
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.cluster.transfer import WINDOW
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
-from trainer_fsdp_fix.pieces import Key, Piece, Run, Spec, chunks
+from trainer_fsdp_fix.pieces import DimOrder, Key, Piece, Run, Spec, chunks
 from trainer_fsdp_fix.report import listing
 from trainer_fsdp_fix.storage.tensor_files import DTYPE_NAMES
 
@@ -22,6 +22,8 @@ class Coverage:
     specs: dict[Key, Spec]
     runs: dict[Key, list[Run]]
     replicated: dict[int, list[Key]]
+    dim_orders: dict[Key, DimOrder] = field(default_factory=dict)
+    """Of the tensors whose ranges are not counted in row-major order."""
 
 
 def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
@@ -31,7 +33,8 @@ def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
         seen: set[Key] = set()
         twice = [piece.key for piece in pieces if piece.key in seen or seen.add(piece.key)]  # type: ignore[func-returns-value]
         raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
-    specs = _merge(ranks.gather_distinct("specs", {key: piece.spec for key, piece in mine.items()}))
+    tables = ranks.gather_distinct("specs", {key: (piece.spec, piece.dim_order) for key, piece in mine.items()})
+    specs, dim_orders = _merge(tables)
     ranges = np.array([(mine[key].start, mine[key].stop) if key in mine else (0, 0) for key in specs], dtype=np.int64)
     reports = ranks.exchange("ranges", {0: ranges.reshape(-1, 2)})
     runs: dict[Key, list[Run]] = {}
@@ -44,7 +47,7 @@ def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
     for key, replica_set in zip(specs, ranks.exchange("replicas", replica_sets)[0].tolist(), strict=True):
         if replica_set:
             replicated[replica_set].append(key)
-    return Coverage(specs, runs, dict(replicated))
+    return Coverage(specs, runs, dict(replicated), dim_orders)
 
 
 def solve(specs: Mapping[Key, Spec], ranges: np.ndarray) -> tuple[dict[Key, list[Run]], np.ndarray]:
@@ -108,14 +111,20 @@ def fingerprint(piece: Piece) -> bytes:
     return bytes(digest.digest())
 
 
-def _merge(tables: Mapping[int, Mapping[Key, Spec]]) -> dict[Key, Spec]:
+def _merge(tables: Mapping[int, Mapping[Key, tuple[Spec, DimOrder]]]) -> tuple[dict[Key, Spec], dict[Key, DimOrder]]:
     specs: dict[Key, Spec] = {}
+    dim_orders: dict[Key, DimOrder] = {}
     source: dict[Key, int] = {}
     for rank, table in tables.items():
-        for key, spec in table.items():
+        for key, (spec, dim_order) in table.items():
             if specs.setdefault(key, spec) != spec:
                 raise CheckpointError(
                     f"{key} is {specs[key]} on rank {source[key]} and {spec} on rank {rank}. "
+                    "Build the same model on every rank."
+                )
+            if dim_orders.setdefault(key, dim_order) != dim_order:
+                raise CheckpointError(
+                    f"{key} has another memory format on rank {source[key]} than on rank {rank}. "
                     "Build the same model on every rank."
                 )
             source.setdefault(key, rank)
@@ -128,7 +137,7 @@ def _merge(tables: Mapping[int, Mapping[Key, Spec]]) -> dict[Key, Spec]:
             )
     if odd := [f"{key} is {spec}" for key, spec in specs.items() if spec.dtype not in DTYPE_NAMES]:
         raise UnsupportedSetupError(f"{listing(odd)}, a type that safetensors cannot store. Use another.")
-    return specs
+    return specs, {key: dim_order for key, dim_order in dim_orders.items() if dim_order}
 
 
 def _check_tiling(key: Key, spec: Spec, starts: np.ndarray, stops: np.ndarray, holders: np.ndarray) -> None:

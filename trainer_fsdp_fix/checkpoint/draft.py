@@ -50,7 +50,8 @@ class Draft:
 
     def write_tensors(self, contents: Contents) -> None:
         """A collective: agree, then write."""
-        self.owners += [] if contents.frozen else [contents.name]
+        if not contents.supplementary:
+            self.owners.append(contents.name)
         plan = self.planner.plan(contents, self.domains.members[0])
         self.tensors.update(plan.stored)
         pieces = self.snapshots.take(contents.name, contents.pieces) if self.snapshots else contents.pieces

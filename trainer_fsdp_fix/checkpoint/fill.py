@@ -48,21 +48,39 @@ class Reader:
         self._checkpoint, self._shows_progress = checkpoint, checkpoint.ranks.is_main and not quiet
         self._header = functools.cache(lambda path: tensor_files.read_header(checkpoint.path_of(path)))
         self._row_major = functools.lru_cache(1)(self._read_strided)
+        self._last_whole: tuple[StoredTensor, torch.Tensor] | None = None
 
     def fill(self, pieces: Sequence[Piece], tensors: Mapping[Key, StoredTensor] | None = None) -> None:
         """A collective. `tensors` are the manifest's, unless given."""
         tensors = self._checkpoint.manifest.tensors if tensors is None else tensors
-        self._fill_ranges([need for piece in pieces for need in _needs(piece, tensors[piece.key])])
+        needs, indirect = list[_Need](), []
         for piece in pieces:
-            if recipe := tensors[piece.key].recipe:
-                sources = {Key("source", name): source for name, source in recipe.sources.items()}
-                whole = [
-                    Piece(key, s.spec, 0, torch.empty(s.spec.shape, dtype=s.spec.dtype, device="cpu"))
-                    for key, s in sources.items()
-                ]
-                self.fill(whole, sources)
-                made = recipe.make({source.key.name: source.data for source in whole})
-                piece.write(piece.start, made.reshape(-1)[piece.start : piece.stop])
+            if not (piece.dim_order or tensors[piece.key].recipe):
+                needs += _needs(piece, tensors[piece.key])
+            elif piece.stop > piece.start:
+                indirect.append(piece)
+        self._fill_ranges(needs)
+        turns = len(indirect)
+        if len(self._checkpoint.domains.members) > 1:  # A rank that is done must go on sending what the others lack.
+            turns = max(self._checkpoint.ranks.gather_counts("whole tensors", turns))
+        for piece in indirect:
+            piece.write(piece.start, piece.part_of(self._whole(tensors[piece.key])))
+        for _ in range(turns - len(indirect)):
+            self._fill_ranges([])
+
+    def _whole(self, tensor: StoredTensor) -> torch.Tensor:
+        """Read or compute all of a tensor. The last one is kept, because `export` asks for it a window at a time."""
+        if self._last_whole and self._last_whole[0] is tensor and self._checkpoint.ranks.size == 1:
+            return self._last_whole[1]
+        self._last_whole = None
+        sources = tensor.recipe.sources if tensor.recipe else {"": tensor}
+        values, needs = {}, list[_Need]()
+        for name, source in sources.items():
+            values[name] = torch.empty(source.spec.shape, dtype=source.spec.dtype, device="cpu")
+            needs += _needs(Piece(Key("source", name), source.spec, 0, values[name]), source)
+        self._fill_ranges(needs)
+        self._last_whole = (tensor, tensor.recipe.make(values) if tensor.recipe else values[""])
+        return self._last_whole[1]
 
     def _fill_ranges(self, needs: list[_Need]) -> None:
         checkpoint = self._checkpoint

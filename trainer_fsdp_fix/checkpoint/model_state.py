@@ -3,10 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import torch
 from torch import nn
 
-from trainer_fsdp_fix.backends.base import Backend, Weight, named_modules
+from trainer_fsdp_fix.backends.base import Backend, Weight, holds_data, named_modules
 from trainer_fsdp_fix.checkpoint.contents import Contents, TensorFile
 from trainer_fsdp_fix.checkpoint.coverage import fingerprint
 from trainer_fsdp_fix.checkpoint.draft import Draft
@@ -26,7 +25,7 @@ def model_contents(
     owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int, *, resumable: bool = True
 ) -> Contents:
     """Buffers such as batch-norm statistics may differ by rank, and the model's are rank 0's."""
-    if odd := [weight.name for weight in weights if not _holds_data(weight.data)]:
+    if odd := [weight.name for weight in weights if not holds_data(weight.data)]:
         raise UnsupportedSetupError(
             f"{listing(odd)} cannot be saved, being quantised, sparse or on the meta device. Train ordinary tensors, "
             "or train a PEFT adapter on top of these."
@@ -64,8 +63,8 @@ def checkpoint_contents(
         )
         for side in (False, True)
     )
-    fixed = replace(fixed, name=f"{owner}, frozen", rank_files=f"{owner}_state/frozen-*.safetensors", frozen=True)
-    return [changing, fixed]
+    rank_files = f"{owner}_state/frozen-*.safetensors"
+    return [changing, replace(fixed, name=f"{owner}, frozen", rank_files=rank_files, frozen=True, supplementary=True)]
 
 
 def save_model_state(
@@ -113,7 +112,7 @@ def check_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required
         elif (shape := stored.pop(name).shape) != weight.spec.shape:
             problems.append(f"{name} is {list(shape)} in the checkpoint and {list(weight.spec.shape)} in the model")
         elif not weight.data.is_meta:  # cpu_ram_efficient_loading may leave that to be sent by rank 0.
-            pieces.append(Piece(Key(owner, name), weight.spec, weight.start, weight.data))
+            pieces.append(replace(weight.piece(owner), key=Key(owner, name)))
     problems += [f"{name} is not in the model, or is tied to another tensor there" for name in stored]
     if problems:
         raise CheckpointError(
@@ -151,7 +150,3 @@ def _modules_with_extra_state(backend: Backend) -> dict[str, nn.Module]:
 
 def _is_whole_buffer(weight: Weight) -> bool:
     return weight.is_buffer and weight.data.numel() == weight.spec.numel
-
-
-def _holds_data(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or tensor.is_quantized or tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"))

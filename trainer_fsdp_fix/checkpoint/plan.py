@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import xxhash
 
@@ -34,7 +35,7 @@ class Planner:
 
     def plan(self, contents: Contents, writers: Sequence[int]) -> Plan:
         """`writers` are the ranks among which the assembled files are dealt."""
-        outline = [(piece.key, piece.spec, piece.start, piece.stop) for piece in contents.pieces]
+        outline = [(piece.key, piece.spec, piece.start, piece.stop, piece.dim_order) for piece in contents.pieces]
         signature = (outline, contents.files, contents.rank_files, writers)
         known, plan = self._plans.get(contents.name, (None, None))
         if not all(self._ranks.gather(f"plan {contents.name}", known == signature)) or plan is None:
@@ -69,6 +70,8 @@ def lay_out(
         if key not in stored:
             name = f"{key.name}/{key.slot}" if key.slot else key.name
             runs = coverage.runs[key]
+            if key in coverage.dim_orders:  # Files are row-major, so the first rank that has a part reorders all of it.
+                runs = [Run(0, spec.numel, 1, runs[0].first)]
             stored[key] = StoredTensor(spec, tuple(Extent(run, contents.rank_files, name) for run in runs))
             entries += [
                 Entry(name, Spec(spec.dtype, (run.length,)), key, run.start + (rank - run.first) * run.length)
@@ -96,8 +99,13 @@ def _held_exactly(files: Sequence[TensorFile], specs: Mapping[Key, Spec]) -> dic
     }
 
 
+def is_streamed(item: Item, coverage: Coverage) -> TypeGuard[Entry]:
+    """Whether its bytes go straight to the file. For any other item, the writer first assembles the whole sources."""
+    return isinstance(item, Entry) and item.key not in coverage.dim_orders
+
+
 def wants_of(item: Item, coverage: Coverage, mine: Mapping[Key, Piece], rank: int) -> Iterator[Want]:
-    if isinstance(item, Entry):
+    if is_streamed(item, coverage):
         needs = [(item.key, item.spec, item.start)]
     else:
         needs = [(key, coverage.specs[key], 0) for key in item.sources]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
-from trainer_fsdp_fix.checkpoint.contents import Derived, Entry
-from trainer_fsdp_fix.checkpoint.plan import Plan
+from trainer_fsdp_fix.checkpoint.contents import Entry, Item
+from trainer_fsdp_fix.checkpoint.coverage import Coverage
+from trainer_fsdp_fix.checkpoint.plan import Plan, is_streamed
 from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.pieces import Key, Piece, Spec, as_bytes
+from trainer_fsdp_fix.pieces import Key, Piece, as_bytes, unflatten
 from trainer_fsdp_fix.storage.files import Digest, FileWriter
 from trainer_fsdp_fix.storage.tensor_files import encode_header
 
@@ -41,9 +42,10 @@ def _fill_files(plan: Plan, folder: Path, digests: dict[str, Digest]) -> _Sink:
         try:
             writer.write(header)
             for item in file.items:
-                yield from (
-                    _append(item, writer) if isinstance(item, Entry) else _derive(item, plan.coverage.specs, writer)
-                )
+                if is_streamed(item, plan.coverage):
+                    yield from _append(item, writer)
+                else:
+                    yield from _derive(item, plan.coverage, writer)
             digests[file.path] = writer.finish()
         finally:
             writer.close()
@@ -58,14 +60,17 @@ def _append(entry: Entry, writer: FileWriter) -> _Sink:
         left -= len(data)
 
 
-def _derive(item: Derived, specs: Mapping[Key, Spec], writer: FileWriter) -> _Sink:
-    sources = {key: torch.empty(specs[key].shape, dtype=specs[key].dtype, device="cpu") for key in item.sources}
-    for tensor in sources.values():
-        unfilled = as_bytes(tensor)
+def _derive(item: Item, coverage: Coverage, writer: FileWriter) -> _Sink:
+    sources = {}
+    for key in item.sources:
+        spec = coverage.specs[key]
+        flat = torch.empty(spec.numel, dtype=spec.dtype, device="cpu")
+        unfilled = as_bytes(flat)
         while len(unfilled):
             data = yield
             unfilled[: len(data)] = data
             unfilled = unfilled[len(data) :]
+        sources[key] = unflatten(flat, spec.shape, coverage.dim_orders.get(key, ())).contiguous()
     made = item.make(sources)
     for name, spec in item.outputs.items():
         writer.write(as_bytes(made[name].detach().to("cpu", spec.dtype)).numpy().data)

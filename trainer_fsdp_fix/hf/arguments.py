@@ -29,6 +29,7 @@ class FSDPSafeArguments:
     fsdp_safe_export_dtype: str | None = _option("fsdp_safe_export_dtype")
     fsdp_safe_allow_fresh_optimizer: bool | None = _option("fsdp_safe_allow_fresh_optimizer")
     fsdp_safe_enable_jit_checkpoint: bool | None = _option("fsdp_safe_enable_jit_checkpoint")
+    fsdp_safe_check_layout: bool | None = _option("fsdp_safe_check_layout")
 
     def __post_init__(self) -> None:
         flag.record(vars(self))

@@ -1,5 +1,6 @@
 """DeepSpeed's `global_step` folders: each rank's flat partitions of the master weights and of the optimizer's slots."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -51,8 +52,11 @@ def read(shelf: Shelf, folder: str) -> ZeRO:
     models = shelf.read(torch_files.read, [(path,) for path in model_paths])
     flats = models[0]["param_shapes"]
     shapes = {name: shape for flat in flats for name, shape in flat.items()}
-    parts = _stage_3_parts(flats, len(paths)) if is_stage_3 else _stage_1_parts(ranks)
     masters = [rank["fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"] for rank in ranks]
+    if is_stage_3:
+        parts = _stage_3_parts(flats, len(paths))
+    else:
+        parts = _stage_1_parts(flats, masters, ranks[0].get("param_alignment_paddings"))
     inner = [rank["optimizer_state_dict" if is_stage_3 else "base_optimizer_state"] for rank in ranks]
 
     def gathered(name: str, partitions: list[Located]) -> StoredTensor:
@@ -107,12 +111,21 @@ def _rank_files(shelf: Shelf, folder: str) -> list[str]:
     return paths
 
 
-def _stage_1_parts(ranks: list[Any]) -> dict[str, list[_Part]]:
+def _stage_1_parts(flats: list[Any], masters: list[Any], paddings: list[list[int]] | None) -> dict[str, list[_Part]]:
+    """`flats` lists the parameters in the order of the buffer, of which the ranks' `masters` are consecutive parts.
+
+    The files also have a table of places, `param_slice_mappings`, but it is wrong under `round_robin_gradients`.
+    """
     parts = defaultdict(list)
-    for rank, content in enumerate(ranks):
-        for flat, fragments in enumerate(content["param_slice_mappings"]):
-            for name, fragment in fragments.items():
-                parts[name].append(_Part(rank, flat, fragment.state["start"], fragment.state["numel"]))
+    for flat, shapes in enumerate(flats):
+        borders = [0, *itertools.accumulate(master[flat].spec.numel for master in masters)]
+        start = 0
+        for index, (name, shape) in enumerate(shapes.items()):
+            stop = start + math.prod(shape)
+            for rank, (low, high) in enumerate(itertools.pairwise(borders)):
+                if max(start, low) < min(stop, high):
+                    parts[name].append(_Part(rank, flat, max(0, start - low), min(stop, high) - max(start, low)))
+            start = stop + (paddings[flat][index] if paddings else 0)
     return parts
 
 

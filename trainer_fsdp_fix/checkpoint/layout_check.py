@@ -1,0 +1,120 @@
+"""Checks that this package's pieces are the elements of the model that they claim to be.
+
+A checksum shows that bytes have survived, not that they were the right bytes. So the backend gathers its parameters, a
+unit at a time and by its own code, and each rank compares its pieces with what arrives. A new model is full of zeros and
+ones, which look the same wherever they lie. Each piece is therefore marked for the length of the check: a few of its
+elements are given random values.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+import xxhash
+
+from trainer_fsdp_fix.backends.base import Backend, Weight, holds_data
+from trainer_fsdp_fix.backends.fsdp2 import local
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.cluster.transfer import WINDOW
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.pieces import Piece, as_bytes, chunks, same_values
+from trainer_fsdp_fix.report import listing
+
+_MARKS_PER_PIECE = 64
+_ACTION = "check the layout of the shards"
+
+
+def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimizer] = (), prefix: str = "") -> None:
+    """Compare this rank's pieces with the parameters that a forward pass would see. Every rank must call it.
+
+    Args:
+        optimizers: Those whose state is to be checked too. They need not have any yet.
+        prefix: What the optimizers put before the names of this model's parameters.
+
+    Raises:
+        UnsupportedSetupError: On all ranks, naming the tensors that differ. The weights are as they were.
+    """
+    if not backend.sharded:  # The pieces are the parameters themselves.
+        return
+    with ranks.together(_ACTION):
+        backend.settle()
+        if any(ranks.gather("meta weights", any(weight.data.is_meta for weight in backend.weights()))):
+            return
+    # Undoing the marks takes a collective of the backend's, so a failure must have reached all ranks before that.
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo, ranks.together(_ACTION):
+        undo.enter_context(backend.probing())
+        weights = [weight for weight in backend.weights() if holds_data(weight.data) and not weight.is_buffer]
+        for weight in weights:
+            undo.enter_context(_marked(weight))
+        pieces = _pieces_by_name(weights, optimizers, prefix)
+        ranks.barrier("marked")
+        backend.refresh()
+        wrong = []
+        for unit in backend.gathered_units():
+            ranks.barrier("next unit")  # The backend's gather would wait for ever for a rank that has failed.
+            with unit as gathered:
+                wrong += [piece for name in gathered for piece in pieces[name] if not _matches(piece, gathered[name])]
+        _raise_for(wrong, backend, ranks)
+
+
+def _pieces_by_name(
+    weights: Sequence[Weight], optimizers: Sequence[LiveOptimizer], prefix: str
+) -> dict[str, list[Piece]]:
+    """Under each name of a weight: its piece, and the piece that each optimizer's state for it would be cut like."""
+    slots = defaultdict(list)
+    for optimizer in optimizers:
+        # A slot has one value for each element of the tensor that the optimizer steps, so that tensor can stand in.
+        for piece in optimizer.pieces("optimizer", slots_of=lambda param: {"slots": param}):
+            slots[piece.key.name].append(piece)
+    pieces = defaultdict(list)
+    for weight in weights:
+        for name in weight.names:
+            pieces[name] = [weight.piece("model"), *slots[prefix + weight.name]]
+    return pieces
+
+
+@contextlib.contextmanager
+def _marked(weight: Weight) -> Iterator[None]:
+    """Overwrite the first and last elements and a few others with small whole numbers, which survive any cast."""
+    count = weight.data.numel()
+    if not (count and weight.data.is_contiguous()):
+        yield
+        return
+    generator = np.random.default_rng(xxhash.xxh3_64_intdigest(f"{weight.name} {weight.start}".encode()))
+    chosen = np.unique([0, count - 1, *generator.choice(count, min(count, _MARKS_PER_PIECE), replace=False)])
+    marks = torch.from_numpy(generator.integers(2, 128, len(chosen))).to(weight.data.device, weight.data.dtype)
+    positions = torch.from_numpy(chosen).to(weight.data.device)
+    elements = as_bytes(weight.data.data).view(count, -1)  # Through `.data`, autograd does not count it as a change.
+    originals = elements[positions]
+    try:
+        elements[positions] = as_bytes(marks).view(len(chosen), -1)
+        yield
+    finally:
+        elements[positions] = originals
+
+
+def _matches(piece: Piece, gathered: torch.Tensor) -> bool:
+    """Under mixed precision `gathered` has been rounded, and with offloading it is on another device."""
+    whole = local(gathered)
+    if tuple(whole.shape) != piece.spec.shape or piece.stop > whole.numel():
+        return False
+    ours, theirs = piece.data.reshape(-1), piece.part_of(whole)
+    return all(
+        same_values(ours[start:stop].to(theirs.device).to(theirs.dtype), theirs[start:stop])
+        for start, stop in chunks(0, len(ours), WINDOW // piece.data.dtype.itemsize)
+    )
+
+
+def _raise_for(wrong: Sequence[Piece], backend: Backend, ranks: Ranks) -> None:
+    mine = [f"the optimizer state of {piece.key.name}" if piece.key.slot else piece.key.name for piece in wrong]
+    names = dict.fromkeys(name for report in ranks.gather_distinct("mismatches", mine).values() for name in report)
+    if names:
+        raise UnsupportedSetupError(
+            f"{backend.describe()} does not keep {listing(names, 6)} where trainer_fsdp_fix would read and write it, "
+            "so a checkpoint would hold wrong values. Nothing was saved. Leave out any unusual FSDP or ZeRO option, "
+            "and please report this set-up. If you are sure that the alarm is false, set check_layout=False "
+            "(--fsdp_safe_check_layout false), and open a checkpoint with from_pretrained to see that it is right."
+        )
