@@ -10,6 +10,7 @@ from trainer_fsdp_fix.errors import (
     OptimizerMismatchError,
     UnsupportedSetupError,
 )
+from trainer_fsdp_fix.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from trainer_fsdp_fix.hf.pretrained import LoadReport, load_pretrained
     from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
     from trainer_fsdp_fix.hf.trainer import FSDPSafeMixin, FSDPSafeSeq2SeqTrainer, FSDPSafeTrainer
-
-__version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",

@@ -13,6 +13,10 @@ class NoCheckpointError(CheckpointError, ValueError):
     """There is no checkpoint to load. Also a `ValueError`, which is what stock `Trainer` raises."""
 
 
+class NewerFormatError(CheckpointError):
+    """A later release wrote the checkpoint. Nothing is known to be wrong with it, and it is left alone."""
+
+
 class UnsupportedSetupError(CheckpointError):
     """The run is set up in a way that cannot be saved whole."""
 

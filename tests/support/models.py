@@ -35,6 +35,28 @@ def neox():
     return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**SIZES | {"hidden_size": 16}))
 
 
+def column_major(**changes):
+    """A Llama whose matrices lie transposed in memory."""
+    model = llama(**changes)
+    for param in model.parameters():
+        param.data = param.data.t().contiguous().t()
+    return model
+
+
+class ConvNextForImageClassification(transformers.ConvNextForImageClassification):
+    """Draws its image from the tokens, so that it takes the same data as the language models."""
+
+    def forward(self, input_ids, labels=None):
+        image = (input_ids[:, None, :, None] * torch.arange(1.0, 25).view(3, 1, LENGTH)).sin()
+        return super().forward(pixel_values=image, labels=None if labels is None else labels[:, 0] % 5)
+
+
+def convnext(memory_format=torch.channels_last):
+    sizes = {"num_stages": 2, "hidden_sizes": [3, 5], "depths": [1, 1], "patch_size": 2, "num_labels": 5}
+    config = transformers.ConvNextConfig(**sizes, layer_scale_init_value=1.0, initializer_range=0.3)
+    return ConvNextForImageClassification(config).to(memory_format=memory_format)
+
+
 def lora_config(**changes):
     return peft.LoraConfig(**{"r": 3, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | changes)
 

@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback, TrainingArguments, set_seed
+from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_callback import ExportableState
 
 from tests.support import models
@@ -177,6 +177,13 @@ def assert_close(resumed, whole, *, resumed_at=3, tolerance=1e-5):
     for actual in resumed:
         assert actual.first_step == resumed_at
         torch.testing.assert_close(actual.logits, whole[0].logits, atol=tolerance, rtol=0)
+
+
+def assert_opens(folder, logits, kind=AutoModelForCausalLM, tolerance=1e-5):
+    """Plain transformers loads the folder without a complaint, and computes these logits."""
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    torch.testing.assert_close(models.logits_of(model), logits, atol=tolerance, rtol=0)
 
 
 def catch_logs(level):

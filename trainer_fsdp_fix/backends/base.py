@@ -66,6 +66,8 @@ class Backend(ABC):
     sharded: bool
     has_masters = False
     """Whether `weights` are the optimizer's copy, while the forward pass uses another."""
+    masters: "Backend | None" = None
+    """For the result of `as_computed`, the view that has the optimizer's copy."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

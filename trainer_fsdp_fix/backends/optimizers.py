@@ -18,6 +18,7 @@ from trainer_fsdp_fix.pieces import Key, Piece, Spec
 _COUNTER_SLOTS = {"step", "mu_product", "eta", "mu"}
 # Their state looks element-wise on flat parameters, but means something else on another layout.
 _SHAPE_DEPENDENT = {"Adafactor"}
+DEEPSPEED_ADAMS = {"FusedAdam", "DeepSpeedCPUAdam"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -71,6 +72,16 @@ class LiveOptimizer:
         return not any(isinstance(holder.param, FlatParameter) for holder in self.holders)
 
     @property
+    def names(self) -> set[str]:
+        """The parameters of the models that it steps."""
+        return {name for group in self.groups for name in group.names}
+
+    @property
+    def has_own_slot_layout(self) -> bool:
+        """Whether it keeps a slot in another order than the weights, whatever the slot's shape suggests."""
+        return False
+
+    @property
     def holders(self) -> Iterator[Holder]:
         return (holder for group in self.groups for holder in group.holders)
 
@@ -88,7 +99,7 @@ class LiveOptimizer:
     def is_elementwise(self) -> bool:
         """Whether this rank's state is nothing but counters and tensors with one value for each weight."""
         stock = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
-        if self.outsiders or not stock or self.kind in _SHAPE_DEPENDENT:
+        if self.outsiders or not stock or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
             return False
         params = {id(holder.param) for holder in self.holders}
         return all(
@@ -134,16 +145,8 @@ class LiveOptimizer:
         if not (slots or counters):
             return
         state: dict[str, Any] = {}
-        for slot, (value, dtype, on_device) in counters.items():
-            if slot == "step":  # torch's optimizers count in a tensor, DeepSpeed's in an int.
-                home = type(self.optimizer).__module__
-                dtype = (
-                    None
-                    if home.startswith("deepspeed.")
-                    else dtype or (torch.float32 if home.startswith("torch.") else None)
-                )
-                value = int(value) if dtype is None and value is not None else value
-                on_device = bool(group.options.get("fused") or group.options.get("capturable"))
+        for slot, counter in counters.items():
+            value, dtype, on_device = self._as_step(counter, group) if slot == "step" else counter
             device = param.device if on_device else "cpu"
             state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
         for slot, dtype in slots.items():
@@ -153,6 +156,18 @@ class LiveOptimizer:
             else:
                 state[slot] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
         self.optimizer.state[param] = state
+
+    def _as_step(self, step: Counter, group: Group) -> Counter:
+        """A run may move between torch's Adam, which counts in a tensor, and DeepSpeed's, which count in an int.
+
+        Any other optimizer gets its count back as it was saved.
+        """
+        on_device = bool(group.options.get("fused") or group.options.get("capturable"))
+        if self.kind in DEEPSPEED_ADAMS:
+            return Counter(int(step.value or 0))
+        if type(self.optimizer).__module__.startswith("torch."):
+            return Counter(step.value, step.dtype or torch.float32, on_device)
+        return step._replace(on_device=step.on_device or on_device)
 
 
 def _part(data: torch.Tensor, segment: Segment) -> torch.Tensor:

@@ -4,6 +4,7 @@ Trainable weights are read from those masters, because the model's own are round
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -112,7 +113,9 @@ class ZeROBackend(Backend):
 
     @override
     def as_computed(self) -> Backend:
-        return ZeROBackend(self.model, use_masters=False)
+        view = ZeROBackend(self.model, use_masters=False)
+        view.masters = self
+        return view
 
     @override
     def has_diverged(self) -> bool:
@@ -163,13 +166,13 @@ class ZeROBackend(Backend):
     def refresh(self) -> None:
         zero = self._zero
         if self.stage < 3:
-            if type(zero).__name__ in _LAYOUTS:
+            if self.has_masters:
                 zero.update_lp_params()
             return
-        is_training = type(zero).__name__ in _LAYOUTS
+        is_training = hasattr(zero, "checkpoint_event_prologue")
         if is_training:
             zero.checkpoint_event_prologue()
-            for index in range(len(zero.fp32_partitioned_groups_flat)):
+            for index in range(len(self._groups()) if self.has_masters else 0):
                 zero._reassign_or_swap_out_partitioned_parameters(index)
         elif zero is not None:
             zero.partition_all_parameters()
@@ -185,7 +188,7 @@ class ZeROBackend(Backend):
         """`refresh` overwrites the forward pass's copy. Where that had diverged, it returns by way of the masters."""
         diverged = [
             (group.master.data, _on_host(group.partition))
-            for group in self._groups()
+            for group in (self._groups() if self.has_masters else ())
             if not _rounds_to(group.master.data, group.partition.data)
         ]
         try:
@@ -281,6 +284,16 @@ class ZeROOptimizer(LiveOptimizer):
         with self.params_in_groups():
             super().__init__(zero.optimizer, models)
 
+    @property
+    @override
+    def has_own_slot_layout(self) -> bool:
+        """At stages 1 and 2, Muon keeps the whole momentum of each matrix of which the rank has a part."""
+        is_plain = type(self._zero).__name__ == "DeepSpeedZeroOptimizer" and not self._zero.cpu_offload
+        if not (is_plain and "muon" in self.kind.lower()):
+            return False
+        holders = (holder for group in self.groups if group.options.get("use_muon") for holder in group.holders)
+        return not all(map(_has_whole_tensors_only, holders))
+
     @override
     @contextlib.contextmanager
     def params_in_groups(self) -> Iterator[None]:
@@ -297,7 +310,9 @@ class ZeROOptimizer(LiveOptimizer):
     @override
     def extra_state(self) -> dict[str, Any]:
         scaler = getattr(self._zero, "loss_scaler", None)
+        autocast = getattr(self._zero, "torch_autocast_gradscaler", None)
         return {
+            "autocast_scaler": autocast.state_dict() if autocast else {},
             "engine": {name: getattr(self._engine, name) for name in _ENGINE_COUNTERS},
             "loss_scaler": {name: getattr(scaler, name) for name in _SCALER_STATE if getattr(scaler, "dynamic", False)},
         }
@@ -305,6 +320,8 @@ class ZeROOptimizer(LiveOptimizer):
     @override
     def load_extra_state(self, state: Mapping[str, Any]) -> None:
         vars(self._engine).update(state.get("engine", {}))
+        if (autocast := getattr(self._zero, "torch_autocast_gradscaler", None)) and state.get("autocast_scaler"):
+            autocast.load_state_dict(state["autocast_scaler"])
         if getattr(scaler := getattr(self._zero, "loss_scaler", None), "dynamic", False):
             vars(scaler).update(state.get("loss_scaler", {}))
 
@@ -339,6 +356,14 @@ def _stage_1_segments(group: _Group, names: Mapping[int, str]) -> Iterator[Segme
         place = param.storage_offset() - int(partition.storage_offset())
         start, stop = max(0, -place), min(param.numel(), len(partition) - place)
         yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
+
+
+def _has_whole_tensors_only(holder: Holder) -> bool:
+    """Whether its segments are whole tensors that follow each other without a gap."""
+    segments = [segment for segment in holder.segments if segment.stop > segment.start]
+    end = max((segment.offset + segment.stop for segment in segments), default=0)
+    is_whole = all(segment.stop - segment.start == math.prod(segment.shape) for segment in segments)
+    return is_whole and end == sum(segment.stop for segment in segments)
 
 
 def _lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:

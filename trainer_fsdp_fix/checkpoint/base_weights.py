@@ -38,7 +38,7 @@ def save_fingerprints(draft: Draft, owner: str, left_out: Sequence[Weight]) -> N
 
 
 def check_fingerprints(checkpoint: Checkpoint, owner: str, backend: Backend) -> None:
-    """Raise unless the frozen weights are those that the adapter was trained on. Call it on every rank, once wrapped."""
+    """Raise unless the wrapped model's frozen weights are those that were saved. Every rank must call it."""
     saved = {name: _Fingerprint(*one) for name, one in (checkpoint.read(_file(owner)) or {}).items()}
     if not saved:
         return

@@ -6,24 +6,20 @@ domain, is a whole checkpoint that has not been renamed yet, and staging without
 
 import contextlib
 import os
-import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
+from trainer_fsdp_fix.checkpoint import stale_files
 from trainer_fsdp_fix.checkpoint.draft import Draft
-from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.checkpoint.inventory import require_files
+from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError
 from trainer_fsdp_fix.report import logger
 from trainer_fsdp_fix.storage import files, folders, manifest
 from trainer_fsdp_fix.storage.manifest import Manifest
 
 # The name of staging that lies inside its target and is merged into it. Other staging bears its target's name.
 IN_PLACE = "in-place"
-# Weights and training state, ours or stock's. Left beside a new checkpoint, they could be loaded in its place.
-_IS_STATE = re.compile(
-    r"\.?fsdp_safe|(model(_\d+)?_state|optimizer(_\d+)?|rng|loop|global_step\d+|pytorch_model\w*)/|latest$"
-    r"|(adapter_|pytorch_)?model(_fsdp|-\d+-of-\d+)?\.(safetensors|bin)"
-    r"|(optimizer|scheduler|scaler|rng_state(_\d+)?)\.(pt|bin)"
-)
 
 
 def staging_for(target: Path, save_id: str, *, in_place: bool) -> Path:
@@ -32,8 +28,8 @@ def staging_for(target: Path, save_id: str, *, in_place: bool) -> Path:
     return folders.hidden(target.parent, "staging", save_id) / target.name
 
 
-def commit(draft: Draft, record: Manifest) -> None:
-    """A collective."""
+def commit(draft: Draft, record: Manifest, held: Collection[str]) -> None:
+    """Publish the draft in every domain. Every rank must call it. `held` are the files that its domain should have."""
     staging, domains, ranks = draft.folder, draft.domains, draft.ranks
     if domains.is_leader:
         folders.sync_tree(staging.parent)
@@ -47,8 +43,16 @@ def commit(draft: Draft, record: Manifest) -> None:
         raise
     if domains.is_leader:
         manifest.write(record, staging)
+        try:
+            _require_files(staging, record, held)
+        except CheckpointError:
+            folders.discard(staging)
+            raise
     ranks.barrier("manifests written")  # No domain renames until each can show that its staging is whole.
-    replaced = put_in_place(staging, record) if domains.is_leader else None
+    replaced = None
+    if domains.is_leader:
+        replaced = put_in_place(staging, record)
+        _require_files(target_of(staging), record, held)
     ranks.barrier("renamed")  # Nothing old is deleted until the new checkpoint has its name everywhere.
     if domains.is_leader:
         folders.discard(staging)
@@ -58,31 +62,84 @@ def commit(draft: Draft, record: Manifest) -> None:
 
 def put_in_place(staging: Path, record: Manifest) -> Path | None:
     """Publish one domain's staging. Returns the trash that holds what it replaced, if anything."""
-    home = staging.parent.parent
-    if staging.name == IN_PLACE:
-        old = peek(home)
-        obsolete = [path for path in old.files if path not in record.files] if old else []
-        folders.merge(staging, home, last=[manifest.NAME], obsolete=obsolete)
+    target, trash = target_of(staging), None
+    refuse_newer(target)
+    old = peek(target)
+    if old and old.save_id == record.save_id and not staging.exists():  # A job that was starting has published it.
         return None
-    target, trash = home / staging.name, None
+    if staging.name == IN_PLACE:
+        _merge(staging, record, old)
+        return None
     if os.path.lexists(target):
-        if is_damaged(target, peek(target)):
+        if is_damaged(target, old):
             logger.warning("%s is damaged. It is kept as %s.", target, folders.set_aside(target, record.save_id))
         else:
-            _carry_over(target, staging)
+            _carry_over(target, staging, old)
             trash = folders.retire(target)
-    folders.publish(staging, target)
+    try:
+        folders.publish(staging, target)
+    except OSError:
+        if trash and not os.path.lexists(target):
+            folders.publish(trash, target)
+        raise
     return trash
 
 
-def _carry_over(target: Path, staging: Path) -> None:
+def target_of(staging: Path) -> Path:
+    home = staging.parent.parent
+    return home if staging.name == IN_PLACE else home / staging.name
+
+
+def _require_files(folder: Path, record: Manifest, paths: Collection[str]) -> None:
+    require_files(folder, {path: record.files[path].digest.size for path in paths})
+
+
+def _merge(staging: Path, record: Manifest, old: Manifest | None) -> None:
+    """Move a checkpoint into a folder that holds other things too. Can be run again after a crash."""
+    home = target_of(staging)
+    obsolete = stale_files.replaced_weights(home, record.files)
+    if old:
+        obsolete |= old.files.keys() - record.files.keys()
+    for path, (digest, _, _) in record.files.items():
+        # The new version of a file may have gone to other domains only.
+        if not (staging / path).exists() and (home / path).is_file() and files.adopt(home / path) != digest:
+            obsolete.add(path)
+    for path in obsolete:
+        (home / path).unlink(missing_ok=True)
+    stale_files.separate_model_from_adapter(home, record.files)
+    folders.merge(staging, home, last=[manifest.NAME])
+
+
+def _carry_over(target: Path, staging: Path, old: Manifest | None) -> None:
     """A callback may have put files under the checkpoint's name before the save, and stock would have left them."""
+    was_finished = old is not None or (target / "trainer_state.json").exists()
     for path in files.walk(target):
-        if not (_IS_STATE.match(path) or (staging / path).exists()):
-            (staging / path).parent.mkdir(parents=True, exist_ok=True)
+        is_stale = (old and path in old.files) or stale_files.belongs_to_earlier_save(path, was_finished=was_finished)
+        if not (is_stale or (staging / path).exists()):
             shutil.copy2(target / path, copy := staging.with_name(folders.new_id()))  # A crash must not leave half.
             files.sync(copy)
+            for parent in reversed(
+                Path(path).parents[:-1]
+            ):  # Never `staging` itself, which another job may have taken.
+                (staging / parent).mkdir(exist_ok=True)
             copy.rename(staging / path)
+
+
+def is_newer(folder: Path) -> bool:
+    """Whether a later release wrote it. Such a folder is never renamed, replaced or deleted."""
+    try:
+        manifest.read(folder)
+    except CheckpointError as error:
+        return isinstance(error, NewerFormatError)
+    return False
+
+
+def refuse_newer(target: Path) -> None:
+    if is_newer(target):
+        raise NewerFormatError(
+            f"{target} is a checkpoint in a newer format than this release reads, and is not overwritten. "
+            "Upgrade trainer_fsdp_fix, or save to another folder."
+        )
 
 
 def peek(folder: Path) -> Manifest | None:
@@ -100,7 +157,7 @@ def looks_ours(folder: Path) -> bool:
 def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False) -> bool:
     """Whether this domain's part of a checkpoint is known to be bad. `record` is from `peek`; `quick` trusts sizes."""
     if record is None:
-        return looks_ours(folder)
+        return looks_ours(folder) and not is_newer(folder)
     for path, (digest, _, hosts) in record.files.items():
         try:
             if (folder / path).stat().st_size != digest.size or not (quick or files.adopt(folder / path) == digest):

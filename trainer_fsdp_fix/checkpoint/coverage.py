@@ -1,4 +1,4 @@
-"""Before a byte is written, the ranks agree that each tensor is covered exactly once, and that replicas are equal."""
+"""Before a byte is written, the ranks agree that each tensor is covered exactly once."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -77,31 +77,6 @@ def solve(specs: Mapping[Key, Spec], ranges: np.ndarray) -> tuple[dict[Key, list
         loads[replica] += spec.nbytes
         runs[key] = _compress(starts[firsts], stops[firsts] - starts[firsts], holders[firsts + replica])
     return runs, replica_sets
-
-
-def check_replicas(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ranks) -> None:
-    """Raise if ranks that hold the same range hold different values: saving one of them would lose the others."""
-    digests = {key: fingerprint(pieces[key]) for keys in coverage.replicated.values() for key in keys}
-    summary = {
-        replica_set: xxhash.xxh3_64_intdigest(b"".join(digests[key] for key in keys))
-        for replica_set, keys in coverage.replicated.items()
-    }
-    seen: dict[int, int] = {}
-    summaries = ranks.gather("replica digests", summary)
-    if all(seen.setdefault(name, digest) == digest for other in summaries for name, digest in other.items()):
-        return
-    first: dict[tuple[Key, int], tuple[int, bytes]] = {}
-    differences = []
-    details = {(key, pieces[key].start): digest for key, digest in digests.items()}
-    for rank, other in ranks.gather_distinct("replica details", details).items():
-        for place, digest in other.items():
-            reference, expected = first.setdefault(place, (rank, digest))
-            if digest != expected:
-                differences.append(f"{place[0]} differs between rank {reference} and rank {rank}")
-    raise CheckpointError(
-        f"{listing(differences, 4, '; ')}. These are replicas and should be equal, so nothing keeps them in step. "
-        "Seed all ranks alike before building the model, and create every parameter before the model is wrapped."
-    )
 
 
 def fingerprint(piece: Piece) -> bytes:

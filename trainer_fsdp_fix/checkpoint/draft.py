@@ -1,20 +1,23 @@
 """A folder that the ranks are filling together, under a hidden name."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainer_fsdp_fix.checkpoint import reuse
 from trainer_fsdp_fix.checkpoint.contents import Contents
-from trainer_fsdp_fix.checkpoint.coverage import check_replicas
 from trainer_fsdp_fix.checkpoint.inventory import Saved, Written
 from trainer_fsdp_fix.checkpoint.plan import Plan, Planner
+from trainer_fsdp_fix.checkpoint.replicas import check_replicas
 from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.write import write_files
 from trainer_fsdp_fix.cluster.domains import Domains
 from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.pieces import Key, Piece
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.pieces import Key, Piece, Spec
 from trainer_fsdp_fix.storage import files, pickles
 from trainer_fsdp_fix.storage.manifest import FileRecord, Placement, StoredTensor
 
@@ -39,10 +42,26 @@ class Draft:
     owners: list[str] = field(default_factory=list)
     tensors: dict[Key, StoredTensor] = field(default_factory=dict)
     written: dict[str, Written] = field(default_factory=dict)
+    headers: dict[str, Mapping[str, Spec]] = field(default_factory=dict)
+    staged: dict[str, int] = field(default_factory=dict)
+    """The size of each file that was in the folder when the save went into the background."""
     frozen: dict[str, reuse.Frozen] = field(default_factory=dict)
     voted: bool = False
     """Whether another domain may have begun to commit, so that these files must stay."""
     _pending: list[Callable[[], None]] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around the block that fills the draft. Raises if the folder is deleted, even if a write recreates it."""
+        descriptor = os.open(self.folder, os.O_RDONLY)  # While it is open, no new folder can get the same inode.
+        try:
+            yield
+            if not (self.folder.is_dir() and os.path.samestat(os.fstat(descriptor), self.folder.stat())):
+                raise CheckpointError("its hidden folder was deleted. Is another job using the same output folder?")
+        finally:
+            os.close(descriptor)
+        if self.snapshots and self.domains.is_leader:
+            self.staged = {path: (self.folder / path).stat().st_size for path in files.walk(self.folder)}
 
     def holds(self, owner: str) -> bool:
         """Whether this model or optimizer has been written."""
@@ -54,6 +73,7 @@ class Draft:
             self.owners.append(contents.name)
         plan = self.planner.plan(contents, self.domains.members[0])
         self.tensors.update(plan.stored)
+        self.headers.update({file.path: file.specs for file in contents.files})
         pieces = self.snapshots.take(contents.name, contents.pieces) if self.snapshots else contents.pieces
         self._do(lambda: self._write_tensors(contents, plan, {piece.key: piece for piece in pieces}))
 
@@ -65,9 +85,9 @@ class Draft:
         """Small Python state from this rank, which every node gets. `what` names it in errors."""
         self.write_bytes(path, pickles.encode(value, what))
 
-    def write_large_object(self, path: str, value: object, what: str) -> None:
+    def write_large_object(self, path: str, value: object, what: str, packages: Collection[str] = ()) -> None:
         """Python state that holds large tensors, which stays on this node. It is always written at once."""
-        pickles.save(value, self.folder / path, what)
+        pickles.save(value, self.folder / path, what, packages)
         self._do(lambda: self._note(path, files.adopt(self.folder / path), "any"))
 
     def flush(self, ranks: Ranks) -> None:

@@ -11,7 +11,7 @@ from trainer_fsdp_fix.storage.manifest import Manifest
 
 
 def with_changes(record: Manifest, folder: Path, paths: Iterable[str]) -> Manifest:
-    """The manifest once `paths` are as they are in `folder`, or absent. Raises if a tensor would be lost."""
+    """The manifest once `paths` are as they are in `folder`, or absent. Raises if a tensor would be lost or changed."""
     changed = {
         path: recheck(folder, path, record.files[path], record.tensors) for path in paths if path in record.files
     }

@@ -1,13 +1,12 @@
 """Writes a model for other people to load: staged and agreed like a checkpoint, but without a manifest or spares."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint import copies, edits
-from trainer_fsdp_fix.checkpoint.commit import peek
+from trainer_fsdp_fix.checkpoint import copies, edits, stale_files
+from trainer_fsdp_fix.checkpoint.commit import peek, refuse_newer
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.inventory import take_inventory
 from trainer_fsdp_fix.checkpoint.plan import Planner
@@ -16,7 +15,6 @@ from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.report import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders, manifest
 
-_MODEL_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -34,7 +32,7 @@ def exporting(target: Path, ranks: Ranks, *, everywhere: bool = False) -> Iterat
             draft = Draft(scratch, domains, ranks, Planner(ranks), "main")
             yield draft
             ranks.barrier("draft done")
-            records, holders = take_inventory(scratch, draft.written, {}, domains, ranks)
+            records, holders = take_inventory(scratch, draft.written, {}, {}, domains, ranks)
             if everywhere:
                 records = {path: record._replace(placement="all") for path, record in records.items()}
                 needed = copies.missing_copies(records, holders, domains.members, 1)
@@ -52,17 +50,16 @@ def exporting(target: Path, ranks: Ranks, *, everywhere: bool = False) -> Iterat
 
 
 def _move_in(scratch: Path, target: Path) -> None:
-    """An earlier export's weights must go: a stale `model.safetensors` would be loaded in place of new shards."""
+    """Move the new files in, and take away those of an earlier export that would be loaded in their place."""
+    refuse_newer(target)
     new = set(files.walk(scratch))
-    earlier = {path.name for path in target.iterdir() if _MODEL_WEIGHTS.fullmatch(path.name)}
-    if not any(_MODEL_WEIGHTS.fullmatch(path) for path in new):
-        earlier = set()
+    replaced = stale_files.replaced_weights(target, new)
     record = peek(target)  # A checkpoint must stay resumable.
-    record = edits.with_changes(record, scratch, new | earlier) if record else None
+    record = edits.with_changes(record, scratch, new | replaced) if record else None
     # Where new shards overwrite old ones, the old index goes first, so that a crash never leaves a mixture that loads.
-    obsolete = [_INDEX] if _INDEX in earlier & new else []
-    folders.merge(scratch, target, last=[_INDEX, "model.safetensors"], obsolete=obsolete)
-    for name in earlier - new:
+    folders.merge(scratch, target, last=[_INDEX, "model.safetensors"], obsolete=new & {_INDEX})
+    for name in replaced:
         (target / name).unlink()
+    stale_files.separate_model_from_adapter(target, new)
     if record:
         manifest.write(record, target)

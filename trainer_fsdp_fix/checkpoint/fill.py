@@ -64,12 +64,15 @@ class Reader:
         if len(self._checkpoint.domains.members) > 1:  # A rank that is done must go on sending what the others lack.
             turns = max(self._checkpoint.ranks.gather_counts("whole tensors", turns))
         for piece in indirect:
-            piece.write(piece.start, piece.part_of(self._whole(tensors[piece.key])))
+            piece.write(piece.start, piece.part_of(self.read_whole(tensors[piece.key])))
         for _ in range(turns - len(indirect)):
             self._fill_ranges([])
 
-    def _whole(self, tensor: StoredTensor) -> torch.Tensor:
-        """Read or compute all of a tensor. The last one is kept, because `export` asks for it a window at a time."""
+    def read_whole(self, tensor: StoredTensor) -> torch.Tensor:
+        """Read or compute all of a tensor. Every rank must call it.
+
+        A process on its own keeps the last one, because `export` asks for it a window at a time.
+        """
         if self._last_whole and self._last_whole[0] is tensor and self._checkpoint.ranks.size == 1:
             return self._last_whole[1]
         self._last_whole = None

@@ -37,6 +37,8 @@ class Checkpoint:
     """Small state that has been read already, by the path that it has or would have in a checkpoint of ours."""
     locations: dict[str, Path] = field(default_factory=dict)
     """For a checkpoint that was collected into several folders, where each file is."""
+    reordered: set[str] | None = None
+    """The parameters that `migration` repairs as they are read, once it has looked."""
 
     def path_of(self, path: str) -> Path:
         return self.locations.get(path) or self.folder / path

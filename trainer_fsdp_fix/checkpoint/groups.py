@@ -15,7 +15,7 @@ NOT_STATE = {"params", "param_names", "fused", "foreach", "capturable", "differe
 # What optimizers of different classes have in common.
 _COMMON = {"lr", "initial_lr", "betas", "eps", "weight_decay", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 # The entries of torch's and transformers' schedulers that have one value for each group.
-_PER_GROUP = {
+PER_GROUP = {
     "base_lrs",
     "_last_lr",
     "lr_lambdas",
@@ -93,7 +93,7 @@ def regrouped(state: Mapping[str, Any], matches: Sequence[int]) -> dict[str, Any
     """A scheduler's state dict, for the live groups."""
     result = dict(state)
     for name, value in state.items():
-        if name in _PER_GROUP and isinstance(value, list) and len(value) > max(matches):
+        if name in PER_GROUP and isinstance(value, list) and len(value) > max(matches):
             result[name] = [value[match] for match in matches]
         elif name == "_schedulers":
             result[name] = [regrouped(inner, matches) for inner in value]

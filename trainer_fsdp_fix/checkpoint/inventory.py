@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from trainer_fsdp_fix.checkpoint.copies import Holders
 from trainer_fsdp_fix.cluster.domains import Domains
 from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.cluster.transfer import WINDOW
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.pieces import Key
+from trainer_fsdp_fix.pieces import Key, Spec, chunks
+from trainer_fsdp_fix.report import listing
 from trainer_fsdp_fix.storage import files, manifest, tensor_files
 from trainer_fsdp_fix.storage.manifest import FileRecord, Manifest, StoredTensor
 
@@ -18,6 +20,9 @@ from trainer_fsdp_fix.storage.manifest import FileRecord, Manifest, StoredTensor
 _SMALL_FILE = 64 << 20
 # Each node's version of these says the same in other words (run times, its own rank), so the first serves all.
 _INTERCHANGEABLE = {"trainer_state.json", "training_args.bin", "README.md"}
+
+Headers = Mapping[str, Mapping[str, Spec]]
+"""For each file of whole tensors, the tensors that the save wrote there, in their order."""
 
 
 class Written(NamedTuple):
@@ -39,18 +44,44 @@ class Saved:
     digests_as_written: Mapping[str, files.Digest]
     """Of this rank's files, before any other code could edit them."""
     frozen: Mapping[str, Any]
+    headers: Headers
+
+
+def require_files(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Raise if any of these files is absent, or shorter than its size."""
+    stamps = {path: files.stamp(folder / path) for path in sizes}
+    lost = [
+        f"{path} is {'cut short' if now else 'gone'}"
+        for path, now in stamps.items()
+        if not now or now.size < sizes[path]
+    ]
+    if lost:
+        raise CheckpointError(
+            f"{listing(lost, 4)}, although this save wrote it. Something has deleted or changed the unfinished "
+            "checkpoint: another job with the same output folder, a clean-up script, or the script itself."
+        )
 
 
 def take_inventory(
-    folder: Path, written: Mapping[str, Written], tensors: Mapping[Key, StoredTensor], domains: Domains, ranks: Ranks
+    folder: Path,
+    written: Mapping[str, Written],
+    tensors: Mapping[Key, StoredTensor],
+    headers: Headers,
+    domains: Domains,
+    ranks: Ranks,
 ) -> tuple[dict[str, FileRecord], Holders]:
-    """A collective. Checksums whatever was added or changed since we wrote it."""
+    """List the folder on all ranks, and checksum whatever was added or changed since we wrote it.
+
+    Raises if a file that we wrote is absent or short. Only those in `headers` may shrink, if they keep their tensors.
+    """
+    require_files(folder, {path: 0 if path in headers else record.digest.size for path, (record, _) in written.items()})
     ours = {}
     for path, (record, stamp) in written.items():
-        if files.stamp(folder / path) == stamp:
+        now = files.stamp(folder / path)
+        if now and now == stamp and now.size == record.digest.size:
             ours[path] = record
-        elif changed := recheck(folder, path, record, tensors):
-            ours[path] = changed
+        else:
+            ours[path] = recheck(folder, path, record, tensors, headers.get(path)) or record
     reports = ranks.gather("written files", ours)
     theirs = {}
     if domains.is_leader:
@@ -81,21 +112,49 @@ def merge_reports(
     return records, holders
 
 
-def recheck(folder: Path, path: str, record: FileRecord, tensors: Mapping[Key, StoredTensor]) -> FileRecord | None:
-    """The new record of a file that the user's code rewrote, or `None` if it deleted it. Tensors must have survived."""
+def recheck(
+    folder: Path,
+    path: str,
+    record: FileRecord,
+    tensors: Mapping[Key, StoredTensor],
+    header: Mapping[str, Spec] | None = None,
+) -> FileRecord | None:
+    """The new record of a file that the user's code rewrote, or `None` if it deleted it.
+
+    A file that a resume reads tensors from must keep their values, or they would no longer go with the optimizer's
+    state. Given the `header` that the file had, it may list them in another order.
+    """
     exists = (folder / path).is_file()
-    expected = [
-        (key, tensor.spec.dtype, extent)
+    digest = files.adopt(folder / path) if exists else None
+    needed = [
+        key
         for key, tensor in tensors.items()
         for extent in tensor.extents
         if path.startswith(extent.file.partition("*")[0]) and path in extent.paths()
     ]
-    header = tensor_files.read_header(folder / path) if expected and exists else {}
-    for key, dtype, extent in expected:
-        found = header.get(extent.entry)
-        if not found or (found.spec.dtype, found.spec.numel) != (dtype, extent.run.length):
-            raise CheckpointError(
-                f"a resume needs {key} as {path} had it, and the script {'rewrites' if exists else 'deletes'} that "
-                "file. Let it write its own version of the model to another folder."
-            )
-    return record._replace(digest=files.adopt(folder / path)) if exists else None
+    if (
+        needed
+        and digest != record.digest
+        and not (exists and header and _digest_as(header, folder / path) == record.digest)
+    ):
+        raise CheckpointError(
+            f"a resume needs {listing(needed, 2)} as {path} had it, and the script "
+            f"{'rewrites' if exists else 'deletes'} that file. Let it write its own version of the model to "
+            "another folder."
+        )
+    return record._replace(digest=digest) if digest else None
+
+
+def _digest_as(header: Mapping[str, Spec], path: Path) -> files.Digest | None:
+    """The digest that a safetensors file would have with these tensors in this order, or `None` if it lacks one."""
+    found = tensor_files.read_header(path)
+    if any(name not in found or found[name].spec != spec for name, spec in header.items()):
+        return None
+    checksums = files.Checksums()
+    checksums.update(tensor_files.encode_header(header))
+    for name, spec in header.items():
+        for start, stop in chunks(0, spec.nbytes, WINDOW):
+            buffer = memoryview(bytearray(stop - start))
+            files.read_into(path, found[name].offset + start, buffer)
+            checksums.update(buffer)
+    return checksums.digest()

@@ -1,9 +1,9 @@
 """Checks that this package's pieces are the elements of the model that they claim to be.
 
 A checksum shows that bytes have survived, not that they were the right bytes. So the backend gathers its parameters, a
-unit at a time and by its own code, and each rank compares its pieces with what arrives. A new model is full of zeros and
-ones, which look the same wherever they lie. Each piece is therefore marked for the length of the check: a few of its
-elements are given random values.
+unit at a time and by its own code, and each rank compares its pieces with what arrives. A new model is full of zeros
+and ones, which look the same wherever they lie. Each piece is therefore marked for the length of the check: a few of
+its elements are given random values.
 """
 
 import contextlib

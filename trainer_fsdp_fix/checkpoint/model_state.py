@@ -1,7 +1,8 @@
 """Saves and loads a model's weights, and the state that each rank keeps for itself."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -9,13 +10,15 @@ from trainer_fsdp_fix.backends.base import Backend, Weight, holds_data, named_mo
 from trainer_fsdp_fix.checkpoint.contents import Contents, TensorFile
 from trainer_fsdp_fix.checkpoint.coverage import fingerprint
 from trainer_fsdp_fix.checkpoint.draft import Draft
-from trainer_fsdp_fix.checkpoint.fill import fill
+from trainer_fsdp_fix.checkpoint.fill import Reader, fill
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.pieces import Key, Piece
 from trainer_fsdp_fix.report import listing
 from trainer_fsdp_fix.storage import pickles
-from trainer_fsdp_fix.storage.manifest import for_rank
+from trainer_fsdp_fix.storage.foreign.base import map_nested
+from trainer_fsdp_fix.storage.manifest import StoredTensor, for_rank
+from trainer_fsdp_fix.storage.torch_files import Inert
 
 # Below this, linking saves less than it is worth to have a model in a single file.
 MIN_FROZEN = 16 << 20
@@ -81,10 +84,15 @@ def save_model_state(
         "buffers": {
             b.name: b.data.clone() for b, mine, main in zip(buffers, digests, main_digests, strict=True) if mine != main
         },
-        "extra": {name: module.get_extra_state() for name, module in _modules_with_extra_state(backend).items()},
+        "extra": extra_states(backend),
     }
     if any(own.values()):
         draft.write_object(_own_file(owner, rank), own, "a module's extra state")
+
+
+def extra_states(backend: Backend) -> dict[str, Any]:
+    """What the model's modules give from `get_extra_state`, by their prefixes."""
+    return {prefix: module.get_extra_state() for prefix, module in _modules_with_extra_state(backend).items()}
 
 
 def load_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required: Collection[str]) -> None:
@@ -124,6 +132,9 @@ def check_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required
 
 def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend, rank: int | None = None) -> None:
     """A collective: restore the buffers and extra state of `rank`. By default this one's, or 0's on other ranks."""
+    if checkpoint.foreign:
+        _load_foreign_extra_state(checkpoint, checkpoint.foreign.weights[owner].extra_state, backend)
+        return
     if rank is None:
         rank = checkpoint.ranks.rank if checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size else 0
     path = _own_file(owner, rank)
@@ -137,6 +148,24 @@ def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend, rank: i
     modules = _modules_with_extra_state(backend)
     for name, state in own["extra"].items():
         modules[name].set_extra_state(state)
+
+
+def _load_foreign_extra_state(checkpoint: Checkpoint, saved: Mapping[str, Any], backend: Backend) -> None:
+    reader = Reader(checkpoint, quiet=True)
+
+    def materialise(value: Any, prefix: str) -> Any:
+        if isinstance(value, StoredTensor):
+            return reader.read_whole(value)
+        if isinstance(value, Inert):
+            raise CheckpointError(
+                f"the extra state of {prefix[:-1] or 'the model'} holds a {value.name}, which cannot be read back "
+                "safely. Load it once with stock Trainer or accelerate, and save it again with this package."
+            )
+        return map_nested(lambda item: materialise(item, prefix), value)
+
+    for prefix, module in _modules_with_extra_state(backend).items():
+        if prefix in saved:
+            module.set_extra_state(materialise(saved[prefix], prefix))
 
 
 def _own_file(owner: str, rank: int) -> str:

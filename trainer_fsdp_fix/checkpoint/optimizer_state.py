@@ -1,30 +1,29 @@
 """Saves and loads an optimizer: as pieces where its state is element-wise, otherwise opaque and rank by rank."""
 
-import json
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-import xxhash
 
 from trainer_fsdp_fix.backends.base import Holder
-from trainer_fsdp_fix.backends.optimizers import Counter, LiveOptimizer, load_opaque_state, opaque_state
-from trainer_fsdp_fix.checkpoint import groups
+from trainer_fsdp_fix.backends.optimizers import DEEPSPEED_ADAMS, Counter, LiveOptimizer
+from trainer_fsdp_fix.checkpoint import groups, opaque_state
 from trainer_fsdp_fix.checkpoint.contents import Contents
 from trainer_fsdp_fix.checkpoint.coverage import agree
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.fill import fill
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.checkpoint.replicas import compare_replicas
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.pieces import Piece
 from trainer_fsdp_fix.report import listing, logger
 from trainer_fsdp_fix.storage import pickles
-from trainer_fsdp_fix.storage.manifest import for_rank
 
 # These keep the same slots with the same meaning, so a run can move between them.
-_ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
+_ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
 
 _NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
 
@@ -35,20 +34,20 @@ NO_STATE = (
 
 Counters = dict[str, dict[str, Counter]]
 
+_differs_by_rank: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
 
-def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer) -> None:
-    """A collective."""
+
+def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer, added: Collection[str] = ()) -> None:
+    """Every rank must call it. `added` names the parameters that have joined the optimizer since training began."""
     ranks = draft.ranks
     summary: dict[str, Any] = {
         "class": live.kind,
         "groups": groups.describe_groups(live.groups),
         "extra": live.extra_state(),
+        "added": sorted(added),
     }
     if (state := agree_on_state(owner, live, ranks)) is None:
-        layouts = ranks.gather("layouts", _layout(live, ranks))
-        summary["opaque"] = {layout: _opaque_file(owner, layouts.index(layout)) for layout in layouts}
-        if layouts.index(layouts[ranks.rank]) == ranks.rank:
-            draft.write_large_object(_opaque_file(owner, ranks.rank), opaque_state(live), f"the state of {live.kind}")
+        summary |= opaque_state.save(draft, owner, live)
         pieces: list[Piece] = []
     else:
         pieces, counters = state
@@ -66,6 +65,8 @@ def check_optimizer(owner: str, live: LiveOptimizer, ranks: Ranks) -> None:
     pickles.encode(groups.describe_groups(live.groups), f"a parameter group of {live.kind}")
     if (state := agree_on_state(owner, live, ranks)) is not None:
         agree(state[0], ranks)
+    else:
+        opaque_state.rehearse(live)
 
 
 def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[Piece], Counters] | None:
@@ -91,7 +92,13 @@ def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[
                     "on some ranks only."
                 )
             portable &= counters == expected
-    return (pieces, {name: counters for name, (_, _, counters) in first.items() if counters}) if portable else None
+    if any(names for _, names, _ in first.values()) and live.optimizer not in _differs_by_rank:
+        # Reading all of it holds training up, so this is decided once. Replicas that part later are an error.
+        drifted = compare_replicas({piece.key: piece for piece in pieces}, agree(pieces, ranks), ranks)[1]
+        _differs_by_rank[live.optimizer] = bool(drifted)
+    if not portable or _differs_by_rank.get(live.optimizer):
+        return None
+    return pieces, {name: counters for name, (_, _, counters) in first.items() if counters}
 
 
 def saved_optimizer(
@@ -134,14 +141,7 @@ class SavedOptimizer:
         checkpoint, live = self._checkpoint, self._live
         live.load_extra_state(self._summary["extra"])
         if "opaque" in self._summary:
-            path = self._summary["opaque"][_layout(live, checkpoint.ranks)]
-            if checkpoint.foreign:
-                if checkpoint.domains.mine not in checkpoint.holders[path]:
-                    raise CheckpointError(f"{path} is not element-wise, so every node needs it. Copy it to this one.")
-                live.optimizer.load_state_dict(pickles.load(checkpoint.folder / path))
-            else:
-                checkpoint.fetch([path])
-                load_opaque_state(live, pickles.load(checkpoint.folder / path))
+            opaque_state.load(checkpoint, opaque_state.file_for(checkpoint, self._summary, live), live)
             return
         uneven = []
         for group in live.groups:
@@ -192,40 +192,21 @@ class SavedOptimizer:
                 f"it was saved with {summary['class']}, and this run uses {live.kind}. Use the same optimizer, or set "
                 "allow_fresh_optimizer=True to start a new one from the saved weights."
             )
-        if "opaque" in summary and _layout(live, checkpoint.ranks) not in summary["opaque"]:
-            info = checkpoint.manifest.info
-            raise OptimizerMismatchError(
-                f"the state of {live.kind} is not element-wise, so it loads only on the layout that saved it: "
-                f"{info.get('backend')} on {info.get('ranks')} ranks, with the same parameter groups. Resume on that, "
-                "or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
-            )
-        names = {name for group in live.groups for name in group.names}
-        if dropped := [name for name in self._slots if name not in names]:
+        if "opaque" in summary:
+            opaque_state.file_for(checkpoint, summary, live)
+        elif self._slots and live.has_own_slot_layout:
+            raise opaque_state.mismatch(checkpoint, live, "is not element-wise at this stage of ZeRO")
+        if dropped := sorted(self._slots.keys() - live.names):
             raise OptimizerMismatchError(
                 f"it has optimizer state for {listing(dropped)}, which this run does not train. Train the same "
                 "parameters, or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
             )
 
 
-def whole_file_summary(live: LiveOptimizer, path: str, ranks: Ranks) -> dict[str, Any]:
+def whole_file_summary(checkpoint: Checkpoint, path: str, live: LiveOptimizer) -> dict[str, Any]:
     """For a state dict of torch's that is to be loaded as it is."""
-    return {
-        "class": live.kind,
-        "groups": groups.describe_groups(live.groups),
-        "extra": {},
-        "opaque": {_layout(live, ranks): path},
-    }
-
-
-def _layout(live: LiveOptimizer, ranks: Ranks) -> str:
-    """Equal on two ranks, of this run or another, if one's opaque state fits the other."""
-    cuts = [[[list(holder.param.shape), holder.segments] for holder in group.holders] for group in live.groups]
-    own = (ranks.rank, ranks.size, [tuple(param.shape) for param in live.outsiders]) if live.outsiders else None
-    return str(xxhash.xxh3_64_hexdigest(json.dumps([cuts, own]).encode()))
-
-
-def _opaque_file(owner: str, rank: int) -> str:
-    return for_rank(f"{owner}/rank-*.pt", rank)
+    summary = {"class": live.kind, "groups": groups.describe_groups(live.groups), "extra": {}}
+    return summary | opaque_state.as_it_is(checkpoint, path, live)
 
 
 def _step(counters: Mapping[str, Counter] | None) -> float | None:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.commit import IN_PLACE, peek, put_in_place
+from trainer_fsdp_fix.checkpoint.commit import IN_PLACE, is_damaged, is_newer, peek, put_in_place, target_of
+from trainer_fsdp_fix.checkpoint.save import wait_for_background_saves
 from trainer_fsdp_fix.cluster.domains import probe
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.report import logger
@@ -13,6 +14,7 @@ from trainer_fsdp_fix.storage.manifest import Manifest
 
 def recover_root(root: Path, ranks: Ranks) -> None:
     """A collective, for the folder that holds a run's checkpoints. No other job may be saving there."""
+    wait_for_background_saves()
     with ranks.together(f"tidy up {root.name} after an interrupted save"):
         leads = probe(root, ranks, must_write=False).is_leader
         published = folders.checkpoints_in(root) if leads else []
@@ -25,11 +27,13 @@ def recover_root(root: Path, ranks: Ranks) -> None:
         ranks.barrier("pruned")  # Until here, one domain's trash tells the others to finish a pruning.
         for purpose in ("staging", "trash", "scratch", "probe") if leads else ():
             for path in folders.hidden_in(root, purpose).values():
-                folders.remove(path)
+                if purpose != "staging" or not any(child.is_dir() for child in path.glob("*")):
+                    folders.remove(path)
 
 
 def recover_folder(folder: Path, ranks: Ranks) -> None:
     """A collective, for one checkpoint. Another job may be saving other checkpoints beside it."""
+    wait_for_background_saves()
     with ranks.together(f"tidy up {folder.name} after an interrupted save"):
         leads = probe(folder, ranks, must_write=False).is_leader
         beside = [path for path in _staged_in(folder.parent) if path.name == folder.name]
@@ -46,7 +50,7 @@ def _finish_commits(staged: Sequence[Path], published: Sequence[Path], ranks: Ra
         voted.update(other)
     replaced = []
     for staging in staged:
-        if (record := voted.get(_save_id(staging))) and _is_newer(record, staging):
+        if (record := voted.get(_save_id(staging))) and _can_be_published(record, staging):
             manifest.write(record, staging)
             replaced.append(put_in_place(staging, record))
             logger.warning("Finished a save in %s that was interrupted while being committed.", staging.parent.parent)
@@ -59,7 +63,10 @@ def _finish_commits(staged: Sequence[Path], published: Sequence[Path], ranks: Ra
 
 def _staged_in(home: Path) -> list[Path]:
     return [
-        path for parent in folders.hidden_in(home, "staging").values() for path in parent.glob("*") if path.is_dir()
+        path
+        for parent in folders.hidden_in(home, "staging").values()
+        for path in parent.glob("*")
+        if path.is_dir() and not is_newer(path)
     ]
 
 
@@ -67,8 +74,9 @@ def _save_id(staging: Path) -> str:
     return staging.parent.name.rpartition("-")[2]
 
 
-def _is_newer(record: Manifest, staging: Path) -> bool:
-    """A node that was away may bring back staging that a later save has superseded."""
-    home = staging.parent.parent
-    current = peek(home if staging.name == IN_PLACE else home / staging.name)
-    return current is None or current.created < record.created
+def _can_be_published(record: Manifest, staging: Path) -> bool:
+    """It may have lost files since, or come from a node that was away while a later save superseded it."""
+    if staging.name != IN_PLACE and is_damaged(staging, record, quick=True):
+        return False
+    current = peek(target_of(staging))
+    return current.created < record.created if current else not is_newer(target_of(staging))

@@ -48,10 +48,10 @@ def rotate(
 
 
 def _look_at(folder: Path) -> _Seen | None:
-    """`None` for a folder that merely has a checkpoint's name."""
+    """`None` for a folder that merely has a checkpoint's name, or that a later release wrote."""
     if record := commit.peek(folder):
         return _Seen(record.created, record.save_id, commit.is_damaged(folder, record, quick=True))
     if commit.looks_ours(folder):
-        return _Seen(0, None, True)
+        return None if commit.is_newer(folder) else _Seen(0, None, True)
     state = folder / "trainer_state.json"
     return _Seen(state.stat().st_mtime, None, False) if state.is_file() else None

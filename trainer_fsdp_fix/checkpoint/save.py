@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix.checkpoint import commit, copies, edits, reuse
 from trainer_fsdp_fix.checkpoint.draft import Draft
-from trainer_fsdp_fix.checkpoint.inventory import Saved, merge_reports, recheck, take_inventory
+from trainer_fsdp_fix.checkpoint.inventory import Saved, merge_reports, recheck, require_files, take_inventory
 from trainer_fsdp_fix.checkpoint.plan import Planner
 from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
 from trainer_fsdp_fix.cluster.domains import Domains, probe
@@ -19,8 +20,17 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.report import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders, manifest
 from trainer_fsdp_fix.storage.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.version import __version__
 
 Then = Callable[[Saved, Ranks], None]
+
+_in_background: set[Future[None]] = set()
+os.register_at_fork(after_in_child=_in_background.clear)  # A child has none of the threads.
+
+
+def wait_for_background_saves() -> None:
+    """Wait for every save of this process, whichever trainer began it. Ctrl-C can leave one running after `train()`."""
+    wait(list(_in_background))
 
 
 class Timing(NamedTuple):
@@ -62,6 +72,8 @@ class Saver:
         self.wait()
         with self._writing(target, ranks, drafts):
             domains, save_id = probe(target, ranks), ranks.broadcast("save id", folders.new_id())
+            if domains.is_leader:
+                commit.refuse_newer(target)
             staging = commit.staging_for(target, save_id, in_place=in_place and target.is_dir())
             snapshots = self._snapshots if background else None
             drafts.append(
@@ -71,7 +83,8 @@ class Saver:
             )
             staging.mkdir(parents=True, exist_ok=True)
             ranks.barrier("staged")
-            yield drafts[0]
+            with drafts[0].watched():
+                yield drafts[0]
 
         def finish(ranks: Ranks, stall: float | None) -> None:
             with self._writing(target, ranks, drafts):
@@ -94,6 +107,8 @@ class Saver:
         # Python waits for an executor's threads before it exits.
         executor = ThreadPoolExecutor(1, "fsdp_safe")
         self._flight = executor.submit(finish, background, time.perf_counter() - began)
+        _in_background.add(self._flight)
+        self._flight.add_done_callback(_in_background.discard)
         self._flight.add_done_callback(self._log_failure)
         executor.shutdown(wait=False)
 
@@ -108,6 +123,11 @@ class Saver:
             error, self._flight = self._flight.exception(), None
             if error:
                 raise error
+
+    def finish_quietly(self) -> None:
+        """Wait for a save that an error or Ctrl-C has left in the background. A failure has been logged already."""
+        with contextlib.suppress(CheckpointError):
+            self.wait()
 
     def let_land(self) -> None:
         """Wait for the save in the background on this rank alone. Its outcome is left for `poll` or `wait`."""
@@ -133,7 +153,10 @@ class Saver:
             touched = [path for path, stamp in saved.stamps.items() if files.stamp(saved.folder / path) != stamp]
             if not (saved.folder / manifest.NAME).exists():  # The script has moved the checkpoint elsewhere.
                 touched = []
-            mine = {path: recheck(saved.folder, path, old.files[path], old.tensors) for path in touched}
+            mine = {
+                path: recheck(saved.folder, path, old.files[path], old.tensors, saved.headers.get(path))
+                for path in touched
+            }
             reports = ranks.gather("changed files", mine)
             changed = {path for report in reports for path in report}
             if not changed:
@@ -169,7 +192,8 @@ class Saver:
     def _commit(self, draft: Draft, target: Path, save_id: str) -> Saved | None:
         ranks, domains = draft.ranks, draft.domains
         ranks.barrier("draft done")
-        records, holders = take_inventory(draft.folder, draft.written, draft.tensors, domains, ranks)
+        require_files(draft.folder, draft.staged)
+        records, holders = take_inventory(draft.folder, draft.written, draft.tensors, draft.headers, domains, ranks)
         if not records:  # A subclass has chosen not to save this time.
             folders.discard(draft.folder)
             return None
@@ -177,10 +201,13 @@ class Saver:
             draft.folder, records, holders, domains, ranks, self.last if draft.frozen else None
         )
         info = {**draft.info, "ranks": ranks.size, "domains": len(domains.members), "owners": draft.owners}
+        info["writer"] = __version__
         record = Manifest(save_id, *ranks.broadcast("info", (time.time(), info)), records, draft.tensors)
-        commit.commit(draft, record)
+        commit.commit(draft, record, [path for path, found in holders.items() if domains.mine in found])
         digests = {path: written.record.digest for path, written in draft.written.items()}
-        return Saved(target, record, domains, holders, _stamps(target, domains, holders), digests, draft.frozen)
+        return Saved(
+            target, record, domains, holders, _stamps(target, domains, holders), digests, draft.frozen, draft.headers
+        )
 
     def _spread(
         self,

@@ -3,7 +3,9 @@
 import contextlib
 import ipaddress
 import os
+import secrets
 import socket
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +13,31 @@ import psutil
 import torch.distributed as dist
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
+_POLL_SECONDS = 0.005
+
+
+def agree_on_session(store: dist.Store, rank: int, size: int, timeout: float) -> str:
+    """A new random name, the same on all ranks, for keys that no earlier attempt of this job can have set.
+
+    torchrun's store can outlive a restart, and its count of restarts differs by node. So each rank posts a token, and
+    rank 0 answers the tokens that it finds. The answer to a dead rank's token is never read.
+    """
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"token/{rank}", token)
+        store.wait([f"answer/{token}"], timedelta(seconds=timeout))
+        session = store.get(f"answer/{token}").decode()
+        store.set(f"joined/{session}/{rank}", "")
+        return session
+    waiting, deadline = list(range(1, size)), time.monotonic() + timeout
+    while waiting := [other for other in waiting if not store.check([f"joined/{token}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"rank {waiting[0]} has not connected")
+        for other in waiting:
+            if store.check([f"token/{other}"]):
+                store.set(f"answer/{store.get(f'token/{other}').decode()}", token)
+        time.sleep(_POLL_SECONDS)
+    return token
 
 
 def connect(store: dist.Store, rank: int, size: int, timeout: float) -> Any:

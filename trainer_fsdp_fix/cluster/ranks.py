@@ -48,7 +48,8 @@ class Ranks:
         self.host = socket.gethostname()
         self._store = store
         self._group: Any = None
-        self._connections = 0
+        self._connections = self._collectives = 0
+        self._session = ""
         self._lost: str | None = None
         self._action = "reach the other ranks"
         self._raised_by_all: BaseException | None = None
@@ -61,6 +62,11 @@ class Ranks:
     def in_contact(self) -> bool:
         """False once a rank has died or stayed away. No collective works after that."""
         return self._lost is None
+
+    @property
+    def position(self) -> str:
+        """Names the last collective. It is the same on all ranks, and differs from any before a restart of the job."""
+        return f"{self._session}/{self._collectives}"
 
     @contextlib.contextmanager
     def together(self, action: str) -> Iterator[None]:
@@ -159,7 +165,8 @@ class Ranks:
         assert self._store is not None
         self._connections += 1
         store = dist.PrefixStore(str(self._connections), self._store)
-        self._group = network.connect(store, self.rank, self.size, self.timeout)
+        self._session = network.agree_on_session(store, self.rank, self.size, self.timeout)
+        self._group = network.connect(dist.PrefixStore(self._session, store), self.rank, self.size, self.timeout)
         _connected.add(self)
 
     def _meet(self, label: str, length: int = 0, failure: _Failure | None = None) -> list[int]:
@@ -168,6 +175,7 @@ class Ranks:
             if failure:
                 raise self._for_all(_describe([failure]))
             return [length]
+        self._collectives += 1
         report = _encode(failure)
         mine = torch.tensor([zlib.crc32(label.encode()), length, len(report), failure is not None], device="cpu")
         labels, lengths, report_lengths, failed = torch.stack(self._all_gather(mine)).T.tolist()

@@ -36,7 +36,7 @@ def name_optimizer(
     if not (checkpoint.foreign and checkpoint.holds(owner)):
         return
     weights = {prefix + weight.name: weight for prefix, model in models.items() for weight in model.weights}
-    names = {name for group in live.groups for name in group.names}
+    names = live.names
     prefix = max((prefix for prefix in models if all(name.startswith(prefix) for name in names)), key=len, default="")
     own = [[group.names for group in live.groups]] if live.keeps_order else []
     in_one_group = [[name for name, weight in weights.items() if weight.trainable and name in names]]

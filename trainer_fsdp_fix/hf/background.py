@@ -12,13 +12,6 @@ from trainer_fsdp_fix.report import logger, readable_size
 
 # Snapshots may take this much of the memory that is free at the first save. The page cache needs the rest.
 _MEMORY_SHARE = 0.5
-_MAY_READ_THE_FOLDER = (
-    "_save_checkpoint",
-    "_maybe_log_save_evaluate",
-    "save_model",
-    "_save",
-    "_save_optimizer_and_scheduler",
-)
 
 
 def connection(run: Run) -> Ranks | None:
@@ -57,13 +50,8 @@ def _reads_on_save(callback: Any) -> bool:
 
 
 def _may_need_folder(run: Run) -> str:
-    """TRL's override only writes a model card, before the save."""
-    for name in _MAY_READ_THE_FOLDER:
-        owners = [kind for kind in run.user_class.__mro__ if name in vars(kind)]
-        if name in vars(run.trainer) or any(
-            kind.__module__.partition(".")[0] not in ("transformers", "trl") for kind in owners
-        ):
-            return f"the script's {name} may need the folder at once (if it does not, set async_save=True)"
+    if name := run.overridden_save_method():
+        return f"the script's {name} may need the folder at once (if it does not, set async_save=True)"
     return ""
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint import find
+from trainer_fsdp_fix.checkpoint import find, migration
 from trainer_fsdp_fix.checkpoint.model_state import load_own_state, load_weights
 from trainer_fsdp_fix.errors import NoCheckpointError
 from trainer_fsdp_fix.hf.adopting import required_weights
@@ -42,7 +42,10 @@ def load_weights_from(run: Run, folder: Path, what: str = "the weights of ") -> 
         return False
     began = time.perf_counter()
     with ranks.together(f"load {what}{checkpoint.folder.name}"):
+        if not run.layout_is_checked:
+            run.check_layout(with_optimizer=False)
         model = run.model()
+        migration.migrate(checkpoint, model.backend)
         load_weights(checkpoint, MODEL, model.backend, required_weights(checkpoint, MODEL, model, run.layouts))
         load_own_state(checkpoint, MODEL, model.backend, rank=0)
     checkpoint.seconds += time.perf_counter() - began

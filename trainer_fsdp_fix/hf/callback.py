@@ -6,7 +6,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.detect import backend_of
-from trainer_fsdp_fix.hf import preflight, saving
+from trainer_fsdp_fix.hf import preflight, rehearsal, saving
 from trainer_fsdp_fix.hf.run import Run
 from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.report import logger
@@ -20,13 +20,14 @@ class FSDPSafeCallback(TrainerCallback):
             raise TypeError("FSDPSafeCallback needs an FSDPSafeTrainer, which adds the callback by itself.")
         self._run = run
         self._first_step = 0
+        self._has_rehearsed = False
 
     @override
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         run = self._run
-        self._first_step = state.global_step + 1
+        self._first_step, self._has_rehearsed = state.global_step + 1, False
         if run.resume:
             run.resume.checkpoint.log_load()
         preflight.check_start(run)
@@ -37,6 +38,9 @@ class FSDPSafeCallback(TrainerCallback):
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        if not self._has_rehearsed:
+            self._has_rehearsed = True
+            rehearsal.rehearse_save(self._run)
         self._run.cursor.begin_epoch()
 
     @override

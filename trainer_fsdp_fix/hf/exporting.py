@@ -17,6 +17,7 @@ from trainer_fsdp_fix.backends.base import unwrap
 from trainer_fsdp_fix.checkpoint.contents import Entry, TensorFile
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.export import exporting
+from trainer_fsdp_fix.checkpoint.master_weights import view_to_publish
 from trainer_fsdp_fix.checkpoint.model_state import model_contents
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.config import parse_dtype
@@ -24,10 +25,11 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import compat, world
 from trainer_fsdp_fix.hf.layout import Layout
 from trainer_fsdp_fix.hf.model import LiveModel, exported_spec
+from trainer_fsdp_fix.hf.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.hf.run import MODEL, Run
 from trainer_fsdp_fix.pieces import Key
 from trainer_fsdp_fix.report import listing
-from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage import folders, manifest
 from trainer_fsdp_fix.storage.foreign.base import plain_name
 
 _WHOLE = "whole.safetensors"
@@ -39,16 +41,18 @@ def save_model(run: Run, folder: Path) -> None:
         run.saver.let_land()
     dtype = parse_dtype(run.config.export_dtype)
     model, args = run.model_to_export(dtype), run.trainer.args
+    if model.backend.has_masters:
+        with run.ranks.together("save the model with save_model"):
+            model = LiveModel(view_to_publish(model.backend, run.ranks))
     if model.backend.sharded or run.draft:
         write_model(run, model, folder, dtype)
         return
-    step = run.trainer.state.global_step
-    run.exports[step] = run.exports.get(step, 0) + 1
-    event = f"save_model (call {run.exports[step]} at step {step})"
+    event = world.next_event(f"save_model at step {run.trainer.state.global_step}", run.ranks)
     if not args.should_save:
         writer = args.process_index - args.local_process_index if args.save_on_each_node else 0
         world.await_announcement(writer, event, run.config.timeout)
         return
+    world.withdraw(event)
     try:
         write_model(run, model, folder, dtype)
     except Exception as error:
@@ -64,27 +68,38 @@ def write_model(run: Run, model: LiveModel, folder: Path, dtype: torch.dtype | N
     ranks = run.ranks if model.backend.sharded else Ranks()
     with ranks.together("save the model with save_model"):
         layout = layout_of(run, model, ranks, dtype=dtype, hub=True)
-    if not layout.streamable:
-        _write_through_save(run, model, folder, dtype, ranks)
+        is_checkpoint = any(ranks.gather("into a checkpoint", (folder / manifest.NAME).exists()))
+    export = functools.partial(exporting, folder, ranks, everywhere=run.trainer.args.save_on_each_node)
+    if layout.streamable:
+        with export() as draft:
+            _write_tensors(model, layout, draft)
+            write_description(run, model, layout, draft, dtype)
         return
-    with exporting(folder, ranks, everywhere=run.trainer.args.save_on_each_node) as draft:
-        _write_streamed(run, model, layout, draft, dtype)
+    if is_checkpoint:  # Its manifest must get a say before anything is overwritten.
+        with export() as draft:
+            _write_through_save(run, model, draft.folder, dtype, ranks)
+    else:
+        _write_through_save(run, model, folder, dtype, ranks)
+    adapters = run.layouts.of(model, ranks, dtype=dtype, hub=True).by_other_means()
+    if (rest := with_non_adapter_file(adapters, model, MODEL, ranks, dtype)).files:
+        with export() as draft:
+            _write_tensors(model, rest, draft)
 
 
 def layout_of(
     run: Run, model: LiveModel, ranks: Ranks, *, dtype: torch.dtype | None = None, hub: bool = False
 ) -> Layout:
     """A collective. The script's own `_save` must do the writing, if it has one."""
-    layout = run.layouts.of(model, ranks, dtype=dtype, hub=hub)
+    layout = with_non_adapter_file(run.layouts.of(model, ranks, dtype=dtype, hub=hub), model, MODEL, ranks, dtype)
     wants_pickles = not getattr(run.trainer.args, "save_safetensors", True)
-    return layout.by_other_means() if run.overrides("_save") or wants_pickles else layout
+    return layout.by_other_means() if run.overrides("_save") or wants_pickles or not layout.streamable else layout
 
 
 def write_description(
     run: Run, model: LiveModel, layout: Layout, draft: Draft, dtype: torch.dtype | None = None
 ) -> None:
     """All that stock `_save` writes except the weights: config, tokenizer, arguments, remote code."""
-    layout.describe(draft, model, dtype, functools.partial(_stock_save, run))
+    layout.describe(draft, model, dtype, functools.partial(stock_save, run))
 
 
 def save_on_one_rank(run: Run, folder: Path, state_dict: Mapping[str, Any] | None) -> None:
@@ -93,7 +108,7 @@ def save_on_one_rank(run: Run, folder: Path, state_dict: Mapping[str, Any] | Non
     if not trainer.args.should_save:
         return
     if state_dict is None and not model.backend.sharded:
-        _stock_save(run, trainer.model, folder, None)
+        stock_save(run, trainer.model, folder, None)
         return
     shapes = {name: weight.spec.shape for weight in model.weights for name in weight.names}
     shards = [
@@ -107,13 +122,13 @@ def save_on_one_rank(run: Run, folder: Path, state_dict: Mapping[str, Any] | Non
             f"_save was given {given}, and one rank cannot put a sharded model together. Nothing was written. "
             "Call trainer.save_model(folder) on every rank instead."
         )
-    _stock_save(run, model.twin()[0] if model.backend.sharded else trainer.model, folder, dict(state_dict))
+    stock_save(run, model.twin()[0] if model.backend.sharded else trainer.model, folder, dict(state_dict))
 
 
-def _write_streamed(run: Run, model: LiveModel, layout: Layout, draft: Draft, dtype: torch.dtype | None) -> None:
-    weights = [weight for weight in model.weights if weight.name in layout.sources]
+def _write_tensors(model: LiveModel, layout: Layout, draft: Draft) -> None:
+    names = {name for file in layout.files for name in file.sources}
+    weights = [weight for weight in model.weights if weight.name in names]
     draft.write_tensors(model_contents(MODEL, weights, layout.files, draft.ranks.rank, resumable=False))
-    write_description(run, model, layout, draft, dtype)
 
 
 def _write_through_save(run: Run, model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks) -> None:
@@ -147,7 +162,8 @@ def _assembled(
     ranks.barrier("assembly removed")
 
 
-def _stock_save(run: Run, module: nn.Module, folder: Path, state_dict: dict[str, Any] | None) -> None:
+def stock_save(run: Run, module: nn.Module, folder: Path, state_dict: dict[str, Any] | None) -> None:
+    """Run stock's `_save` on another module than the trainer's own."""
     inner = unwrap(module)
     here = compat.writing_here(inner) if isinstance(inner, PreTrainedModel) else contextlib.nullcontext()
     with compat.replaced(run.trainer, "model", module), here, run.redirect.lifted():

@@ -17,8 +17,7 @@ from typing_extensions import override
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.config import FSDPSafeConfig
-from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.hf import best, choosing, compat, exporting, saving, startup
+from trainer_fsdp_fix.hf import best, choosing, compat, exporting, saving, signals, startup
 from trainer_fsdp_fix.hf.copying import wrapping_ties_together
 from trainer_fsdp_fix.hf.evaluating import evaluating, generating
 from trainer_fsdp_fix.hf.resuming import Resume
@@ -69,6 +68,8 @@ class Outer(Trainer):
     @override
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         self._run.trial = trial
+        if self._run.resume:
+            self._run.resume.finish_optimizer()
         with saving.checkpointing(self._run):
             super()._save_checkpoint(model, trial, *args, **kwargs)
 
@@ -136,6 +137,12 @@ class Outer(Trainer):
             logs.pop(name, None)
 
     @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._run.resume:
+            self._run.resume.finish_optimizer()
+        return super().training_step(*args, **kwargs)
+
+    @override
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with evaluating(self._run):
             return super().evaluation_loop(*args, **kwargs)
@@ -173,19 +180,20 @@ class Inner(Trainer):
         run.follow_model()
         if self.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
             backend_of(run.wrapped).settle()
+        run.saver.finish_quietly()
         recover_root(Path(self.args.output_dir or "."), run.ranks)
         checkpoint = choosing.choose(run, resume_from_checkpoint)
         run.resume = Resume(run, checkpoint) if checkpoint else None
         try:
             with (
+                signals.restored_on_error(self.callback_handler.callbacks),
                 compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
                 wrapping_ties_together(self.accelerator),
             ):
                 return super().train(str(checkpoint.folder) if checkpoint else None, trial, *args, **kwargs)
         finally:
             run.resume = None
-            with contextlib.suppress(CheckpointError):  # A save is in flight only if another error ends the run.
-                run.saver.wait()
+            run.saver.finish_quietly()
 
     @override
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:

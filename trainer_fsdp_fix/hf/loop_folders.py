@@ -6,6 +6,7 @@ from pathlib import Path
 
 from accelerate.utils import ProjectConfiguration
 
+from trainer_fsdp_fix.checkpoint import commit
 from trainer_fsdp_fix.checkpoint.save import Saver
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import NoCheckpointError
@@ -40,7 +41,7 @@ def after_saving(project: ProjectConfiguration, saver: Saver) -> None:
     with saver.ranks.together("delete old checkpoints"):
         root = _root(project)
         for name in retention.expired(_names(root, saver.ranks), project.total_limit, [saver.last.folder.name]):
-            if saver.last.domains.is_leader and (root / name).is_dir():
+            if saver.last.domains.is_leader and (root / name).is_dir() and not commit.is_newer(root / name):
                 folders.remove(folders.retire(root / name))
 
 

@@ -13,24 +13,32 @@ from torch import nn
 from trainer_fsdp_fix.backends.base import is_engine
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
-from trainer_fsdp_fix.checkpoint import find, groups
+from trainer_fsdp_fix.checkpoint import find, groups, migration
+from trainer_fsdp_fix.checkpoint.base_weights import check_fingerprints
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
-from trainer_fsdp_fix.checkpoint.model_state import check_weights, load_own_state, load_weights, save_model_state
+from trainer_fsdp_fix.checkpoint.layout_check import check_layout
+from trainer_fsdp_fix.checkpoint.master_weights import load_masters
+from trainer_fsdp_fix.checkpoint.model_state import check_weights, load_own_state, load_weights
 from trainer_fsdp_fix.checkpoint.optimizer_state import save_optimizer_state, saved_optimizer
 from trainer_fsdp_fix.checkpoint.recover import recover_folder
 from trainer_fsdp_fix.checkpoint.save import Saver
+from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.hf import adopting, compat, loop_extras, loop_folders, world
+from trainer_fsdp_fix.hf import adopting, compat, flag, loop_extras, loop_folders, world
 from trainer_fsdp_fix.hf.layout import Layouts
 from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.model_saving import model_to_save, save_weights
+from trainer_fsdp_fix.hf.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.report import logger
 from trainer_fsdp_fix.storage.foreign.folder import numbered
 
 Folder = str | os.PathLike[str] | None
 
 _kept: weakref.WeakKeyDictionary[Accelerator, tuple[FSDPSafeConfig, Saver, Layouts]] = weakref.WeakKeyDictionary()
+# For each model whose layout has been checked, the optimizers that were prepared at the time.
+_checked: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
 
 
 def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> Path:
@@ -39,9 +47,11 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     `folder` may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`, accelerate's
     names and `total_limit` apply instead. Returns this rank's path to the checkpoint.
     """
-    saver, layouts = _tools(accelerator, safe_config or FSDPSafeConfig())
+    config = flag.configured(safe_config)
+    saver, layouts = _tools(accelerator, config)
     prepared, project = compat.prepared_by(accelerator), accelerator.project_configuration
     target = loop_folders.to_save(project, folder)
+    _check_layouts(prepared, config, saver.ranks)
     recover_folder(target, saver.ranks)
     with saver.checkpoint(target, model_everywhere=project.save_on_each_node, in_place=True) as draft:
         for owner, module in _models(prepared).items():
@@ -60,17 +70,19 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
 
     Every rank must call it. Nothing is changed unless the checkpoint is whole and fits all that was prepared.
     """
-    config = safe_config or FSDPSafeConfig()
+    config = flag.configured(safe_config)
     saver, layouts = _tools(accelerator, config)
     ranks, prepared = saver.ranks, compat.prepared_by(accelerator)
     source = loop_folders.to_load(accelerator.project_configuration, folder, ranks)
     recover_folder(source, ranks)
     checkpoint = find.open_checkpoint(source, ranks, copy_count=config.copy_count)
+    _check_layouts(prepared, config, ranks)
     began = time.perf_counter()
     with ranks.together(f"load {source.name}"):
         models = {owner: LiveModel(backend_of(module)) for owner, module in _models(prepared).items()}
         lives = _optimizers(prepared)
         _check_owners(checkpoint, [*models, *lives])
+        migration.migrate(checkpoint, models["model"].backend if models else None)
         weights_only = not any(owner.startswith("optimizer") for owner in checkpoint.manifest.info["owners"])
         by_prefix = {_prefix(owner): model for owner, model in models.items()}
         optimizers = {
@@ -90,10 +102,13 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         }
         for owner, model in models.items():
             check_weights(checkpoint, owner, model.backend, required[owner])
+            check_fingerprints(checkpoint, owner, model.backend)
         extras = loop_extras.Saved(checkpoint, accelerator, prepared, may_lack=weights_only)
         ranks.barrier("everything fits")
         for owner, model in models.items():
             load_weights(checkpoint, owner, model.backend, required[owner])
+            if any(optimizers.values()):
+                load_masters(checkpoint, owner, model.backend)
             load_own_state(checkpoint, owner, model.backend)
         matches = dict(zip(map(id, prepared.optimizers), optimizers.values(), strict=True))
         for scheduler, state in extras.schedulers():
@@ -118,6 +133,16 @@ def _tools(accelerator: Accelerator, config: FSDPSafeConfig) -> tuple[Saver, Lay
     if accelerator not in _kept or _kept[accelerator][0] != config:
         _kept[accelerator] = (config, Saver(world.job_ranks(config.timeout), config.copy_count), Layouts())
     return _kept[accelerator][1:]
+
+
+def _check_layouts(prepared: compat.Prepared, config: FSDPSafeConfig, ranks: Ranks) -> None:
+    """Check each model at its first save or load, and again if another optimizer has been prepared since."""
+    optimizers = [id(optimizer) for optimizer in prepared.optimizers]
+    for owner, module in _models(prepared).items():
+        if config.check_layout and _checked.get(module) != optimizers:
+            with ranks.together("check the layout of the shards"):
+                check_layout(backend_of(module), ranks, list(_optimizers(prepared).values()), _prefix(owner))
+            _checked[module] = optimizers
 
 
 def _prefix(owner: str) -> str:
@@ -146,11 +171,10 @@ def _save_model(draft: Draft, owner: str, module: nn.Module, layouts: Layouts) -
         if compat.is_pretrained(twin):
             twin.save_pretrained(str(folder), state_dict=state_dict)
 
-    model = LiveModel(backend_of(module))
-    layout = layouts.of(model, draft.ranks, owner=owner)
+    model = model_to_save(module, draft.ranks)
+    layout = with_non_adapter_file(layouts.of(model, draft.ranks, owner=owner), model, owner, draft.ranks)
     layout = layout if owner == "model" else layout.under(owner)
-    draft.info.setdefault("backend", model.backend.describe())
-    save_model_state(draft, owner, model.backend, model.to_keep(layout.sources), layout.files)
+    save_weights(draft, owner, model, layout)
     if layout.streamable:
         layout.describe(draft, model, None, describe)
 

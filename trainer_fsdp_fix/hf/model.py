@@ -31,15 +31,18 @@ class LiveModel:
         if not self.has_adapters:
             return self.weights
         quantised = getattr(self.module, "hf_quantizer", None) is not None  # Its buffers are the frozen weights.
-        adapters = set(self.module.peft_config)  # type: ignore[arg-type]
         return [
             weight
             for weight in self.weights
             if weight.trainable
             or weight.name in published
             or (weight.is_buffer and not quantised and not weight.data.is_meta)
-            or adapters.intersection(weight.name.split("."))
+            or self.is_in_adapter(weight)
         ]
+
+    def is_in_adapter(self, weight: Weight) -> bool:
+        """Whether a weight belongs to one of the adapters, which PEFT shows by putting its name in the weight's."""
+        return not set(self.module.peft_config).isdisjoint(weight.name.split("."))  # type: ignore[arg-type]
 
     def twin(
         self, dtype: torch.dtype | None = None, values: Mapping[str, torch.Tensor] | None = None

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 from trainer_fsdp_fix.backends.detect import backend_of
-from trainer_fsdp_fix.checkpoint.coverage import check_replicas
+from trainer_fsdp_fix.checkpoint import commit
+from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.model_state import checkpoint_contents
 from trainer_fsdp_fix.checkpoint.optimizer_state import check_optimizer
+from trainer_fsdp_fix.checkpoint.replicas import check_replicas
 from trainer_fsdp_fix.cluster.domains import Domains, probe
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat, exporting
@@ -29,13 +31,17 @@ def check_start(run: Run) -> None:
     """A collective."""
     ranks, saves = run.ranks, will_checkpoint(run)
     with ranks.together("start training"):
-        model = run.model() if saves else run.model_to_export()
+        backend_of(run.wrapped).settle()
         _refuse_drift(run)
+        _check_layout(run)
+        model = run.model() if saves else run.model_to_export()
         if not (saves or model.backend.sharded):
             return
         if saves:
             _try_writing(run.root)
         domains = probe(run.root, ranks, must_write=False)
+        if domains.is_leader and run.trainer.args.save_strategy == "steps":
+            _refuse_newer_checkpoints(run)
         layout = exporting.layout_of(run, model, ranks)
         kept = model.to_keep(layout.sources)
         for contents in checkpoint_contents(MODEL, kept, layout.files, ranks.rank):
@@ -44,17 +50,40 @@ def check_start(run: Run) -> None:
         if saves:
             trained = 0 if run.trainer.args.save_only_model else sum(w.spec.nbytes for w in kept if w.trainable)
             _check_space(run, sum(weight.spec.nbytes for weight in kept), _SLOTS_PER_WEIGHT * trained, domains)
+        if _saves_optimizer(run):
+            run.first_trained = run.optimizer().names
     check_optimizer_state(run)
 
 
 def check_optimizer_state(run: Run) -> None:
     """A collective. Worth repeating after the first step, which creates the state."""
     trainer = run.trainer
-    if will_checkpoint(run) and not trainer.args.save_only_model:
+    if _saves_optimizer(run):
         with run.ranks.together("prepare to save the optimizer"):
             check_optimizer(OPTIMIZER, run.optimizer(), run.ranks)
             if trainer.lr_scheduler is not None:
                 pickles.encode(trainer.lr_scheduler.state_dict(), "the scheduler's state")
+
+
+def _saves_optimizer(run: Run) -> bool:
+    return will_checkpoint(run) and not run.trainer.args.save_only_model
+
+
+def _check_layout(run: Run) -> None:
+    run.layout_is_checked = False
+    if will_checkpoint(run) or run.resume:
+        run.check_layout(with_optimizer=_saves_optimizer(run) or bool(run.resume and run.resume.has_optimizer))
+    elif run.config.check_layout:  # Only what `save_model` would read.
+        check_layout(backend_of(run.wrapped).for_export(), run.ranks)
+
+
+def _refuse_newer_checkpoints(run: Run) -> None:
+    """Raise now if a planned save would find its name taken by a checkpoint that a later release wrote."""
+    state = run.trainer.state
+    for path in folders.checkpoints_in(run.root):
+        step = folders.step_of(path.name) or 0
+        if state.global_step < step <= state.max_steps and step % (state.save_steps or 1) == 0:
+            commit.refuse_newer(path)
 
 
 def _refuse_drift(run: Run) -> None:

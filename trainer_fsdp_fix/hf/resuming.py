@@ -12,12 +12,16 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TR
 from transformers.trainer_callback import ExportableState
 
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
-from trainer_fsdp_fix.checkpoint import groups, random_state
+from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.checkpoint import groups, migration, random_state
+from trainer_fsdp_fix.checkpoint.base_weights import check_fingerprints
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.checkpoint.master_weights import load_masters
 from trainer_fsdp_fix.checkpoint.model_state import load_own_state, load_weights
 from trainer_fsdp_fix.checkpoint.optimizer_state import NO_STATE, saved_optimizer, whole_file_summary
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.hf import adopting, best, compat
+from trainer_fsdp_fix.hf.added_parameters import AddedParameters
 from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
 from trainer_fsdp_fix.report import logger
 
@@ -28,7 +32,13 @@ class Resume:
     def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
         self._run, self.checkpoint = run, checkpoint
         self._weights_loaded = False
+        self.has_optimizer = False
+        """Whether the optimizer's state has been restored."""
+        self._added = AddedParameters((), ())
+        self._optimizer_waits = False
         with self._loading():
+            if run.trainer.is_deepspeed_enabled and run.trainer.model is not None:  # An engine makes all row-major.
+                migration.refuse_unknown_memory_format(checkpoint, PlainBackend(run.trainer.model))
             if TRAINER_STATE_NAME not in checkpoint.holders:
                 raise CheckpointError(
                     f"it has no {TRAINER_STATE_NAME}. If save_state wrote it, read it with load_state."
@@ -43,6 +53,7 @@ class Resume:
     def load_weights(self) -> None:
         with self._loading():
             model = self._run.model()
+            migration.migrate(self.checkpoint, model.backend)
             required = adopting.required_weights(self.checkpoint, MODEL, model, self._run.layouts)
             load_weights(self.checkpoint, MODEL, model.backend, required)
         self._weights_loaded = True
@@ -53,23 +64,47 @@ class Resume:
             self.load_weights()
         self._weights_loaded = False  # auto_find_batch_size may start the loop again, after a few steps.
         with self._loading():
-            load_own_state(self.checkpoint, MODEL, self._run.model().backend)
+            backend = self._run.model().backend
+            check_fingerprints(self.checkpoint, MODEL, backend)
+            load_masters(self.checkpoint, MODEL, backend)
+            load_own_state(self.checkpoint, MODEL, backend)
 
     def load_optimizer_and_scheduler(self) -> None:
-        run, checkpoint = self._run, self.checkpoint
+        """If the optimizer lacks parameters that a callback had added, this is left for `finish_optimizer`."""
         with self._loading():
-            live = run.optimizer()
-            prepare = functools.partial(self._name_optimizer, live)
-            saved = saved_optimizer(
-                checkpoint, OPTIMIZER, live, allow_fresh=run.config.allow_fresh_optimizer, prepare=prepare
-            )
-            if saved is None:
-                return
-            if (state := checkpoint.read(SCHEDULER_NAME)) is not None:
-                groups.restore_scheduler(run.trainer.lr_scheduler, state, saved.matches)
-            elif checkpoint.foreign and checkpoint.foreign.optimizers:
-                raise DamagedCheckpointError(f"{SCHEDULER_NAME} is missing. Resume from an earlier checkpoint.")
-            saved.restore()
+            summary = self.checkpoint.read(f"{OPTIMIZER}/state.pt") or {}
+            self._added = AddedParameters(summary.get("added", ()), summary.get("groups", ()))
+            self._optimizer_waits = bool(summary.get("added") and self._added.missing_from(self._run.optimizer()))
+            if not self._optimizer_waits:
+                self._restore_optimizer()
+
+    def finish_optimizer(self) -> None:
+        """Call before each forward pass and each save. Only the first call can be a collective."""
+        run = self._run
+        if self._optimizer_waits:
+            self._optimizer_waits = False
+            with self._loading():
+                self._added.add_to(run.optimizer(), run.model().backend)
+                self._restore_optimizer()
+        self._added.trim_schedule(run.trainer.lr_scheduler)
+
+    def _restore_optimizer(self) -> None:
+        run, checkpoint = self._run, self.checkpoint
+        live, scheduler = run.optimizer(), run.trainer.lr_scheduler
+        prepare = functools.partial(self._name_optimizer, live)
+        saved = saved_optimizer(
+            checkpoint, OPTIMIZER, live, allow_fresh=run.config.allow_fresh_optimizer, prepare=prepare
+        )
+        if saved is None:
+            return
+        if (state := checkpoint.read(SCHEDULER_NAME)) is not None:
+            self._added.extend_schedule(scheduler, groups.regrouped(state, saved.matches))
+            groups.restore_scheduler(scheduler, state, saved.matches)
+        elif checkpoint.foreign and checkpoint.foreign.optimizers:
+            raise DamagedCheckpointError(f"{SCHEDULER_NAME} is missing. Resume from an earlier checkpoint.")
+        saved.restore()
+        self._added.check_schedule(scheduler)
+        self.has_optimizer = True
 
     def load_scaler(self) -> None:
         scaler = getattr(self._run.trainer.accelerator, "scaler", None)
@@ -88,9 +123,7 @@ class Resume:
             if model.backend.sharded or OPTIMIZER_NAME not in self.checkpoint.holders:
                 raise
             # Adafactor's state, for one, still loads as it is where nothing is sharded.
-            self.checkpoint.objects[f"{OPTIMIZER}/state.pt"] = whole_file_summary(
-                live, OPTIMIZER_NAME, self.checkpoint.ranks
-            )
+            self.checkpoint.objects[f"{OPTIMIZER}/state.pt"] = whole_file_summary(self.checkpoint, OPTIMIZER_NAME, live)
 
     def load_position(self) -> None:
         """Call when the loop has read `trainer_state.json`."""

@@ -11,6 +11,7 @@ from trainer_fsdp_fix.backends.base import unwrap
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.save import Saver
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.config import FSDPSafeConfig
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from trainer_fsdp_fix.hf.resuming import Resume
 
 MODEL, OPTIMIZER = "model", "optimizer"
+_SAVE_METHODS = ("_save_checkpoint", "_maybe_log_save_evaluate", "save_model", "_save", "_save_optimizer_and_scheduler")
 
 
 class Run:
@@ -50,8 +52,9 @@ class Run:
         self.way_of_saving = ""
         self.lack_of_memory: str | None = None
         """Why snapshots do not fit, or nothing. Measured once, since the snapshots then take their share."""
-        self.exports: dict[int, int] = {}
-        """How often `save_model` has been called at each step."""
+        self.layout_is_checked = False
+        self.first_trained: set[str] | None = None
+        """The parameters that the optimizer had when training began."""
         self._saver: Saver | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,6 +95,25 @@ class Run:
 
     def optimizer(self) -> LiveOptimizer:
         return live_optimizer(compat.bare_optimizer(self.trainer.optimizer), {"": self.wrapped})
+
+    def check_layout(self, *, with_optimizer: bool) -> None:
+        """Compare our pieces of the model with what its backend gathers. Every rank must call it."""
+        backend = backend_of(self.wrapped)
+        if self.config.check_layout and backend.sharded:
+            with self.ranks.together("check the layout of the shards"):
+                check_layout(backend, self.ranks, [self.optimizer()] if with_optimizer else [])
+            self.layout_is_checked = True
+
+    def overridden_save_method(self) -> str | None:
+        """The first method that the script has its own version of, among those that a save goes through.
+
+        TRL's override does not count: it only writes a model card, before the save.
+        """
+        for name in _SAVE_METHODS:
+            packages = {kind.__module__.partition(".")[0] for kind in self.user_class.__mro__ if name in vars(kind)}
+            if name in vars(self.trainer) or packages - {"transformers", "trl"}:
+                return name
+        return None
 
     def overrides(self, method: str) -> bool:
         """Whether the script has its own version of a method of `Trainer`."""

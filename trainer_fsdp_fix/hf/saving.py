@@ -11,13 +11,11 @@ from transformers.trainer_callback import ExportableState
 from trainer_fsdp_fix.checkpoint import random_state
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.inventory import Saved
-from trainer_fsdp_fix.checkpoint.model_state import save_model_state
 from trainer_fsdp_fix.checkpoint.optimizer_state import save_optimizer_state
 from trainer_fsdp_fix.checkpoint.rotate import rotate
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.hf import background, best, exporting
-from trainer_fsdp_fix.hf.layout import Layout
-from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.model_saving import model_to_save, save_weights
 from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
 from trainer_fsdp_fix.storage import folders
 
@@ -27,6 +25,8 @@ def checkpointing(run: Run) -> Iterator[None]:
     """A collective. The block writes into staging; the result is committed, old ones are pruned, and it is pushed."""
     trainer, args, root = run.trainer, run.trainer.args, run.root
     target = root / f"checkpoint-{trainer.state.global_step}"
+    if not run.layout_is_checked:  # The script saves by itself, in a run that was not expected to.
+        run.check_layout(with_optimizer=False)
     before, connection = run.saver.last, background.connection(run)
 
     def tidy(saved: Saved, ranks: Ranks) -> None:
@@ -72,8 +72,8 @@ def write_checkpoint(run: Run, draft: Draft) -> None:
         trainer.store_flos()
     trainer.save_model(folder, _internal_call=True)
     if not draft.holds(MODEL):
-        model = run.model()
-        _write_weights(draft, model, run.layouts.of(model, draft.ranks).by_other_means())
+        model = model_to_save(run.wrapped, draft.ranks)
+        save_weights(draft, MODEL, model, run.layouts.of(model, draft.ranks).by_other_means())
     if not trainer.args.save_only_model:
         trainer._save_optimizer_and_scheduler(folder)
         trainer._save_scaler(folder)
@@ -83,13 +83,13 @@ def write_checkpoint(run: Run, draft: Draft) -> None:
 
 def write_model(run: Run, draft: Draft) -> None:
     """`save_model` into a checkpoint. Where the script has a say in the files, an exact copy is kept beside them."""
-    model = run.model()
-    if run.overrides("save_model") and not model.backend.for_export().sharded:  # It may call this on one rank only.
+    if run.overrides("save_model") and not run.model_to_export().backend.sharded:  # It may call this on one rank only.
         exporting.write_model(run, run.model_to_export(), draft.folder, None)
         return
+    model = model_to_save(run.wrapped, draft.ranks)
     layout = exporting.layout_of(run, model, draft.ranks)
     if not draft.holds(MODEL):
-        _write_weights(draft, model, layout)
+        save_weights(draft, MODEL, model, layout)
     if layout.streamable:
         exporting.write_description(run, model, layout, draft)
         draft.ranks.barrier("described")
@@ -100,7 +100,8 @@ def write_model(run: Run, draft: Draft) -> None:
 def write_optimizer_and_scheduler(run: Run, draft: Draft) -> None:
     """A collective."""
     if not draft.holds(OPTIMIZER):
-        save_optimizer_state(draft, OPTIMIZER, run.optimizer())
+        live = run.optimizer()
+        save_optimizer_state(draft, OPTIMIZER, live, added=live.names - (run.first_trained or live.names))
     if draft.ranks.is_main and run.trainer.lr_scheduler is not None:
         draft.write_object(SCHEDULER_NAME, run.trainer.lr_scheduler.state_dict(), "the scheduler's state")
 
@@ -124,8 +125,3 @@ def write_trainer_state(run: Run, draft: Draft) -> None:
     trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks  # type: ignore[arg-type]
     if draft.ranks.is_main:
         trainer.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
-
-
-def _write_weights(draft: Draft, model: LiveModel, layout: Layout) -> None:
-    draft.info["backend"] = model.backend.describe()
-    save_model_state(draft, MODEL, model.backend, model.to_keep(layout.sources), layout.files)

@@ -1,8 +1,9 @@
 """Saves and stops when the scheduler announces the end of the job."""
 
+import contextlib
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -10,7 +11,7 @@ from transformers.trainer_utils import has_length
 from typing_extensions import override
 
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.hf import world
+from trainer_fsdp_fix.hf import flag, world
 from trainer_fsdp_fix.report import logger
 
 
@@ -20,9 +21,9 @@ class SaveOnSignalCallback(TrainerCallback):
     `enable_jit_checkpoint=True` adds it. `stopped` tells the script afterwards that training is not finished.
     """
 
-    def __init__(self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1), timeout: float = 1800) -> None:
+    def __init__(self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1), timeout: float | None = None) -> None:
         self.stopped = False
-        self._signals, self._timeout = tuple(signals), timeout
+        self._signals, self._timeout = tuple(signals), flag.configured().timeout if timeout is None else timeout
         self._received = 0
         self._earlier_handlers: dict[int, Any] = {}
 
@@ -62,9 +63,26 @@ class SaveOnSignalCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         # A launcher passes the signal on to every rank, and a second one must not cut the shutdown short.
-        while self._earlier_handlers and not self.stopped:
+        if not self.stopped:
+            self.restore_handlers()
+
+    def restore_handlers(self) -> None:
+        """Let the signals do what they did before training."""
+        while self._earlier_handlers:
             number, handler = self._earlier_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: object) -> None:
         self._received = number
+
+
+@contextlib.contextmanager
+def restored_on_error(callbacks: Iterable[TrainerCallback]) -> Iterator[None]:
+    """Around training. If it raises, `on_train_end` never comes, and the signals would be swallowed from then on."""
+    try:
+        yield
+    except BaseException:
+        for callback in callbacks:
+            if isinstance(callback, SaveOnSignalCallback):
+                callback.restore_handlers()
+        raise

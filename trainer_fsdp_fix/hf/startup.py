@@ -8,7 +8,6 @@ from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS
 from transformers import TrainingArguments
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from trainer_fsdp_fix import options
 from trainer_fsdp_fix.backends import zero
 from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
 from trainer_fsdp_fix.cluster.caches import keep_triton_cache_local
@@ -27,7 +26,7 @@ def settle_config(given: object) -> FSDPSafeConfig:
     if not isinstance(given, FSDPSafeConfig | None):
         raise TypeError(f"safe_config must be an FSDPSafeConfig, not {type(given).__name__}.")
     flag.note_honoured()
-    return options.apply(flag.requested(), given or FSDPSafeConfig())
+    return flag.configured(given)
 
 
 @contextlib.contextmanager

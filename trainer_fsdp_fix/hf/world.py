@@ -1,7 +1,7 @@
 """The ranks of this job, taken from torch.distributed."""
 
-import os
 import weakref
+from collections import Counter
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from trainer_fsdp_fix.hf import compat
 
 # By default group, and weakly, or `destroy_process_group` could not end that group's threads.
 _known: weakref.WeakKeyDictionary[object, dict[tuple[str, float], Ranks]] = weakref.WeakKeyDictionary()
+_events: Counter[str] = Counter()
 
 
 def job_ranks(timeout: float, purpose: str = "main") -> Ranks:
@@ -26,6 +27,22 @@ def job_ranks(timeout: float, purpose: str = "main") -> Ranks:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def next_event(what: str, ranks: Ranks) -> str:
+    """A name for something that one rank does alone. Each rank gets the same at the same point of the script.
+
+    Calls are counted from the last collective, so an earlier call that only some ranks made does no harm.
+    """
+    place = f"{what}, after {ranks.position}"
+    _events[place] += 1
+    return f"{place}, call {_events[place]}"
+
+
+def withdraw(event: str) -> None:
+    """Forget what this rank announced before a restart, which is possible for events ahead of the first collective."""
+    if is_distributed():
+        _store("events").delete_key(f"{dist.get_rank()}/{event}")
 
 
 def announce(event: str, failure: str = "") -> None:
@@ -44,13 +61,12 @@ def await_announcement(rank: int, event: str, timeout: float) -> None:
         return
     except RuntimeError as error:
         raise CheckpointError(
-            f"rank {rank} did not finish {event} within {timeout:g} s. It does the writing, so it must call it too."
+            f"rank {rank} did not finish {event.partition(',')[0]} within {timeout:g} s. It does the writing, so it "
+            "must call it too."
         ) from error
     if failure:
         raise CheckpointError(failure)
 
 
 def _store(name: str) -> dist.Store:
-    # torchrun's store outlives a restart of the workers, and would hand out the addresses of dead ones.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"fsdp_safe/{attempt}/{name}", compat.default_store())
+    return dist.PrefixStore(f"fsdp_safe/{name}", compat.default_store())

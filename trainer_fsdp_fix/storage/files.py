@@ -29,6 +29,38 @@ class Digest(NamedTuple):
     checksums: tuple[str, ...]
 
 
+class Stamp(NamedTuple):
+    """Changes when a file is written or replaced."""
+
+    inode: int
+    size: int
+    modified: int
+
+
+class Checksums:
+    """Works out the digest of bytes that come in parts of any length."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._hash = xxhash.xxh3_64()
+        self._whole_blocks: list[str] = []
+
+    def update(self, data: memoryview | bytes) -> None:
+        data = memoryview(data)
+        while data:
+            step = data[: BLOCK - self.size % BLOCK]
+            self._hash.update(step)
+            self.size += len(step)
+            data = data[len(step) :]
+            if self.size % BLOCK == 0:
+                self._whole_blocks.append(self._hash.hexdigest())
+                self._hash.reset()
+
+    def digest(self) -> Digest:
+        last = [self._hash.hexdigest()] if self.size % BLOCK else []
+        return Digest(self.size, (*self._whole_blocks, *last))
+
+
 class FileWriter:
     """Writes a new file from front to back, and checksums it on the way."""
 
@@ -37,54 +69,42 @@ class FileWriter:
         path.unlink(missing_ok=True)
         self._path, self._expected_size = path, expected_size
         self._file = path.open("xb", buffering=0)
-        self._size = self._flushed = 0
-        self._hash = xxhash.xxh3_64()
-        self._checksums: list[str] = []
+        self._checksums, self._flushed = Checksums(), 0
 
     def write(self, data: memoryview | bytes) -> None:
         data = memoryview(data)
         while data:
-            step = data[: min(_STEP, BLOCK - self._size % BLOCK)]
             try:
-                written = self._file.write(step)
+                written = self._file.write(data[:_STEP])
             except OSError as error:
                 raise self._explained(error) from error
-            self._hash.update(step[:written])
-            self._size += written
+            self._checksums.update(data[:written])
             data = data[written:]
-            if self._size % BLOCK == 0:
-                self._end_block()
-            if self._size - self._flushed >= _STEP:
+            if self._checksums.size - self._flushed >= _STEP:
                 self._start_flush()
 
     def finish(self) -> Digest:
         """Make the file durable and close it."""
-        if self._size % BLOCK:
-            self._end_block()
         try:
             with self._file:
                 os.fsync(self._file.fileno())
         except OSError as error:
             raise self._explained(error) from error
-        return Digest(self._size, tuple(self._checksums))
+        return self._checksums.digest()
 
     def close(self) -> None:
         self._file.close()
 
     def _start_flush(self) -> None:
         """Let the disk work while more is being written. Pages that it has finished with leave the cache."""
-        self._flushed = self._size
+        self._flushed = self._checksums.size
         with contextlib.suppress(OSError):
-            os.posix_fadvise(self._file.fileno(), 0, self._size, os.POSIX_FADV_DONTNEED)
-
-    def _end_block(self) -> None:
-        self._checksums.append(self._hash.hexdigest())
-        self._hash.reset()
+            os.posix_fadvise(self._file.fileno(), 0, self._flushed, os.POSIX_FADV_DONTNEED)
 
     def _explained(self, error: OSError) -> OSError:
         detail = self._path.name
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            needed, free = self._expected_size - self._size, shutil.disk_usage(self._path.parent).free
+            needed, free = self._expected_size - self._checksums.size, shutil.disk_usage(self._path.parent).free
             detail += f" needs {readable_size(needed)} more, {readable_size(free)} free"
         return OSError(error.errno, f"{error.strerror} ({detail})")
 
@@ -158,13 +178,13 @@ def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
     return True
 
 
-def stamp(path: Path) -> tuple[int, int, int] | None:
-    """Changes when a file is written or replaced. `None` if it is absent."""
+def stamp(path: Path) -> Stamp | None:
+    """`None` if the file is absent."""
     try:
         status = path.stat()
     except FileNotFoundError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def sync(path: Path) -> None:

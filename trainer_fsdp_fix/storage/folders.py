@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from trainer_fsdp_fix.storage import files, manifest
+from trainer_fsdp_fix.storage import files
 
 Purpose = Literal["staging", "trash", "scratch", "export"]
 
@@ -99,10 +99,14 @@ def remove(path: Path) -> None:
 
 
 def discard(staging: Path) -> None:
-    """Delete staging, and the hidden folder around it unless another domain on the same disk still uses that."""
+    """Delete staging, and the hidden folder around it unless another domain on the same disk still uses that.
+
+    It is renamed first. A job that is still writing it then either publishes all of it, or finds all of it gone.
+    """
+    rubbish = hidden(staging.parent.parent, "scratch", new_id())
     with contextlib.suppress(OSError):
-        (staging / manifest.NAME).unlink(missing_ok=True)  # First, or half of it would pass for finished.
-    remove(staging)
+        os.rename(staging, rubbish)
+    remove(rubbish)
     with contextlib.suppress(OSError):
         staging.parent.rmdir()
 

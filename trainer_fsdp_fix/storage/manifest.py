@@ -12,13 +12,13 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import torch
 import xxhash
 
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
 from trainer_fsdp_fix.pieces import Key, Run, Spec, tiles
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.tensor_files import DTYPE_NAMES, DTYPES, Located
 
 NAME = "fsdp_safe.json"
-FORMAT = 1
+FORMAT = 2
 # Over ten times the manifest of a 405B model on 1,024 ranks.
 MAX_BYTES = 64 << 20
 
@@ -60,7 +60,7 @@ class Recipe(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
-    """Only a tensor of a foreign checkpoint can have a `recipe`, in place of extents."""
+    """A `recipe` overrides the extents. It converts a foreign tensor or repairs an old one, and is never written."""
 
     spec: Spec
     extents: tuple[Extent, ...]
@@ -76,6 +76,8 @@ class Manifest:
     info: dict[str, Any]
     files: dict[str, FileRecord]
     tensors: dict[Key, StoredTensor]
+    format: int = FORMAT
+    """That of the release which wrote the tensors. Amending a manifest must not raise it."""
 
     @property
     def size(self) -> int:
@@ -120,7 +122,7 @@ def read(folder: Path) -> Manifest | None:
 
 def encode(manifest: Manifest) -> bytes:
     document = {
-        "format": FORMAT,
+        "format": manifest.format,
         "save_id": manifest.save_id,
         "created": manifest.created,
         "info": manifest.info,
@@ -152,8 +154,8 @@ def decode(text: bytes) -> Manifest:
         document = _typed(json.loads(text), dict)
         version = _count(document["format"])
         if version > FORMAT:
-            raise CheckpointError(
-                f"it is in format {version}, and this release reads formats up to {FORMAT}. Upgrade trainer_fsdp_fix."
+            raise NewerFormatError(
+                f"it is in format {version}, newer than this release's {FORMAT}. Upgrade trainer_fsdp_fix."
             )
         _require(version > 0, "there is no format 0")
         expected = document.pop("checksum")
@@ -176,7 +178,7 @@ def decode(text: bytes) -> Manifest:
         raise DamagedCheckpointError(f"it is malformed: {error} is missing or unknown") from None
     except (ValueError, TypeError, RecursionError) as error:
         raise DamagedCheckpointError(f"it is malformed: {str(error)[:300]}") from None
-    return Manifest(save_id, created, info, records, tensors)
+    return Manifest(save_id, created, info, records, tensors, version)
 
 
 def _distinct_holders(extents: Any) -> list[Extent]:

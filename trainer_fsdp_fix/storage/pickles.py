@@ -1,16 +1,20 @@
 """Small Python state on disk, read back without running code."""
 
+import contextlib
 import io
 import pickle
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.pieces import as_bytes
 
 _REMEDY = "If you trust these classes, pass them to torch.serialization.add_safe_globals at the start of the script."
 # NumPy arrays and numbers, and the functions that pickle names to rebuild them.
@@ -23,32 +27,55 @@ _PLAIN_DATA = [
 ]
 
 
-def encode(value: object, what: str) -> bytes:
-    """Serialise `value`, and refuse now what could not be read back at a resume."""
+def encode(value: object, what: str, packages: Collection[str] = ()) -> bytes:
+    """Serialise `value`, and refuse now what could not be read back at a resume.
+
+    `what` names it in errors. It may hold instances of the classes in `packages`.
+    """
     buffer = io.BytesIO()
-    try:
+    with _pickling(what):
         torch.save(value, buffer)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise UnsupportedSetupError(f"{what} cannot be pickled: {error}") from error
-    buffer.seek(0)
-    _refuse_unsafe(buffer, what)
+    _allowed_classes(buffer, what, packages)
     return buffer.getvalue()
 
 
-def save(value: object, path: Path, what: str) -> None:
+def save(value: object, path: Path, what: str, packages: Collection[str] = ()) -> None:
     """As `encode`, for state that is too large to copy in memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save(value, path)
-    _refuse_unsafe(path, what)
+    with _pickling(what):
+        torch.save(value, path)
+    _allowed_classes(path, what, packages)
 
 
-def load(path: Path, *, mmap: bool = False) -> Any:
+def load(path: Path, packages: Collection[str] = ()) -> Any:
+    """Read plain data, tensors, and instances of classes that the script has imported from `packages`."""
     try:
-        with allowing(_PLAIN_DATA):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        with allowing(_allowed_classes(path, str(path), packages) if packages else _PLAIN_DATA):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        _refuse_unsafe(path, str(path))
+        _allowed_classes(path, str(path), packages)
         raise CheckpointError(f"{path} cannot be read safely: {error}") from error
+
+
+def fingerprint(value: object, what: str) -> str:
+    """A digest that is the same for equal values, in any process and on any device."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: object) -> object:
+            if not isinstance(item, torch.Tensor) or type(item) not in (torch.Tensor, torch.nn.Parameter):
+                return None
+            return (
+                str(item.dtype),
+                tuple(item.shape),
+                xxhash.xxh3_128_digest(as_bytes(item.detach().cpu()).numpy().data),
+            )
+
+    buffer = io.BytesIO()
+    pickler = Pickler(buffer)
+    pickler.fast = True  # Otherwise the bytes would depend on which equal values are the same object.
+    with _pickling(what):
+        pickler.dump(value)
+    return str(xxhash.xxh3_128_hexdigest(buffer.getvalue()))
 
 
 def allowing(classes: Iterable[Any]) -> AbstractContextManager[Any]:
@@ -57,9 +84,30 @@ def allowing(classes: Iterable[Any]) -> AbstractContextManager[Any]:
     return torch.serialization.safe_globals([kind for kind in classes if kind not in allowed])
 
 
-def _refuse_unsafe(source: Path | io.BytesIO, what: str) -> None:
-    with allowing(_PLAIN_DATA):
-        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(source)
+@contextlib.contextmanager
+def _pickling(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UnsupportedSetupError(f"{what} cannot be pickled: {error}") from error
+
+
+def _allowed_classes(source: Path | io.BytesIO, what: str, packages: Collection[str]) -> list[Any]:
+    """What to put on the allow-list for loading `source`. Raises if that would not be enough. Imports nothing."""
+    if isinstance(source, io.BytesIO):
+        source.seek(0)
+    allowed, unsafe = list[Any](_PLAIN_DATA), []
+    with allowing(allowed):
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(source)
+    for name in sorted(names):
+        module, _, attribute = name.rpartition(".")
+        kind = getattr(sys.modules.get(module), attribute, None) if module.partition(".")[0] in packages else None
+        if isinstance(kind, type) and kind.__module__ == module:
+            allowed.append(kind)
+        else:
+            unsafe.append(name)
     if unsafe:
-        names = ", ".join(sorted(unsafe))
-        raise UnsupportedSetupError(f"{what} holds objects that cannot be read back safely: {names}. {_REMEDY}")
+        raise UnsupportedSetupError(
+            f"{what} holds objects that cannot be read back safely: {', '.join(unsafe)}. {_REMEDY}"
+        )
+    return allowed

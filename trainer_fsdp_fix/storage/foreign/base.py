@@ -1,5 +1,6 @@
 """What the readers are given, and what they return."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from trainer_fsdp_fix.storage.tensor_files import Located
 from trainer_fsdp_fix.storage.torch_files import Inert
 
 _WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+EXTRA_STATE = "_extra_state"
 
 
 class Shelf(Protocol):
@@ -32,6 +34,8 @@ class Weights:
     source: str
     tensors: dict[str, StoredTensor]
     live_names: bool
+    extra_state: dict[str, Any] = field(default_factory=dict)
+    """What `get_extra_state` gave, by the module's prefix. The tensors in it are `StoredTensor`s."""
 
 
 @dataclass
@@ -90,6 +94,31 @@ def joined(
     if not (inside and tiles((extent.run for extent in ordered), spec.numel)):
         raise DamagedCheckpointError(f"the stored parts of {name} do not cover it once.")
     return StoredTensor(spec, ordered)
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to each item of a plain dictionary, list or tuple. Anything else is returned as it is."""
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, function(item)) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(map(function, value))
+    return value
+
+
+def locate_tensors(path: str, value: Any) -> Any:
+    """Turn the tensors in an object that `torch_files.read` gave into `StoredTensor`s."""
+    if isinstance(value, Located):
+        return stored(path, "a tensor", value)
+    return map_nested(lambda item: locate_tensors(path, item), value)
+
+
+def extra_state_in(path: str, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The modules' extra state in a state dict, by their prefixes."""
+    return {
+        plain_name(key).removesuffix(EXTRA_STATE): locate_tensors(path, value)
+        for key, value in state_dict.items()
+        if key.endswith(EXTRA_STATE)
+    }
 
 
 def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> Optimizer:

@@ -6,15 +6,29 @@ from typing import Any
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.storage import torch_files
-from trainer_fsdp_fix.storage.foreign.base import Optimizer, Shelf, Weights, joined, optimizer_in, plain_name, require
+from trainer_fsdp_fix.storage.foreign.base import (
+    EXTRA_STATE,
+    Optimizer,
+    Shelf,
+    Weights,
+    extra_state_in,
+    joined,
+    locate_tensors,
+    optimizer_in,
+    plain_name,
+    require,
+)
 from trainer_fsdp_fix.storage.manifest import StoredTensor
 
 
 def read_weights(shelf: Shelf, folder: str) -> Weights:
-    found = {plain_name(".".join(map(str, path[1:]))): value for path, value in _items(shelf, folder).items()}
-    return Weights(
-        folder, {name: value for name, value in found.items() if isinstance(value, StoredTensor)}, live_names=True
-    )
+    tensors, nested = {}, dict[Any, Any]()
+    for (_, name, *inside), value in _items(shelf, folder).items():
+        if str(name).endswith(EXTRA_STATE):  # torch has flattened any dictionaries and lists in it.
+            _insert(nested, (name, *inside), value)
+        elif isinstance(value, StoredTensor):
+            tensors[plain_name(".".join(map(str, (name, *inside))))] = value
+    return Weights(folder, tensors, live_names=True, extra_state=extra_state_in(folder, nested))
 
 
 def read_optimizer(shelf: Shelf, folder: str) -> Optimizer:
@@ -29,6 +43,18 @@ def read_optimizer(shelf: Shelf, folder: str) -> Optimizer:
     groups = [groups[index] for index in sorted(groups)] if isinstance(groups, dict) else groups
     state = {int(key) if str(key).isdigit() else key: slots for key, slots in state.items()}
     return optimizer_in(folder, {"state": state, "param_groups": groups})
+
+
+def _insert(tree: Any, path: tuple[Any, ...], value: Any) -> None:
+    """Put a value into nested containers, making them as needed. A number in the path is an index into a list."""
+    for key, following in zip(path, (*path[1:], None), strict=True):
+        if isinstance(tree, list):
+            tree.extend([None] * (key + 1 - len(tree)))
+        if following is None:
+            tree[key] = value
+        elif (tree[key] if isinstance(tree, list) else tree.get(key)) is None:
+            tree[key] = [] if isinstance(following, int) else {}
+        tree = tree[key]
 
 
 def _items(shelf: Shelf, folder: str) -> dict[tuple[Any, ...], Any]:
@@ -53,6 +79,8 @@ def _items(shelf: Shelf, folder: str) -> dict[tuple[Any, ...], Any]:
         is_tensor = description.name.endswith("TensorStorageMetadata")
         path = (metadata.get("planner_data") or {}).get(name) or name.split(".", 1)
         items[tuple(path)] = _tensor(name, description.state["size"], parts[name]) if is_tensor else parts[name][0][2]
+        if not is_tensor and EXTRA_STATE in name:
+            items[tuple(path)] = locate_tensors(parts[name][0][1], parts[name][0][2])
     return items
 
 

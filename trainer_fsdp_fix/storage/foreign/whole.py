@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.storage import tensor_files, torch_files
 from trainer_fsdp_fix.storage.foreign.base import (
+    EXTRA_STATE,
     Optimizer,
     Shelf,
     Weights,
+    extra_state_in,
     optimizer_in,
     plain_name,
     read_one,
@@ -17,6 +20,8 @@ from trainer_fsdp_fix.storage.foreign.base import (
 )
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+NON_ADAPTER_FILE = "non_adapter_weights.safetensors"
+"""Ours, for what is trained beside an adapter."""
 
 
 def read_weights(shelf: Shelf, name: str) -> Weights:
@@ -26,17 +31,20 @@ def read_weights(shelf: Shelf, name: str) -> Weights:
         paths = read_one(shelf, _files_in_index, name)
     elif name in ADAPTER_FILES:  # Each further adapter has a folder.
         paths += [path for path in shelf.sizes if path.partition("/")[2] == name]
+        if name.endswith(".safetensors") and NON_ADAPTER_FILE in shelf.sizes:
+            paths.append(NON_ADAPTER_FILE)
     require(shelf, paths)
     reader = tensor_files.read_header if paths[0].endswith(".safetensors") else torch_files.read
-    tensors = {}
+    tensors, extra_state = {}, dict[str, Any]()
     for path, content in zip(paths, shelf.read(reader, [(path,) for path in paths]), strict=True):
-        folder = path.removesuffix(name) if name in ADAPTER_FILES else ""
+        folder = path.removesuffix(name) if name in ADAPTER_FILES and path.endswith(name) else ""
         for key, value in content.items():
-            if not key.endswith("_extra_state"):
+            if not key.endswith(EXTRA_STATE):
                 tensors[folder + plain_name(key)] = stored(path, key, value)
+        extra_state |= extra_state_in(path, content)
     if not tensors:
         raise DamagedCheckpointError(f"{name} holds no tensor.")
-    return Weights(name, tensors, live_names="_fsdp" in name)
+    return Weights(name, tensors, live_names="_fsdp" in name, extra_state=extra_state)
 
 
 def read_optimizer(shelf: Shelf, name: str) -> Optimizer:

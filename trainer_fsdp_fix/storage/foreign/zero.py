@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from trainer_fsdp_fix.errors import DamagedCheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.storage import torch_files
 from trainer_fsdp_fix.storage.foreign.base import (
+    EXTRA_STATE,
     Optimizer,
     Shelf,
     Weights,
+    extra_state_in,
     joined,
     plain_name,
     read_one,
@@ -64,17 +66,22 @@ def read(shelf: Shelf, folder: str) -> ZeRO:
             name, shapes[name], [(paths[p.rank], partitions[p.rank], p.offset, p.length) for p in parts[name]]
         )
 
+    def slot_of(name: str, number: int, slot: str) -> Any:
+        values = [one["state"][number][slot] for one in inner]
+        if not (isinstance(values[0], Located) and values[0].spec.shape):
+            return getattr(values[0], "value", values[0])
+        for rank, master, value in zip(ranks, masters, values, strict=True):
+            padding = 0 if is_stage_3 else rank["group_paddings"][number]
+            if value.spec.numel - master[number].spec.numel not in (0, padding):
+                return value  # Not element-wise, like Muon's momentum at stages 1 and 2. A resume refuses it.
+        return gathered(name, values)
+
     tensors = dict(_unoptimised(model_paths, models, is_stage_3=is_stage_3))
     state: dict[Any, dict[str, Any]] = {}
     for number, flat in enumerate(flats):
         for name in flat:
             tensors[plain_name(name)] = gathered(name, [master[number] for master in masters])
-            state[plain_name(name)] = {
-                slot: gathered(name, [one["state"][number][slot] for one in inner])
-                if isinstance(value, Located) and value.spec.shape
-                else getattr(value, "value", value)
-                for slot, value in inner[0]["state"].get(number, {}).items()
-            }
+            state[plain_name(name)] = {slot: slot_of(name, number, slot) for slot in inner[0]["state"].get(number, ())}
     for alias, name in (models[0].get("shared_params") or {}).items():
         if name in shapes:
             tensors.pop(alias, None)
@@ -91,7 +98,9 @@ def read(shelf: Shelf, folder: str) -> ZeRO:
         },
     }
     stage = 3 if is_stage_3 else int(getattr(ranks[0].get("zero_stage"), "args", [ranks[0].get("zero_stage", 1)])[0])
-    weights = Weights(folder, tensors, live_names=True)
+    weights = Weights(
+        folder, tensors, live_names=True, extra_state=extra_state_in(model_paths[0], models[0]["module"] or {})
+    )
     return ZeRO(stage, len(paths), weights, Optimizer(state, groups, extra), models[0].get("lr_scheduler"))
 
 
@@ -148,7 +157,11 @@ def _shares(numel: int, ranks: int) -> list[int]:
 def _unoptimised(paths: list[str], models: list[Any], *, is_stage_3: bool) -> Iterator[tuple[str, StoredTensor]]:
     """Buffers and frozen weights. Stage 3 leaves empty stand-ins for all parameters in its module state."""
     for name, value in (models[0]["module"] or {}).items():
-        if isinstance(value, Located) and (not is_stage_3 or name in models[0]["buffer_names"]):
+        if (
+            isinstance(value, Located)
+            and not name.endswith(EXTRA_STATE)
+            and (not is_stage_3 or name in models[0]["buffer_names"])
+        ):
             yield plain_name(name), stored(paths[0], name, value)
     for name, shape in ((is_stage_3 and models[0].get("frozen_param_shapes")) or {}).items():
         lengths = _shares(math.prod(shape), len(paths))
