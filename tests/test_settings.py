@@ -113,3 +113,9 @@ def test_an_unsupported_stack(monkeypatch, table, change, message):
     monkeypatch.setattr(versions, table, change)
     with pytest.raises(UnsupportedSetupError, match=message):
         versions.check.__wrapped__()
+
+
+def test_a_scripts_own_option_that_begins_like_ours_is_left_alone():
+    words = ["--fsdp_safetensors", "--fsdp-safety=high"]
+    assert options.take_from([*words, "--fsdp_safe"]) == ({"fsdp_safe": True}, words)
+    assert options.read({"fsdp_safetensors": True}) == options.from_environment({"FSDP_SAFETENSORS": "1"}) == {}

@@ -1,14 +1,29 @@
-"""PEFT: checkpoints hold the adapters only, and resume exactly."""
+"""PEFT: checkpoints hold only what is trained, and resume exactly."""
+
+import re
 
 import peft
 import pytest
+import safetensors
 import torch
 from safetensors.torch import load_file
 from transformers import set_seed
 
 from tests.support import models
-from tests.support.ranks import run
-from tests.support.training import assert_close, check_exact_resume, make_trainer, result_of, trained
+from tests.support.backends import shape_of
+from tests.support.commands import cli
+from tests.support.ranks import failure, run
+from tests.support.training import (
+    assert_close,
+    assert_same,
+    catch_logs,
+    check_exact_resume,
+    make_trainer,
+    result_of,
+    train,
+    trained,
+)
+from trainer_fsdp_fix import FSDPSafeTrainer
 
 
 def base():
@@ -75,3 +90,62 @@ def test_save_model_writes_the_adapter(tmp_path):
 
     logits = run(job)[0]
     assert_adapter_loads(tmp_path, logits)
+
+
+def with_new_frozen_layer(seed):
+    def build():
+        model = base()
+        torch.manual_seed(seed)  # As in a script that sets none before it builds the model.
+        torch.nn.init.normal_(model.model.layers[1].mlp.up_proj.weight, std=0.02)
+        return peft.get_peft_model(model, models.lora_config())
+
+    return build
+
+
+@pytest.mark.parametrize("backend", ["single", "fsdp1"])
+def test_another_base_model_is_refused_by_name(tmp_path, backend):
+    trained(tmp_path, "fsdp2", model=with_new_frozen_layer(1), stop=3)
+    error = failure(lambda: train(tmp_path, backend, model=with_new_frozen_layer(2), resume=True), **shape_of(backend))
+    assert error.startswith("CheckpointError")
+    assert "this model has: base_model.model.model.layers.1.mlp.up_proj.weight. " in error
+
+
+def test_the_same_base_in_bf16_is_accepted(tmp_path):
+    whole = trained(tmp_path, "single", model=models.lora)
+    resumed = trained(tmp_path, "zero3", model=models.lora, bf16=True, resume=tmp_path / "checkpoint-3")
+    assert_close(resumed, whole, tolerance=0.02)
+
+
+def with_projector():
+    model = models.lora()
+    model.base_model.model.model.layers[1].mlp.down_proj.requires_grad_(True)
+    return model
+
+
+class OwnSave(FSDPSafeTrainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+
+
+@pytest.mark.parametrize(("backend", "cls"), [("fsdp2", FSDPSafeTrainer), ("zero2", OwnSave)])
+def test_what_is_trained_beside_the_adapter_gets_a_file(tmp_path, backend, cls):
+    def job():
+        warnings = catch_logs("WARNING")
+        trainer = make_trainer(tmp_path, backend, model=with_projector, cls=cls)
+        trainer.train()
+        trainer.save_model(tmp_path / "final")
+        return result_of(trainer, backend, warnings=warnings)
+
+    results = run(job)
+    (warning,) = (text for result in results for text in result.warnings if "beside the adapter" in text)
+    assert "mlp.down_proj.weight" in warning
+    cli("export", tmp_path / "checkpoint-6", tmp_path / "exported")
+    for folder in (tmp_path / name for name in ("checkpoint-6", "final", "exported")):
+        model = peft.PeftModel.from_pretrained(base(), folder)
+        exec(
+            re.search(r"call (model\..*False\))", warning)[1],
+            {"model": model, "folder": folder, "safetensors": safetensors},
+        )
+        torch.testing.assert_close(models.logits_of(model), results[0].logits)
+    resumed = trained(tmp_path / "new", backend, model=with_projector, cls=cls, resume=tmp_path / "checkpoint-3")
+    assert_same(resumed, results, resumed_at=3)

@@ -160,3 +160,12 @@ def test_the_checkpoint_of_a_signal_outlives_the_last_pruning(tmp_path):
     options["given"]["callbacks"].append(At(3, lambda _: os.kill(os.getpid(), signal.SIGTERM)))
     trained(tmp_path, "single", save_total_limit=1, **options, **JIT)
     assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-3"]
+
+
+def test_the_signal_handlers_return_when_train_raises(tmp_path):
+    def job():
+        before = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)]
+        train(tmp_path, "single", stop=1, **JIT)
+        return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)] == before
+
+    assert run(job, 1) == [True]

@@ -153,3 +153,48 @@ def test_no_code_in_a_pickle_is_run(tmp_path, name):
     torch.save(MakesAFolder(), tmp_path / "checkpoint-3" / name)
     assert name in failure(lambda: train(tmp_path, "single", resume=tmp_path / "checkpoint-3"), 1)
     assert not (tmp_path / "ran").exists()
+
+
+class Calibrated(torch.nn.Identity):
+    """Its extra state scales its input. Safetensors, which stock uses for an unsharded model, takes tensors only."""
+
+    def __init__(self, nested):
+        super().__init__()
+        self.nested, self.scale = nested, torch.ones(2)
+
+    def forward(self, hidden):
+        return hidden * self.scale.sum()
+
+    def get_extra_state(self):
+        return {"history": [{"scale": self.scale}, "note"], "count": 2} if self.nested else self.scale
+
+    def set_extra_state(self, state):
+        assert not self.nested or (state["history"][1], state["count"]) == ("note", 2)
+        self.scale = state["history"][0]["scale"] if self.nested else state
+
+
+@pytest.mark.parametrize(
+    ("writer", "state_dict"), [("single", None), ("fsdp1", "FULL"), ("fsdp1", "SHARDED"), ("zero2", None)]
+)
+def test_load_state_restores_extra_state(tmp_path, writer, state_dict):
+    def build():
+        model = models.llama()
+        model.model.layers[0].mlp.act_fn = Calibrated(nested=writer != "single")
+        return model
+
+    def save():
+        os.environ["FSDP_STATE_DICT_TYPE"] = f"{state_dict or 'FULL'}_STATE_DICT"
+        loop = Loop(writer, [build])
+        loop.epoch()
+        model = loop.parts[0][0]
+        next(module for module in model.modules() if isinstance(module, Calibrated)).scale = torch.tensor([40.0, 2.0])
+        loop.accelerator.save_state(str(tmp_path))
+        return models.logits_of(model)
+
+    def load():
+        loop = Loop("fsdp2", [build])
+        load_state(loop.accelerator, tmp_path)
+        return models.logits_of(loop.parts[0][0])
+
+    expected = run(save, **shape_of(writer))[0]
+    torch.testing.assert_close(run(load)[0], expected)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM, default_data_collator
 
 from tests.support import models
 from tests.support.backends import BACKENDS, accelerator_options, live_backend, shape_of
-from tests.support.ranks import failure, node, rank, run
+from tests.support.ranks import failure, launch, node, rank, run
 from tests.support.training import names_in
 from trainer_fsdp_fix import enable_cpu_sharding, load_state, save_state
 
@@ -149,3 +150,14 @@ def test_other_objects_than_were_saved_are_refused(tmp_path):
         load_state(loop.accelerator, tmp_path)
 
     assert "holds 3 registered objects, and this accelerator has 4" in failure(one_more)
+
+
+@pytest.mark.parametrize("call", [save_state, load_state])
+def test_the_timeout_in_the_environment_counts(tmp_path, monkeypatch, call):
+    monkeypatch.setenv("FSDP_SAFE_TIMEOUT", "1")
+
+    def job():
+        loop = Loop("ddp", [models.llama])
+        return time.sleep(2.5) if rank() else call(loop.accelerator, tmp_path)
+
+    assert "within 1 s" in launch(job, timeout=30)[0].error

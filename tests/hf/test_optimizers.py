@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from tests.support import models
 from tests.support.ranks import failure, rank
-from tests.support.training import At, assert_close, check_exact_resume, names_in, train, trained
+from tests.support.training import At, CrashAfter, assert_close, check_exact_resume, names_in, train, trained
 from trainer_fsdp_fix import FSDPSafeTrainer
 
 
@@ -111,3 +111,54 @@ def test_an_optimizer_that_cannot_be_saved_is_refused_before_step_1(tmp_path):
     error = failure(lambda: train(tmp_path, "fsdp2", cls=Unpicklable, given={"callbacks": [NoStep()]}))
     assert error.startswith("UnsupportedSetupError")
     assert "cannot be pickled" in error
+
+
+class Projector:
+    """Stands in for GaLore's: an object of the optimizer's own package, made at the first step."""
+
+    def __init__(self, seed):
+        self.direction = torch.rand(3, generator=torch.Generator().manual_seed(seed))
+
+
+class Peculiar(torch.optim.SGD):
+    """Its state is of the `kind` given. Each rank's steps depend on all of that state, and are averaged."""
+
+    def __init__(self, params, lr, kind):
+        super().__init__(params, lr)
+        self.kind = kind
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in (param for group in self.param_groups for param in group["params"]):
+            state = self.state[param]
+            if not state:
+                noise = torch.rand(param.shape if self.kind == "element-wise, by rank" else 3)
+                state["own"] = {"object": Projector(param.numel()), "function": lambda: 0}.get(self.kind, noise)
+            scale = getattr(state["own"], "direction", state["own"])
+            scale = torch.ones(()) if callable(scale) else scale.mul_(0.9).mean()
+            torch.distributed.all_reduce(scale)
+            param.grad.mul_(scale)
+        super().step()
+
+
+def peculiar(kind):
+    return {"optimizer_cls_and_kwargs": (Peculiar, {"lr": 1.0, "kind": kind})}
+
+
+@pytest.mark.parametrize("kind", ["by rank", "element-wise, by rank"])
+def test_state_that_differs_between_replicas_returns_to_each_rank(tmp_path, kind):
+    check_exact_resume(tmp_path, "ddp", given=peculiar(kind))
+    error = failure(lambda: train(tmp_path / "whole", "ddp", resume=True, given=peculiar(kind)), 3)
+    assert error.startswith("OptimizerMismatchError")
+    assert "differs by rank" in error
+
+
+def test_objects_of_the_optimizers_own_package_are_saved_once(tmp_path):
+    check_exact_resume(tmp_path, "ddp", given=peculiar("object"))
+    assert names_in(tmp_path / "whole/checkpoint-3/optimizer") == ["rank-00000.pt", "state.pt"]
+
+
+def test_state_that_cannot_be_pickled_is_refused_as_soon_as_it_exists(tmp_path):
+    error = failure(lambda: train(tmp_path, "ddp", given=peculiar("function") | {"callbacks": [CrashAfter(1)]}))
+    assert error.startswith("UnsupportedSetupError")
+    assert "the state of Peculiar cannot be pickled" in error

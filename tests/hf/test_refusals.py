@@ -7,7 +7,7 @@ from torch.distributed.tensor import Shard
 
 from tests.support import models
 from tests.support.ranks import failure, rank, run
-from tests.support.training import At, CrashAfter, make_trainer, names_in, train, trained
+from tests.support.training import At, CrashAfter, assert_opens, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import CheckpointError, enable_cpu_sharding
 
 
@@ -57,3 +57,14 @@ def test_nothing_to_resume_from(tmp_path):
     assert "No valid checkpoint found in output directory" in failure(lambda: train(tmp_path, "fsdp2", resume=True))
     error = failure(lambda: train(tmp_path, "fsdp2", resume=tmp_path / "checkpoint-8"))
     assert f"there is no checkpoint at {tmp_path}/checkpoint-8" in error
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_replicas_that_differ_in_the_last_bit_are_saved_with_one_warning(tmp_path, async_save):
+    def nudge(trainer):
+        weight = trainer.model.model.norm.weight.data
+        trainer.add_callback(At(1, lambda _: rank() and weight.copy_(weight.nextafter(weight + 1))))
+
+    result = trained(tmp_path, "ddp", before=nudge, safe={"async_save": async_save})[0]
+    assert sum("model.norm.weight differs between rank 0 and rank 1, by rounding" in w for w in result.warnings) == 1
+    assert_opens(tmp_path / "checkpoint-6", result.logits)

@@ -1,5 +1,7 @@
 """What is particular to DeepSpeed. The other test modules run ZeRO beside FSDP."""
 
+import functools
+
 import deepspeed
 import pytest
 import torch
@@ -9,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import models
 from tests.support.backends import zero_config
-from tests.support.ranks import failure
+from tests.support.ranks import failure, run
+from tests.support.stock import train_stock
 from tests.support.training import CrashAfter, assert_close, check_exact_resume, train, trained
 from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.bundled import ZERO_CONFIGS
@@ -76,6 +79,7 @@ def test_model_partitioned_while_it_is_loaded(tmp_path):
     ("changes", "named"),
     [
         ({"offload_optimizer": {"device": "nvme", "nvme_path": "unused"}}, "NVMe offload"),
+        ({"stage": 3, "zenflow": {}, "offload_optimizer": {"device": "cpu"}}, "ZenFlow"),
         ({"stage": 0}, "DeepSpeed's FP16_UnfusedOptimizer"),
     ],
 )
@@ -84,3 +88,22 @@ def test_refused_before_step_1(tmp_path, changes, named):
     error = failure(lambda: train(tmp_path, "zero2", **options))
     assert error.startswith("UnsupportedSetupError")
     assert named in error
+
+
+def muon(stage):
+    def build():
+        torch.compiler.set_stance("force_eager")  # Compiling Muon's update would take a minute.
+        return models.llama()
+
+    own = {"optimizer": {"type": "Muon", "params": {"lr": "auto", "torch_adam": True}}}
+    return {"deepspeed": zero_config(f"zero{stage}", reduce_scatter=False) | own, "model": build}
+
+
+def test_muon_resumes_at_stage_3_and_its_momentum_is_not_misplaced_at_stage_2(tmp_path):
+    check_exact_resume(tmp_path, "zero3", **muon(3))
+    run(lambda: train_stock(tmp_path / "stock", "zero2", max_steps=3, **muon(2)) and None)
+    for folder, stage in (("whole", 2), ("stock", 3)):
+        options = {"resume": tmp_path / folder / "checkpoint-3", **muon(stage)}
+        error = failure(functools.partial(train, tmp_path / "moved", f"zero{stage}", **options))
+        assert error.startswith("OptimizerMismatchError")
+        assert "not element-wise" in error

@@ -156,7 +156,7 @@ def zero_cases():
         ("zenflow", "zero3_offload", {"zenflow": {}}, "ZenFlow"),
         ("reflow", "zero3_offload", {"reflow": {}}, "Reflow"),
     ]:
-        yield f"{backend} {name}", case(backend, zero, refusal=refusal)
+        yield f"{backend} {name}", case(backend, zero, refusal=refusal, **bf16)
     for backend in ("zero2", "zero3"):
         low = {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
         yield f"{backend} bf16 masters", case(backend, config={"bf16": low}, **bf16)

@@ -225,10 +225,14 @@ class ZeROBackend(Backend):
         if kind == _INFERENCE_ONLY or not is_zero_optimizer(zero):
             return []
         refuse_unsupported(self.engine.config)
-        if kind not in _LAYOUTS or self.engine.has_moe_layers:
-            what = "DeepSpeed's own MoE layers" if kind in _LAYOUTS else f"DeepSpeed's {kind}"
+        unsupported = {
+            kind: kind not in _LAYOUTS,
+            "own MoE layers": self.engine.has_moe_layers,
+            "ZenFlow": getattr(zero, "zenflow", False),  # It keeps part of the state in a second optimizer.
+        }
+        for what in (name for name, present in unsupported.items() if present):
             raise UnsupportedSetupError(
-                f"{what} cannot be saved. Use plain ZeRO stage 1, 2 or 3, as the bundled configs do."
+                f"DeepSpeed's {what} cannot be saved. Use plain ZeRO stage 1, 2 or 3, as the bundled configs do."
             )
         params, masters, partitions = (getattr(zero, attribute) for attribute in _LAYOUTS[kind])
         if self.stage < 3:

@@ -1,0 +1,242 @@
+"""Saving where something has been saved before, or while something else is going on there."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from tests.hf.test_loops import Loop
+from tests.support import models
+from tests.support.commands import cli
+from tests.support.faults import DAMAGES, assert_all_whole
+from tests.support.ranks import failure, node, rank, run
+from tests.support.training import (
+    At,
+    CrashAfter,
+    CrashError,
+    assert_opens,
+    assert_same,
+    make_trainer,
+    names_in,
+    result_of,
+    train,
+    trained,
+)
+from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, FSDPSafeTrainer, save_state
+from trainer_fsdp_fix.checkpoint import draft
+from trainer_fsdp_fix.checkpoint.recover import recover_root
+from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.hf import exporting, layout
+from trainer_fsdp_fix.storage import manifest
+
+
+def loop_saves(folder, **options):
+    loop = Loop("fsdp2", [models.llama])
+    loop.epoch()
+    save_state(loop.accelerator, folder, **options)
+    return models.logits_of(loop.parts[0][0])
+
+
+def test_save_state_over_a_model_in_another_number_of_files(tmp_path, monkeypatch):
+    models.llama().save_pretrained(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    monkeypatch.setattr(layout, "MAX_FILE_SIZE", 4000)
+    assert_opens(tmp_path, run(lambda: loop_saves(tmp_path))[0])
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_node_that_gets_no_weights_keeps_no_old_ones(tmp_path):
+    models.llama().save_pretrained(tmp_path / "node-1")
+    logits = run(lambda: loop_saves(tmp_path / f"node-{node()}", safe_config=FSDPSafeConfig(copies=1)), nodes=2)[0]
+    assert_opens(tmp_path / "node-0", logits)
+    assert not (tmp_path / "node-1/model.safetensors").exists()
+
+
+def test_a_lora_run_and_a_full_run_in_turn_in_one_folder(tmp_path):
+    def job(**options):
+        trainer = make_trainer(tmp_path, "fsdp2", max_steps=3, **options)
+        trainer.train()
+        trainer.save_model(tmp_path / "final")
+        return result_of(trainer, "fsdp2").logits
+
+    run(lambda: job(model=models.lora, given={"processing_class": models.tokenizer()}))
+    (tmp_path / "checkpoint-3/notes.txt").write_text("mine")
+    logits = run(job)[0]
+    for name in ("checkpoint-3", "final"):
+        assert_opens(tmp_path / name, logits)
+    assert not [name for name in names_in(tmp_path / "checkpoint-3") if name.startswith(("adapter", "token"))]
+    assert {"adapter_config.json.old", "adapter_model.safetensors"} <= set(names_in(tmp_path / "final"))
+    run(lambda: job(model=models.lora))
+    assert {"config.json", "model.safetensors"}.isdisjoint(names_in(tmp_path / "checkpoint-3"))
+    assert (tmp_path / "checkpoint-3/notes.txt").read_text() == "mine"
+    assert peft.PeftConfig.from_pretrained(tmp_path / "checkpoint-3").r == 3
+
+
+class OwnSave(FSDPSafeTrainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+
+
+@pytest.mark.parametrize("cls", [FSDPSafeTrainer, OwnSave])
+def test_save_model_into_an_earlier_checkpoint(tmp_path, cls):
+    def job():
+        trainer = make_trainer(tmp_path, "fsdp2", cls=cls)
+        trainer.train()
+        if cls is OwnSave:  # The weights that a resume reads lie beside the files that `_save` writes.
+            trainer.save_model(tmp_path / "checkpoint-3")
+        else:
+            with pytest.raises(CheckpointError, match="write its own version of the model to another folder"):
+                trainer.save_model(tmp_path / "checkpoint-3")
+        return result_of(trainer, "fsdp2")
+
+    whole = run(job)
+    assert_all_whole(tmp_path)
+    assert_same(trained(tmp_path / "new", "fsdp2", cls=cls, resume=tmp_path / "checkpoint-3"), whole, resumed_at=3)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_callback_may_rewrite_the_weights_but_not_change_them(tmp_path, factor):
+    class Rewrites(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            path = tmp_path / "checkpoint-3/model.safetensors"
+            save_file({name: factor * tensor for name, tensor in load_file(path).items()}, path, {"by": "me"})
+
+    def job():
+        return train(tmp_path, "single", stop=3, given={"callbacks": [Rewrites()]})
+
+    if factor == 1:
+        assert_opens(tmp_path / "checkpoint-3", run(job, 1)[0].logits)
+        assert_all_whole(tmp_path)
+    else:
+        assert "a resume needs model.embed_tokens.weight" in failure(job, 1)
+
+
+def test_two_trainers_in_turn_wait_for_their_own_save_model(tmp_path, monkeypatch):
+    write_model = exporting.write_model
+    monkeypatch.setattr(exporting, "write_model", lambda *args: (time.sleep(0.5), write_model(*args)))
+
+    def job():
+        found = []
+        for name in ("first", "second"):
+            trainer = make_trainer(tmp_path / name, "ddp", max_steps=1, save_strategy="no")
+            trainer.train()
+            if name == "first" and rank() == 0:
+                trainer.save_model(tmp_path / "extra")
+            trainer.save_model()
+            found.append((tmp_path / name / "model.safetensors").exists())
+        return found
+
+    assert [found[1] for found in run(job)] == [True, True]
+
+
+def after_the_weights(monkeypatch, step, action):
+    """Call `action(staging)` in the save of one step, just after the model's file is written."""
+    write_files = draft.write_files
+
+    def write(plan, pieces, folder, ranks):
+        digests = write_files(plan, pieces, folder, ranks)
+        if folder.name == f"checkpoint-{step}" and "model.safetensors" in digests:
+            action(folder)
+        return digests
+
+    monkeypatch.setattr(draft, "write_files", write)
+
+
+@pytest.mark.parametrize("new_trainer", [False, True])
+def test_train_again_after_ctrl_c_twice_in_a_slow_save(tmp_path, monkeypatch, new_trainer):
+    def interrupt_twice(_):
+        for _ in range(2):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.7)
+
+    after_the_weights(monkeypatch, 6, interrupt_twice)
+
+    def job():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        options = {"save_total_limit": 1, "max_steps": 8, "safe": {"async_save": True}}
+        trainer = make_trainer(tmp_path, "single", given={"callbacks": [At(7, lambda _: time.sleep(20))]}, **options)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+        trainer.remove_callback(At)
+        trainer = make_trainer(tmp_path, "single", **options) if new_trainer else trainer
+        trainer.add_callback(CrashAfter(6))
+        with pytest.raises(CrashError):
+            trainer.train(True)
+        return trainer.state.global_step
+
+    assert run(job, 1) == [6]
+    assert names_in(tmp_path) == ["checkpoint-6"]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").config.hidden_size == 12
+
+
+def start_another_job(staging):
+    """What a requeued job does first. It runs in a process of its own, which knows nothing of this one's saves."""
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+    else:
+        recover_root(staging.parents[1], Ranks())
+        os._exit(0)
+
+
+@pytest.mark.parametrize(
+    ("action", "async_save"),
+    [
+        (start_another_job, True),
+        (start_another_job, False),
+        (lambda staging: DAMAGES["truncate"](staging / "model.safetensors"), False),
+        (lambda staging: DAMAGES["delete"](staging / "config.json"), True),
+        (lambda staging: DAMAGES["truncate"](staging / "trainer_state.json"), True),
+    ],
+)
+def test_a_save_that_has_lost_a_file_is_not_committed(tmp_path, monkeypatch, action, async_save):
+    after_the_weights(monkeypatch, 6, action)
+    error = failure(lambda: train(tmp_path, "single", save_total_limit=1, safe={"async_save": async_save}), 1)
+    assert error.startswith("CheckpointError: could not write checkpoint-6")
+    assert "checkpoint-3 is intact" in error
+    assert names_in(tmp_path) == ["checkpoint-3"]
+    assert_all_whole(tmp_path)
+
+
+def test_a_file_that_goes_during_the_commit(tmp_path, monkeypatch):
+    write = manifest.write
+
+    def write_and_lose(record, folder):
+        if folder.name == "checkpoint-6":
+            shutil.rmtree(folder)
+        write(record, folder)
+
+    monkeypatch.setattr(manifest, "write", write_and_lose)
+    assert "is gone" in failure(lambda: train(tmp_path, "fsdp2", save_total_limit=1))
+    assert names_in(tmp_path) == ["checkpoint-3"]
+
+
+def test_a_newer_format_is_left_alone_and_named(tmp_path):
+    trained(tmp_path, "single", stop=3)
+    newer = (tmp_path / "checkpoint-3").rename(tmp_path / "checkpoint-5")
+    (newer / "fsdp_safe.json").write_text(json.dumps({"format": manifest.FORMAT + 1}))
+    staged = shutil.copytree(newer, tmp_path / f".fsdp_safe-staging-{'a' * 16}/checkpoint-7")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    trained(tmp_path, "single", save_total_limit=1)
+    assert names_in(tmp_path) == [staged.parent.name, "checkpoint-5", "checkpoint-6"]
+    texts = [
+        failure(lambda: train(tmp_path, "single", resume=newer), 1),
+        failure(lambda: train(tmp_path, "single", save_steps=5, given={"callbacks": [CrashAfter(0)]}), 1),
+        failure(lambda: make_trainer(tmp_path, "single").save_model(newer), 1),
+        failure(lambda: save_state(Loop("single", [models.llama]).accelerator, newer), 1),
+        cli("inspect", newer, status=2),
+        cli("verify", newer, status=2),
+        cli("export", newer, tmp_path / "out", status=2),
+    ]
+    for text in texts:
+        assert "newer" in text.replace(str(tmp_path), "")
+        assert "damaged" not in text.lower()
+    assert {path: path.read_bytes() for path in before} == before
+    assert torch.load(newer / "scheduler.pt")["last_epoch"] == 3
