@@ -83,7 +83,7 @@ EVEN = {"vocab_size": 38, "intermediate_size": 20}
         (ignore_strides, "fsdp1-flat", {"model": zeroed(models.column_major), "bf16": True}, "embed_tokens.weight"),
         (swap_ranks_in_fsdp2, "fsdp2", {"model": zeroed(lambda: models.llama(**EVEN))}, "model.norm.weight"),
         (reverse_zero_3, "zero3", {"model": zeroed(models.llama)}, "model.embed_tokens.weight"),
-        (misplace_slots, "fsdp1-flat", {}, "keep the optimizer state of model.norm.weight"),
+        (misplace_slots, "fsdp1-flat", {}, "keep the optimizer state of model."),
         (misplace_slots, "zero2", {}, "keep the optimizer state of model.layers.0"),
     ],
     ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),

@@ -62,7 +62,7 @@ def test_channels_last_under_fsdp1(tmp_path):
     for name in ("checkpoint-6", "final"):
         assert_opens(tmp_path / name, results[0].logits, models.ConvNextForImageClassification)
     row_major = {"model": lambda: models.convnext(torch.contiguous_format), "resume": tmp_path / "checkpoint-3"}
-    assert_close(trained(tmp_path / "moved", "fsdp2", **row_major), results, tolerance=1e-4)
+    assert_close(trained(tmp_path / "moved", "ddp", **row_major), results, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["fsdp1", "no-shard"])
@@ -150,8 +150,8 @@ def test_a_loops_first_save_keeps_both_of_zeros_copies(tmp_path):
 def test_a_parameter_that_fsdp1_cannot_flatten_is_refused(tmp_path):
     def with_gaps():
         model = models.llama()
-        model.model.norm.weight.data = torch.ones(24)[::2]
+        model.model.layers[0].self_attn.q_proj.weight.data = torch.ones(12, 24)[:, ::2]
         return model
 
     error = failure(lambda: train(tmp_path, "fsdp1", model=with_gaps))
-    assert "model.norm.weight has shape [12] and strides [2]" in error
+    assert "q_proj.weight has shape [12, 12] and strides [24, 2]" in error

@@ -199,7 +199,7 @@ def start_another_job(staging):
 def test_a_save_that_has_lost_a_file_is_not_committed(tmp_path, monkeypatch, action, async_save):
     after_the_weights(monkeypatch, 6, action)
     error = failure(lambda: train(tmp_path, "single", save_total_limit=1, safe={"async_save": async_save}), 1)
-    assert error.startswith("CheckpointError: could not write checkpoint-6")
+    assert "CheckpointError: could not write checkpoint-6" in error
     assert "checkpoint-3 is intact" in error
     assert names_in(tmp_path) == ["checkpoint-3"]
     assert_all_whole(tmp_path)

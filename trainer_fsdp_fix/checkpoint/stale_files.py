@@ -6,10 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trainer_fsdp_fix.report import logger
-from trainer_fsdp_fix.storage.foreign.whole import NON_ADAPTER_FILE
+from trainer_fsdp_fix.storage.foreign.whole import ADAPTER_FILES, NON_ADAPTER_FILE
 
 _MODEL = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_ADAPTER = re.compile(rf"adapter_model\.(safetensors|bin)|{re.escape(NON_ADAPTER_FILE)}")
 _ADAPTER_CONFIG = "adapter_config.json"
 # Weights and training state, ours or stock's.
 _STATE = re.compile(
@@ -30,11 +29,16 @@ def replaced_weights(folder: Path, new: Collection[str]) -> set[str]:
 
     An old `model.safetensors` would be loaded in place of new numbered files.
     """
-    replaced = set[str]()
-    for pattern in (_MODEL, _ADAPTER):
-        for home in {posixpath.dirname(path) for path in new if pattern.fullmatch(posixpath.basename(path))}:
-            earlier = (path.name for path in (folder / home).glob("*") if pattern.fullmatch(path.name))
-            replaced.update(posixpath.join(home, name) for name in earlier)
+    replaced = set()
+    for path in new:
+        home, name = posixpath.split(path)
+        if _MODEL.fullmatch(name):
+            earlier = [file.name for file in (folder / home).glob("model*") if _MODEL.fullmatch(file.name)]
+        elif name in ADAPTER_FILES:
+            earlier = [other for other in (*ADAPTER_FILES, NON_ADAPTER_FILE) if (folder / home / other).exists()]
+        else:
+            continue
+        replaced |= {posixpath.join(home, other) for other in earlier}
     return replaced.difference(new)
 
 
