@@ -129,7 +129,7 @@ def result_of(trainer, backend, first_step=0, warnings=()):
     wrapper = trainer.optimizer.optimizer
     optimizer = getattr(wrapper, "optimizer", wrapper)
     params = getattr(wrapper, "fp32_partitioned_groups_flat", None)
-    params = params or [param for group in optimizer.param_groups for param in group["params"]]
+    params = params or [param for group in optimizer.param_groups for param in group["params"] if param.numel()]
     state = {
         "slots": [{slot: _local(value) for slot, value in optimizer.state.get(param, {}).items()} for param in params],
         "masters": list(map(_local, params)) if BACKENDS[backend].stage else None,
@@ -208,6 +208,7 @@ def _begin(state, steps):
 
 def _local(value):
     value = value.to_local() if isinstance(value, DTensor) else value
+    value = value.dequantize() if hasattr(value, "__tensor_flatten__") else value  # torchao's low-bit state.
     return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
 
 

@@ -81,7 +81,7 @@ class Oddities(nn.Module):
         hidden = self.second(hidden.to(self.second.weight.dtype)).to(hidden.dtype)
         logits = self.head(hidden + (self.nothing.sum() if hasattr(self, "nothing") else 0))
         return {
-            "loss": nn.functional.cross_entropy(logits.flatten(0, 1), input_ids.roll(1).flatten()),
+            "loss": nn.functional.cross_entropy(logits.flatten(0, 1), input_ids.roll(1, 1).flatten()),
             "logits": logits,
         }
 
@@ -176,12 +176,12 @@ def fsdp_cases():
     for backend in ("fsdp1", "fsdp1-flat", "grad-op", "no-shard", "hybrid", "hybrid-zero2"):
         yield f"{backend} column-major", Case(backend, model=models.column_major, other="ddp")
     for backend in ("fsdp1", "fsdp1-flat"):
-        yield f"{backend} channels_last", Case(backend, model=models.convnext, other="zero2", ranks=3, tolerance=1e-4)
+        yield f"{backend} channels_last", Case(backend, model=models.convnext, other="ddp", ranks=3, tolerance=1e-4)
     yield "ddp channels_last", Case("ddp", model=models.convnext, other="fsdp1", tolerance=1e-4)
     for backend in ("fsdp1", "fsdp1-flat", "fsdp2"):
         for name, config in {
             "one unit": {"auto_wrap_policy": "NO_WRAP"},
-            "small units": {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 100},
+            "small units": {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 200},
             "activation checkpointing": {"activation_checkpointing": True},
             "cpu offload": {"cpu_offload": True, "offload_params": True},
         }.items():

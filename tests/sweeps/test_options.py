@@ -10,12 +10,13 @@ from tests.sweeps import options
 SAMPLED_FROM = {
     name: case
     for name, case in options.all_cases().items()
-    if name.endswith(("sgd", "adagrad", "rmsprop", "radam", "shared module", "shared parameter", "column-major"))
-    or any(word in name for word in ("round robin", "alignment", "stage3_", "units", "bf16"))
+    if name.endswith(("sgd", "adagrad", "rmsprop", "radam", "shared parameter", "column-major"))
+    or any(word in name for word in ("round robin", "alignment", "stage3_", "bf16"))
 }
 CHOSEN = [
     *random.Random(0).sample(sorted(SAMPLED_FROM), 5),
     "zero3 hpZ, partly frozen",
+    "fsdp2 optim=adagrad",
     "zero2 0-d",
     "fsdp1 permuted",
 ]

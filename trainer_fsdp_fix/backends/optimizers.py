@@ -53,6 +53,7 @@ class LiveOptimizer:
             for prefix, backend in models.items()
             for holder in backend.holders()
         }
+        self._in_models = set(known)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         self.outsiders = [param for param in params if id(param) not in known]
         """Parameters that belong to no model, such as a learnt temperature in a loss."""
@@ -109,6 +110,8 @@ class LiveOptimizer:
                 for slot, v in state.items()
             )
             for param, state in self.optimizer.state.items()
+            # Adagrad makes its state at once, and keeps it for parameters that FSDP2 has since replaced.
+            if id(param) in self._in_models or not isinstance(param, torch.Tensor)
         )
 
     def pieces(self, owner: str, slots_of: Callable[[torch.Tensor], Mapping[str, Any]] | None = None) -> list[Piece]:
