@@ -4,9 +4,10 @@ TORCH ?= torch==2.13.0
 MODEL ?= EleutherAI/pythia-14m
 VENV := .venv
 OLDEST := .venv-oldest
+OPTIMIZERS := .venv-optimizers
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-newest test-oldest demo soak bench
+.PHONY: test lint test-newest test-oldest demo soak sweep bench
 
 test: lint test-newest test-oldest
 
@@ -31,6 +32,10 @@ bench: $(VENV)/ready
 soak: $(VENV)/ready
 	$(VENV)/bin/python -m tests.soak --kills 200
 
+sweep: $(VENV)/ready $(OPTIMIZERS)/ready
+	$(VENV)/bin/python -m tests.sweeps.architectures
+	PYTHONPATH=$(OPTIMIZERS) $(VENV)/bin/python -m tests.sweeps.options
+
 $(VENV)/ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q '$(TORCH)'
@@ -44,4 +49,10 @@ $(OLDEST)/ready: $(VENV)/ready
 	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
 	$(OLDEST)/bin/pip install -q --no-warn-conflicts 'transformers==4.57.*' 'accelerate==1.10.1' 'datasets<5' 'peft<0.19'
+	touch $@
+
+# The optimizers that TrainingArguments can name. They stay apart, because PEFT and transformers import them if they can.
+$(OPTIMIZERS)/ready: $(VENV)/ready
+	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(OPTIMIZERS) \
+		apollo-torch bitsandbytes galore-torch grokadamw lomo-optim tensorly torch-optimi torchao
 	touch $@

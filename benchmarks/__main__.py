@@ -53,6 +53,10 @@ def measure(root, device, ranks, rounds):
         "growth over 45 saves": max(on(ranks, scale.growth, root / "growth", device)),
         "frozen": on(ranks, scale.frozen, root / "frozen", device)[0],
         "scaling": {name: on(ranks, scale.seconds_for, root / name, device, *size)[0] for name, size in sizes.items()},
+        "layout check": {
+            name: on(ranks, scale.layout_check, root / name, device, name)[0]
+            for name in ("fsdp1", "fsdp2", "zero2", "zero3")
+        },
         "planning": scale.planning(),
         "load_pretrained": {
             n: max(on(n, scale.pretrained_memory, root / "ours"), key=lambda m: m["peak"]) for n in (2, 4)
@@ -78,6 +82,9 @@ def targets(results):
     yield "written / trainable state, 92% frozen", results["frozen"], 1.1
     yield "time at ten times the bytes", scaling["ten times the bytes"] / scaling["small"], 10
     yield "time at ten times the tensors", scaling["ten times the tensors"] / scaling["few"], 10
+    for name, found in results["layout check"].items():
+        if name != "zero2":  # Its forward pass gathers nothing.
+            yield f"layout check / forward pass, {name}", found["seconds"] / found["forward pass"], 1.5
     yield "seconds to plan 405B on 1,024 ranks", results["planning"], 5
     for ranks, found in results["load_pretrained"].items():
         yield f"MB beyond the shard in load_pretrained, {ranks} ranks", (found["peak"] - found["shard"]) / MB, 256

@@ -17,10 +17,11 @@ from benchmarks.measure import (
     peak_memory,
     save,
     stall_and_total,
+    synchronise,
     warm_trainer,
 )
 from tests.support import models
-from trainer_fsdp_fix import load_pretrained
+from trainer_fsdp_fix import bundled_config, load_pretrained
 from trainer_fsdp_fix.checkpoint import coverage, plan
 from trainer_fsdp_fix.checkpoint.contents import Contents, Entry
 from trainer_fsdp_fix.cli.main import commands
@@ -77,6 +78,27 @@ def stall_with_large_tensors(root, device):
     rounds = [(save(trainer, background=True)["stall"], stall_and_total(copy)["total"]) for _ in range(6)]
     stalls, copies = zip(*rounds[1:], strict=True)
     return statistics.median(stalls) / statistics.median(copies)
+
+
+def layout_check(root, device, backend):
+    """Seconds for the check before step 1, and for a forward pass of one token, which does little but gather."""
+    options = {"deepspeed": bundled_config(backend)} if backend.startswith("zero") else {}
+    trainer = warm_trainer(root, backend, device, **options)
+    token = models.PROBE[:1, :1].to(trainer.args.device)
+
+    def check():
+        trainer._run.check_layout(with_optimizer=True)
+
+    def forward():
+        with torch.no_grad():
+            trainer.model_wrapped(input_ids=token)
+        synchronise()
+
+    rounds = [(stall_and_total(check)["total"], stall_and_total(forward)["total"]) for _ in range(6)]
+    checks, forwards = zip(*rounds[1:], strict=True)
+    with peak_memory() as peak:
+        check()
+    return {"seconds": statistics.median(checks), "forward pass": statistics.median(forwards), "memory": peak[0]}
 
 
 def pretrained_memory(folder):

@@ -46,6 +46,24 @@ def test_exact_resume_with_fused_adamw_and_a_loss_scaler(tmp_path, backend, prec
     assert_same(run(lambda: job(tmp_path / "checkpoint-3"), 1), whole, resumed_at=3)
 
 
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        ("no-shard", {"fsdp_config": {"offload_params": True, "cpu_offload": True}, "bf16": True}),
+        ("fsdp2", {"fsdp_config": {"offload_params": True, "cpu_offload": True}, "bf16": True}),
+        ("zero2_offload", {"fp16": True}),
+        ("zero3_offload", {"bf16": True}),
+    ],
+)
+def test_the_layout_check_passes_and_changes_nothing_with_offload_and_mixed_precision(tmp_path, backend, options):
+    def job(check):
+        as_the_only_rank()
+        settings = {"use_cpu": False, "full_determinism": True, "safe": {"check_layout": check}}
+        return train(tmp_path / str(check), backend, **settings, **options)
+
+    assert_same(run(lambda: job(True), 1), run(lambda: job(False), 1), resumed_at=0)
+
+
 def test_nccl_beside_our_gloo_group():
     def job():
         as_the_only_rank()

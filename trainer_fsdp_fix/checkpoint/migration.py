@@ -44,6 +44,8 @@ def migrate(checkpoint: Checkpoint, backend: Backend | None = None) -> None:
         _undo_memory_order(checkpoint, backend)
     elif backend:
         refuse_unknown_memory_format(checkpoint, backend)
+    if backend and not checkpoint.reordered and (doubt := doubt_about(checkpoint)) and checkpoint.ranks.is_main:
+        logger.warning("%s", doubt)
 
 
 def is_scrambled(checkpoint: Checkpoint) -> bool:
@@ -126,8 +128,6 @@ def _undo_round_robin(checkpoint: Checkpoint, backend: Backend | None) -> None:
     saved_config = _saved_zero_config(checkpoint)
     config = saved_config or (live.engine.config if live else None)
     if config is None or not _uses_round_robin(config, checkpoint):
-        if (doubt := doubt_about(checkpoint)) and checkpoint.ranks.is_main:
-            logger.warning("%s", doubt)
         return
     groups = _saved_groups(checkpoint)
     if groups is None and live:
