@@ -92,10 +92,10 @@ def partly_frozen():
     return model
 
 
-def uncompiled():
-    """DeepSpeed would spend a minute in each rank on compiling Muon's update."""
+def uncompiled(**sizes):
+    """DeepSpeed's Muon and torchao's optimizers would spend a minute in each rank on compiling their updates."""
     torch.compiler.set_stance("force_eager")
-    return models.llama()
+    return models.llama(**sizes)
 
 
 def zero_cases():
@@ -221,7 +221,7 @@ def optimizer_cases():
             shared |= {"optim_target_modules": ["mlp"], "optim_args": "rank=4"}
         if name.startswith("schedule_free"):
             shared |= {"lr_scheduler_type": "constant"}
-        build = functools.partial(models.llama, hidden_size=64, intermediate_size=128)  # Large enough to be quantised.
+        build = functools.partial(uncompiled, hidden_size=64, intermediate_size=128)  # Large enough to be quantised.
         for backend, other in (("ddp", "single"), ("fsdp1", "fsdp2"), ("fsdp2", "ddp"), ("zero2", "fsdp1")):
             # These update a tensor by its own statistics or in blocks, so other shards give other steps.
             by_tensor = name == "stable_adamw" and backend != "ddp"
