@@ -156,6 +156,21 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
+def within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors of one type differ by rounding errors at most.
+
+    A value near zero keeps the error that it had when it was larger, so the tensor's typical size counts too.
+    """
+    if not first.is_floating_point():
+        return torch.equal(first, second)
+    limits = torch.finfo(first.dtype)
+    # Rounding errors add up over the steps. 16-bit floats have no precision to spare for that.
+    tolerance = limits.eps * (128 if limits.bits >= 32 else 2)
+    first, second = first.double(), second.double()
+    typical = float(second.nan_to_num(0, 0, 0).abs().mean())
+    return torch.allclose(first, second, rtol=tolerance, atol=tolerance * typical + limits.tiny, equal_nan=True)
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's elements in row-major order, as flat `uint8`. A view, if the tensor is contiguous."""
     flat = tensor.contiguous().view(-1)

@@ -14,6 +14,7 @@ from tests.support.backends import shape_of
 from tests.support.commands import cli
 from tests.support.ranks import failure, run
 from tests.support.training import (
+    At,
     assert_close,
     assert_same,
     catch_logs,
@@ -149,3 +150,23 @@ def test_what_is_trained_beside_the_adapter_gets_a_file(tmp_path, backend, cls):
         torch.testing.assert_close(models.logits_of(model), results[0].logits)
     resumed = trained(tmp_path / "new", backend, model=with_projector, cls=cls, resume=tmp_path / "checkpoint-3")
     assert_same(resumed, results, resumed_at=3)
+
+
+@pytest.mark.parametrize("unmerges", [True, False])
+def test_merging_the_adapter_in_mid_run(tmp_path, unmerges):
+    def add_merge(trainer):
+        def merge(_):
+            trainer.model.merge_adapter()
+            if unmerges:
+                trainer.model.unmerge_adapter()
+
+        trainer.add_callback(At(3, merge))
+
+    options = {"model": lambda: models.lora().bfloat16()}
+    trained(tmp_path, "single", stop=3, before=add_merge, **options)
+    if not unmerges:
+        error = failure(lambda: train(tmp_path, "single", resume=True, **options), 1)
+        assert "q_proj.base_layer.weight" in error
+        (tmp_path / "checkpoint-3" / re.search(r"delete (\S+) from", error)[1]).unlink()
+        cli("verify", tmp_path / "checkpoint-3", "--accept-edits")
+    assert trained(tmp_path, "single", resume=True, **options)[0].first_step == 3

@@ -119,9 +119,6 @@ class Projector:
     def __init__(self, seed):
         self.direction = torch.rand(3, generator=torch.Generator().manual_seed(seed))
 
-    def __eq__(self, other):
-        return torch.equal(self.direction, other.direction)
-
 
 class Peculiar(torch.optim.SGD):
     """Its state is of the `kind` given. Each rank's steps depend on all of that state, and are averaged."""

@@ -207,6 +207,8 @@ def _begin(state, steps):
 
 
 def _local(value):
+    if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor):  # GaLore's projector, for one.
+        return {name: _local(item) for name, item in vars(value).items()}
     value = value.to_local() if isinstance(value, DTensor) else value
     value = value.dequantize() if hasattr(value, "__tensor_flatten__") else value  # torchao's low-bit state.
     return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value

@@ -9,7 +9,7 @@ from trainer_fsdp_fix.checkpoint.coverage import Coverage, fingerprint
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.cluster.transfer import Route, Want
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.pieces import Key, Piece
+from trainer_fsdp_fix.pieces import Key, Piece, within_rounding
 from trainer_fsdp_fix.report import listing, warn_once
 
 
@@ -43,7 +43,7 @@ def compare_replicas(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ran
     def compare(index: int, offset: int, data: torch.Tensor) -> None:
         key, start = keys[index], wants[index].start + offset
         dtype = pieces[key].spec.dtype
-        if not _within_rounding(read(key, start, start + len(data)).view(dtype), data.view(dtype)):
+        if not within_rounding(read(key, start, start + len(data)).view(dtype), data.view(dtype)):
             drifted.add(key)
 
     wants = []
@@ -73,15 +73,3 @@ def _first_with_other_values(pieces: Mapping[Key, Piece], coverage: Coverage, ra
         for place, digest in other.items():
             first.setdefault(place, (rank, digest))
     return {place[0]: first[place][0] for place, digest in details.items() if digest != first[place][1]}
-
-
-def _within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """A value near zero keeps the error that it had when it was larger, so the tensor's typical size counts too."""
-    if not first.is_floating_point():
-        return torch.equal(first, second)
-    limits = torch.finfo(first.dtype)
-    # Rounding errors add up over the steps. 16-bit floats have no precision to spare for that.
-    tolerance = limits.eps * (128 if limits.bits >= 32 else 2)
-    first, second = first.double(), second.double()
-    typical = float(second.nan_to_num(0, 0, 0).abs().mean())
-    return torch.allclose(first, second, rtol=tolerance, atol=tolerance * typical + limits.tiny, equal_nan=True)

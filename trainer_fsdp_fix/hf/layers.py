@@ -15,6 +15,7 @@ from transformers import Trainer, TrainingArguments
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.checkpoint.base_weights import BaseWeights
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf import best, choosing, compat, exporting, saving, signals, startup
@@ -181,19 +182,20 @@ class Inner(Trainer):
         if self.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
             backend_of(run.wrapped).settle()
         run.saver.finish_quietly()
+        run.base = BaseWeights()
         recover_root(Path(self.args.output_dir or "."), run.ranks)
         checkpoint = choosing.choose(run, resume_from_checkpoint)
         run.resume = Resume(run, checkpoint) if checkpoint else None
-        try:
-            with (
-                signals.restored_on_error(self.callback_handler.callbacks),
-                compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
-                wrapping_ties_together(self.accelerator),
-            ):
+        with (
+            signals.restored_on_error(self.callback_handler.callbacks),
+            compat.training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
+            wrapping_ties_together(self.accelerator),
+        ):
+            try:
                 return super().train(str(checkpoint.folder) if checkpoint else None, trial, *args, **kwargs)
-        finally:
-            run.resume = None
-            run.saver.finish_quietly()
+            finally:
+                run.resume = None
+                run.saver.finish_quietly()
 
     @override
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:

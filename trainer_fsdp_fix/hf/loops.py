@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate import Accelerator
 from torch import nn
@@ -14,7 +14,7 @@ from trainer_fsdp_fix.backends.base import is_engine
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.checkpoint import find, groups, migration
-from trainer_fsdp_fix.checkpoint.base_weights import check_fingerprints
+from trainer_fsdp_fix.checkpoint.base_weights import BaseWeights
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
@@ -29,14 +29,24 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import adopting, compat, flag, loop_extras, loop_folders, world
 from trainer_fsdp_fix.hf.layout import Layouts
 from trainer_fsdp_fix.hf.model import LiveModel
-from trainer_fsdp_fix.hf.model_saving import model_to_save, save_weights
+from trainer_fsdp_fix.hf.model_saving import check_base, model_to_save, save_weights
 from trainer_fsdp_fix.hf.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.report import logger
 from trainer_fsdp_fix.storage.foreign.folder import numbered
 
 Folder = str | os.PathLike[str] | None
 
-_kept: weakref.WeakKeyDictionary[Accelerator, tuple[FSDPSafeConfig, Saver, Layouts]] = weakref.WeakKeyDictionary()
+
+class _Kept(NamedTuple):
+    """What lasts from one call to the next, so that plans are made once."""
+
+    config: FSDPSafeConfig
+    saver: Saver
+    layouts: Layouts
+    base: BaseWeights
+
+
+_kept: weakref.WeakKeyDictionary[Accelerator, _Kept] = weakref.WeakKeyDictionary()
 # For each model whose layout has been checked, the optimizers that were prepared at the time.
 _checked: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
 
@@ -47,15 +57,15 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     `folder` may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`, accelerate's
     names and `total_limit` apply instead. Returns this rank's path to the checkpoint.
     """
-    config = flag.configured(safe_config)
-    saver, layouts = _tools(accelerator, config)
+    kept = _kept_for(accelerator, flag.configured(safe_config))
+    config, saver = kept.config, kept.saver
     prepared, project = compat.prepared_by(accelerator), accelerator.project_configuration
     target = loop_folders.to_save(project, folder)
     _check_layouts(prepared, config, saver.ranks)
     recover_folder(target, saver.ranks)
     with saver.checkpoint(target, model_everywhere=project.save_on_each_node, in_place=True) as draft:
         for owner, module in _models(prepared).items():
-            _save_model(draft, owner, module, layouts)
+            _save_model(draft, owner, module, kept)
         for owner, live in _optimizers(prepared).items():
             save_optimizer_state(draft, owner, live)
         loop_extras.save(draft, accelerator, prepared)
@@ -70,9 +80,9 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
 
     Every rank must call it. Nothing is changed unless the checkpoint is whole and fits all that was prepared.
     """
-    config = flag.configured(safe_config)
-    saver, layouts = _tools(accelerator, config)
-    ranks, prepared = saver.ranks, compat.prepared_by(accelerator)
+    kept = _kept_for(accelerator, flag.configured(safe_config))
+    config, layouts = kept.config, kept.layouts
+    ranks, prepared = kept.saver.ranks, compat.prepared_by(accelerator)
     source = loop_folders.to_load(accelerator.project_configuration, folder, ranks)
     recover_folder(source, ranks)
     checkpoint = find.open_checkpoint(source, ranks, copy_count=config.copy_count)
@@ -102,7 +112,7 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         }
         for owner, model in models.items():
             check_weights(checkpoint, owner, model.backend, required[owner])
-            check_fingerprints(checkpoint, owner, model.backend)
+            check_base(checkpoint, owner, model, kept.base)
         extras = loop_extras.Saved(checkpoint, accelerator, prepared, may_lack=weights_only)
         ranks.barrier("everything fits")
         for owner, model in models.items():
@@ -128,11 +138,11 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         logger.warning("%s has no state for: %s. These stay as the script made them.", source, ", ".join(absent))
 
 
-def _tools(accelerator: Accelerator, config: FSDPSafeConfig) -> tuple[Saver, Layouts]:
-    """Kept for each accelerator, so that plans are made once."""
-    if accelerator not in _kept or _kept[accelerator][0] != config:
-        _kept[accelerator] = (config, Saver(world.job_ranks(config.timeout), config.copy_count), Layouts())
-    return _kept[accelerator][1:]
+def _kept_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _Kept:
+    if accelerator not in _kept or _kept[accelerator].config != config:
+        saver = Saver(world.job_ranks(config.timeout), config.copy_count)
+        _kept[accelerator] = _Kept(config, saver, Layouts(), BaseWeights())
+    return _kept[accelerator]
 
 
 def _check_layouts(prepared: compat.Prepared, config: FSDPSafeConfig, ranks: Ranks) -> None:
@@ -166,15 +176,15 @@ def _unsharded(prepared: compat.Prepared) -> list[nn.Module]:
     return [model for model in prepared.models if not (backend_of(model).sharded or is_engine(model))]
 
 
-def _save_model(draft: Draft, owner: str, module: nn.Module, layouts: Layouts) -> None:
+def _save_model(draft: Draft, owner: str, module: nn.Module, kept: _Kept) -> None:
     def describe(twin: Any, folder: Path, state_dict: dict[str, Any]) -> None:
         if compat.is_pretrained(twin):
             twin.save_pretrained(str(folder), state_dict=state_dict)
 
     model = model_to_save(module, draft.ranks)
-    layout = with_non_adapter_file(layouts.of(model, draft.ranks, owner=owner), model, owner, draft.ranks)
+    layout = with_non_adapter_file(kept.layouts.of(model, draft.ranks, owner=owner), model, owner, draft.ranks)
     layout = layout if owner == "model" else layout.under(owner)
-    save_weights(draft, owner, model, layout)
+    save_weights(draft, owner, model, layout, kept.base)
     if layout.streamable:
         layout.describe(draft, model, None, describe)
 

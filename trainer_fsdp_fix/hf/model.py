@@ -40,6 +40,11 @@ class LiveModel:
             or self.is_in_adapter(weight)
         ]
 
+    def left_out(self, published: Collection[str]) -> list[Weight]:
+        """The frozen parameters that a checkpoint does not hold."""
+        kept = set(self.to_keep(published))
+        return [weight for weight in self.weights if not (weight in kept or weight.is_buffer)]
+
     def is_in_adapter(self, weight: Weight) -> bool:
         """Whether a weight belongs to one of the adapters, which PEFT shows by putting its name in the weight's."""
         return not set(self.module.peft_config).isdisjoint(weight.name.split("."))  # type: ignore[arg-type]

@@ -1,10 +1,12 @@
-"""Puts a model's weights into a checkpoint, for the trainer and for custom loops alike."""
+"""What the trainer and custom loops share in saving a model: its weights, masters and the fingerprints of its base."""
 
 from torch import nn
 
 from trainer_fsdp_fix.backends.detect import backend_of
-from trainer_fsdp_fix.checkpoint.base_weights import save_fingerprints
+from trainer_fsdp_fix.checkpoint import base_weights
+from trainer_fsdp_fix.checkpoint.base_weights import BaseWeights
 from trainer_fsdp_fix.checkpoint.draft import Draft
+from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.checkpoint.master_weights import save_masters, view_to_publish
 from trainer_fsdp_fix.checkpoint.model_state import save_model_state
 from trainer_fsdp_fix.cluster.ranks import Ranks
@@ -17,12 +19,18 @@ def model_to_save(module: nn.Module, ranks: Ranks) -> LiveModel:
     return LiveModel(view_to_publish(backend_of(module), ranks))
 
 
-def save_weights(draft: Draft, owner: str, model: LiveModel, layout: Layout) -> None:
+def save_weights(draft: Draft, owner: str, model: LiveModel, layout: Layout, base: BaseWeights) -> None:
     """Write what `model_to_save` gave, and all else that a resume needs of the model. Every rank must call it."""
     draft.info.setdefault("backend", model.backend.describe())
-    kept = model.to_keep(layout.sources)
-    save_model_state(draft, owner, model.backend, kept, layout.files)
-    left_out = set(model.weights).difference(kept)
-    save_fingerprints(draft, owner, [weight for weight in model.weights if weight in left_out and not weight.is_buffer])
+    save_model_state(draft, owner, model.backend, model.to_keep(layout.sources), layout.files)
+    if fingerprints := base.fingerprints(owner, model.left_out(layout.sources), draft.ranks):
+        draft.write_bytes(base_weights.file_of(owner), fingerprints)
     if masters := model.backend.masters:
         save_masters(draft, owner, masters)
+
+
+def check_base(checkpoint: Checkpoint, owner: str, model: LiveModel, base: BaseWeights) -> None:
+    """Raise if an adapter was saved for other frozen weights than the wrapped model has. Every rank must call it."""
+    path = base_weights.file_of(owner)
+    if path in checkpoint.holders:
+        base.check(owner, checkpoint.path_of(path).read_bytes(), model.weights, checkpoint.ranks)

@@ -48,6 +48,7 @@ def check_start(run: Run) -> None:
             plan = run.saver.planner.plan(contents, domains.members[0])
             check_replicas({piece.key: piece for piece in contents.pieces}, plan.coverage, ranks)
         if saves:
+            run.base.fingerprints(MODEL, model.left_out(layout.sources), ranks)  # Before training can touch them.
             trained = 0 if run.trainer.args.save_only_model else sum(w.spec.nbytes for w in kept if w.trainable)
             _check_space(run, sum(weight.spec.nbytes for weight in kept), _SLOTS_PER_WEIGHT * trained, domains)
         if _saves_optimizer(run):

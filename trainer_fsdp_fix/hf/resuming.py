@@ -14,7 +14,6 @@ from transformers.trainer_callback import ExportableState
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.backends.plain import PlainBackend
 from trainer_fsdp_fix.checkpoint import groups, migration, random_state
-from trainer_fsdp_fix.checkpoint.base_weights import check_fingerprints
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.checkpoint.master_weights import load_masters
 from trainer_fsdp_fix.checkpoint.model_state import load_own_state, load_weights
@@ -22,6 +21,7 @@ from trainer_fsdp_fix.checkpoint.optimizer_state import NO_STATE, saved_optimize
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.hf import adopting, best, compat
 from trainer_fsdp_fix.hf.added_parameters import AddedParameters
+from trainer_fsdp_fix.hf.model_saving import check_base
 from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER, Run
 from trainer_fsdp_fix.report import logger
 
@@ -64,10 +64,10 @@ class Resume:
             self.load_weights()
         self._weights_loaded = False  # auto_find_batch_size may start the loop again, after a few steps.
         with self._loading():
-            backend = self._run.model().backend
-            check_fingerprints(self.checkpoint, MODEL, backend)
-            load_masters(self.checkpoint, MODEL, backend)
-            load_own_state(self.checkpoint, MODEL, backend)
+            model = self._run.model()
+            check_base(self.checkpoint, MODEL, model, self._run.base)
+            load_masters(self.checkpoint, MODEL, model.backend)
+            load_own_state(self.checkpoint, MODEL, model.backend)
 
     def load_optimizer_and_scheduler(self) -> None:
         """If the optimizer lacks parameters that a callback had added, this is left for `finish_optimizer`."""

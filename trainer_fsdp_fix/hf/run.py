@@ -10,6 +10,7 @@ from transformers import Trainer
 from trainer_fsdp_fix.backends.base import unwrap
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
+from trainer_fsdp_fix.checkpoint.base_weights import BaseWeights
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.save import Saver
@@ -35,6 +36,7 @@ class Run:
         self.trainer: Any = trainer
         self.user_class, self.config = user_class, config
         self.layouts = Layouts()
+        self.base = BaseWeights()
         self.cursor = Cursor(trainer)
         self.redirect = Redirect(trainer)
         self.draft: Draft | None = None

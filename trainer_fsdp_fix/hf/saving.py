@@ -73,7 +73,7 @@ def write_checkpoint(run: Run, draft: Draft) -> None:
     trainer.save_model(folder, _internal_call=True)
     if not draft.holds(MODEL):
         model = model_to_save(run.wrapped, draft.ranks)
-        save_weights(draft, MODEL, model, run.layouts.of(model, draft.ranks).by_other_means())
+        save_weights(draft, MODEL, model, run.layouts.of(model, draft.ranks).by_other_means(), run.base)
     if not trainer.args.save_only_model:
         trainer._save_optimizer_and_scheduler(folder)
         trainer._save_scaler(folder)
@@ -89,7 +89,7 @@ def write_model(run: Run, draft: Draft) -> None:
     model = model_to_save(run.wrapped, draft.ranks)
     layout = exporting.layout_of(run, model, draft.ranks)
     if not draft.holds(MODEL):
-        save_weights(draft, MODEL, model, layout)
+        save_weights(draft, MODEL, model, layout, run.base)
     if layout.streamable:
         exporting.write_description(run, model, layout, draft)
         draft.ranks.barrier("described")
