@@ -129,8 +129,10 @@ class Peculiar(torch.optim.SGD):
 
     @torch.no_grad()
     def step(self, closure=None):
-        for param in (param for group in self.param_groups for param in group["params"]):
-            state = self.state[param]
+        for group, param in ((one, param) for one in self.param_groups for param in one["params"]):
+            state = (
+                self.state[param] if self.kind != "in the group" else group.setdefault("kept", {}).setdefault(param, {})
+            )
             if not state:
                 noise = torch.rand(param.shape if self.kind == "element-wise, by rank" else 3)
                 state["own"] = {"object": Projector(param.numel()), "function": lambda: 0}.get(self.kind, noise)
@@ -145,7 +147,7 @@ def peculiar(kind):
     return {"optimizer_cls_and_kwargs": (Peculiar, {"lr": 1.0, "kind": kind})}
 
 
-@pytest.mark.parametrize("kind", ["by rank", "element-wise, by rank"])
+@pytest.mark.parametrize("kind", ["by rank", "element-wise, by rank", "in the group"])
 def test_state_that_differs_between_replicas_returns_to_each_rank(tmp_path, kind):
     check_exact_resume(tmp_path, "ddp", given=peculiar(kind))
     error = failure(lambda: train(tmp_path / "whole", "ddp", resume=True, given=peculiar(kind)), 3)

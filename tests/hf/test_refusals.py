@@ -62,9 +62,9 @@ def test_nothing_to_resume_from(tmp_path):
 @pytest.mark.parametrize("async_save", [False, True])
 def test_replicas_that_differ_in_the_last_bit_are_saved_with_one_warning(tmp_path, async_save):
     def nudge(trainer):
-        weight = trainer.model.model.norm.weight.data
+        weight = trainer.model.model.norm.weight
         for step in (3, 6):
-            trainer.add_callback(At(step, lambda _: rank() and weight.copy_(weight.nextafter(weight + 1))))
+            trainer.add_callback(At(step, lambda _: rank() and weight.data.nextafter_(weight.data + 1)))
 
     result = trained(tmp_path, "ddp", before=nudge, safe={"async_save": async_save})[0]
     assert sum("model.norm.weight differs between rank 0 and rank 1, by rounding" in w for w in result.warnings) == 1

@@ -134,7 +134,7 @@ def result_of(trainer, backend, first_step=0, warnings=()):
         "slots": [{slot: _local(value) for slot, value in optimizer.state.get(param, {}).items()} for param in params],
         "masters": list(map(_local, params)) if BACKENDS[backend].stage else None,
         "loss scaler": {
-            k: v for k, v in vars(getattr(wrapper, "loss_scaler", Tally())).items() if type(v) in (int, float)
+            k: v for k, v in vars(getattr(wrapper, "loss_scaler", None) or Tally()).items() if type(v) in (int, float)
         },
         "rates": [group["lr"] for group in optimizer.param_groups],
         "scheduler": trainer.lr_scheduler.state_dict(),

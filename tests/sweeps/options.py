@@ -222,7 +222,12 @@ def optimizer_cases():
         if name.startswith("schedule_free"):
             shared |= {"lr_scheduler_type": "constant"}
         build = functools.partial(uncompiled, hidden_size=64, intermediate_size=128)  # Large enough to be quantised.
-        for backend, other in (("ddp", "single"), ("fsdp1", "fsdp2"), ("fsdp2", "ddp"), ("zero2", "fsdp1")):
+        pairs = [("ddp", "single"), ("fsdp1", "fsdp2"), ("fsdp2", "ddp"), ("zero2", "fsdp1")]
+        if name.endswith(
+            ("layerwise", "lomo")
+        ):  # These step during the backward pass, which works in one process only.
+            pairs = [("single", "single"), ("ddp", "single")]
+        for backend, other in pairs:
             # These update a tensor by its own statistics or in blocks, so other shards give other steps.
             by_tensor = name == "stable_adamw" and backend != "ddp"
             tolerance = 0.2 if by_tensor else 0.02 if "bit" in name or "anyprecision" in name else 2e-3

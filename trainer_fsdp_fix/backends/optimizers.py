@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.fsdp import FlatParameter
-from torch.distributed.tensor import DTensor
 
 from trainer_fsdp_fix.backends.base import Backend, Holder, Segment
 from trainer_fsdp_fix.backends.fsdp2 import local
@@ -102,6 +101,8 @@ class LiveOptimizer:
         stock = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
         if self.outsiders or not stock or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
             return False
+        if any(is_keyed_by_parameter(option) for group in self.groups for option in group.options.values()):
+            return False
         params = {id(holder.param) for holder in self.holders}
         return all(
             id(param) in params
@@ -173,6 +174,11 @@ class LiveOptimizer:
         return step._replace(on_device=step.on_device or on_device)
 
 
+def is_keyed_by_parameter(option: object) -> bool:
+    """Whether an entry of a parameter group is really state. GrokAdamW keeps all of its state there."""
+    return isinstance(option, dict) and any(isinstance(key, torch.Tensor) for key in option)
+
+
 def _part(data: torch.Tensor, segment: Segment) -> torch.Tensor:
     length = segment.stop - segment.start
     return data if length == data.numel() else data.view(-1)[segment.offset : segment.offset + length]
@@ -196,43 +202,3 @@ def _counter(value: Any) -> Counter:
     if isinstance(value, torch.Tensor):
         return Counter(value.item(), value.dtype, value.device.type != "cpu")
     return Counter(value)
-
-
-def opaque_state(live: LiveOptimizer) -> dict[str, Any]:
-    """The optimizer's own state dict, with this rank's part in place of each DTensor."""
-    with live.params_in_groups():
-        state = live.optimizer.state_dict()
-    cuts = {}
-    slots = {
-        index: dict(entry) if isinstance(entry, dict) else entry for index, entry in state.get("state", {}).items()
-    }
-    for index, entry in slots.items():
-        for slot, value in entry.items() if isinstance(entry, dict) else ():
-            if isinstance(value, DTensor):
-                cuts[index, slot] = (value.placements, tuple(value.shape), value.stride())
-                entry[slot] = local(value)
-    outsiders = [local(param) for param in live.outsiders]
-    return {"state_dict": {**state, "state": slots} if slots else state, "cuts": cuts, "outsiders": outsiders}
-
-
-def load_opaque_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
-    with live.params_in_groups():
-        _load_opaque_state(live, saved)
-
-
-def _load_opaque_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
-    params = [param for group in live.optimizer.param_groups for param in group["params"]]
-    slots = saved["state_dict"].get("state", {})
-    for (index, slot), (placements, shape, stride) in saved["cuts"].items():
-        part = slots[index][slot].to(params[index].device)
-        mesh = params[index].device_mesh
-        slots[index][slot] = DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
-    live.optimizer.load_state_dict(saved["state_dict"])
-    for index, param in enumerate(params):
-        state = live.optimizer.state.get(param, {})
-        for slot, value in slots.get(index, {}).items():
-            # load_state_dict casts to the parameter's type, which would round fp32 state beside bf16 weights.
-            if isinstance(value, torch.Tensor) and getattr(state.get(slot), "dtype", value.dtype) != value.dtype:
-                state[slot] = value.to(state[slot].device)
-    for param, value in zip(live.outsiders, saved["outsiders"], strict=True):
-        local(param).copy_(value)

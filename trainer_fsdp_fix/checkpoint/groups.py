@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainer_fsdp_fix.backends.optimizers import Group
+from trainer_fsdp_fix.backends.optimizers import Group, is_keyed_by_parameter
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.report import listing
 
@@ -37,7 +37,11 @@ def describe_groups(groups: Sequence[Group]) -> list[SavedGroup]:
     return [
         {
             "names": group.names,
-            "options": {name: value for name, value in group.options.items() if name not in NOT_STATE},
+            "options": {
+                name: value
+                for name, value in group.options.items()
+                if name not in NOT_STATE and not is_keyed_by_parameter(value)
+            },
         }
         for group in groups
     ]

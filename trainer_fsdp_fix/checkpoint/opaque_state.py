@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import xxhash
 
-from trainer_fsdp_fix.backends.optimizers import LiveOptimizer, load_opaque_state, opaque_state
+from trainer_fsdp_fix.backends.optimizer_state_dict import get_state, set_state
+from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.checkpoint import migration
 from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
@@ -21,7 +22,7 @@ _FRAMEWORKS = {"builtins", "abc", "typing", "torch", "transformers", "accelerate
 
 def save(draft: Draft, owner: str, live: LiveOptimizer) -> dict[str, Any]:
     """Write each distinct state once, and return the entries of the summary that say where. Every rank must call it."""
-    ranks, state = draft.ranks, opaque_state(live)
+    ranks, state = draft.ranks, get_state(live)
     layouts = ranks.gather("layouts", _layout(live, ranks.rank, ranks.size))
     has_replicas = layouts.count(layouts[ranks.rank]) > 1
     digests = ranks.gather("state digests", pickles.fingerprint(state, _what(live)) if has_replicas else "")
@@ -39,7 +40,7 @@ def save(draft: Draft, owner: str, live: LiveOptimizer) -> dict[str, Any]:
 
 def rehearse(live: LiveOptimizer) -> None:
     """Raise what `save` would about this rank's state. One value of each kind stands for all, to keep it small."""
-    state = opaque_state(live)
+    state = get_state(live)
     slots = state["state_dict"].get("state", {})
     samples = {
         (slot, type(value)): value
@@ -72,11 +73,12 @@ def mismatch(checkpoint: Checkpoint, live: LiveOptimizer, reason: str) -> Optimi
 
 def load(checkpoint: Checkpoint, path: str, live: LiveOptimizer) -> None:
     """Every rank must call it."""
+    packages, device = _packages_of(live), next(live.holders).param.device
     if not checkpoint.foreign:
         checkpoint.fetch([path])
-        load_opaque_state(live, pickles.load(checkpoint.folder / path, _packages_of(live)))
+        set_state(live, pickles.load(checkpoint.folder / path, packages, device))
     elif checkpoint.domains.mine in checkpoint.holders[path]:
-        live.optimizer.load_state_dict(pickles.load(checkpoint.folder / path, _packages_of(live)))
+        live.optimizer.load_state_dict(pickles.load(checkpoint.folder / path, packages, device))
     else:
         raise CheckpointError(f"{path} is not element-wise, so every node needs it. Copy it to this one.")
 

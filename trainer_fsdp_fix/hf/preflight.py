@@ -97,6 +97,12 @@ def _refuse_drift(run: Run) -> None:
             "apart. Add parameters before the first train(), or give them to a new trainer with an unwrapped model. "
             "If it is a tied weight, wrap the modules that share it in one FSDP unit."
         )
+    optimizer = type(compat.bare_optimizer(run.trainer.optimizer)).__name__
+    if not alone and optimizer in ("Lomo", "AdaLomo") and backend.describe() == "DDP" and will_checkpoint(run):
+        raise UnsupportedSetupError(
+            f"the optimizer ({optimizer}) updates the weights before DDP has averaged their gradients, so the ranks "
+            "would drift apart. Train in one process, or use another optimizer."
+        )
     if not alone and backend.describe() == "unsharded" and any(weight.trainable for weight in backend.weights()):
         raise UnsupportedSetupError(
             "the model is wrapped by neither DDP, FSDP nor DeepSpeed, so the ranks would drift apart. Give the trainer "

@@ -17,6 +17,7 @@ from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.pieces import as_bytes
 
 _REMEDY = "If you trust these classes, pass them to torch.serialization.add_safe_globals at the start of the script."
+_MOST_GPUS = 64
 # NumPy arrays and numbers, and the functions that pickle names to rebuild them.
 _PLAIN_DATA = [
     np.ndarray,
@@ -47,11 +48,18 @@ def save(value: object, path: Path, what: str, packages: Collection[str] = ()) -
     _allowed_classes(path, what, packages)
 
 
-def load(path: Path, packages: Collection[str] = ()) -> Any:
-    """Read plain data, tensors, and instances of classes that the script has imported from `packages`."""
+def load(path: Path, packages: Collection[str] = (), device: torch.device | None = None) -> Any:
+    """Read plain data, tensors, and instances of classes that the script has imported from `packages`.
+
+    Tensors that were on a GPU go to `device`, if one is given. All others stay in host memory.
+    """
+    place: Any = "cpu"
+    if device is not None and device.type != "cpu":  # The rank may have had another GPU. torch looks up both spellings.
+        gpus = [torch.device(device.type, index) for index in range(_MOST_GPUS)]
+        place = dict.fromkeys(gpus, device) | dict.fromkeys(map(str, gpus), str(device))
     try:
         with allowing(_allowed_classes(path, str(path), packages) if packages else _PLAIN_DATA):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(path, map_location=place, weights_only=True)
     except pickle.UnpicklingError as error:
         _allowed_classes(path, str(path), packages)
         raise CheckpointError(f"{path} cannot be read safely: {error}") from error
