@@ -23,7 +23,7 @@ def read_weights(shelf: Shelf, name: str) -> Weights:
     """`name` is a file of weights, or an index of several."""
     paths = [name]
     if name.endswith(".index.json"):
-        paths = read_one(shelf, _files_in_index, name)
+        paths = read_one(shelf, files_in_index, name)
     elif name in ADAPTER_FILES:  # Each further adapter has a folder.
         paths += [path for path in shelf.sizes if path.partition("/")[2] == name]
     require(shelf, paths)
@@ -43,7 +43,7 @@ def read_optimizer(shelf: Shelf, name: str) -> Optimizer:
     return optimizer_in(name, read_one(shelf, torch_files.read, name))
 
 
-def _files_in_index(path: Path) -> list[str]:
+def files_in_index(path: Path) -> list[str]:
     try:
         return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
