@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import torch
 from torch import nn
 
@@ -17,6 +16,7 @@ from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
 from trainer_fsdp_fix.hf import flag, initialising, world
+from trainer_fsdp_fix.hf.downloading import download_weights
 from trainer_fsdp_fix.hf.layout import Layouts
 from trainer_fsdp_fix.hf.matching import match
 from trainer_fsdp_fix.hf.model import LiveModel
@@ -24,11 +24,6 @@ from trainer_fsdp_fix.hf.run import MODEL
 from trainer_fsdp_fix.pieces import Key
 from trainer_fsdp_fix.report import listing
 from trainer_fsdp_fix.storage.foreign.base import Weights
-
-_WEIGHT_FILES = (
-    ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"],
-    ["pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"],
-)
 
 
 class LoadReport(NamedTuple):
@@ -113,20 +108,4 @@ def _locate(name: str, revision: str | None, ranks: Ranks) -> tuple[Path, str | 
     if any(is_folder for is_folder, _ in seen):
         return path, None
     with ranks.together(f"find {name}"):
-        return ranks.broadcast("snapshot", _download(name, revision) if ranks.is_main else path), None
-
-
-def _download(name: str, revision: str | None) -> Path:
-    try:
-        for patterns in _WEIGHT_FILES:
-            folder = Path(
-                huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns, "config.json"])
-            )
-            if any(any(folder.glob(pattern)) for pattern in patterns):
-                break
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise NoCheckpointError(
-            f"it is no folder or file on any node, and the Hub does not serve it: {cause}"
-        ) from error
-    return folder
+        return ranks.broadcast("snapshot", download_weights(name, revision) if ranks.is_main else path), None
