@@ -141,6 +141,11 @@ def unprepared_afterwards(trainer: Trainer) -> Iterator[None]:
         attributes.update(before)
 
 
+def forward_autocasts(module: nn.Module) -> bool:
+    """Whether accelerate has wrapped this module's `forward` in autocast."""
+    return "_original_forward" in vars(module)
+
+
 def counting_as_prepared(accelerator: Any, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """`evaluation_loop` prepares the model if the accelerator knows none."""
     return replaced(accelerator, "_models", [model])
