@@ -18,11 +18,13 @@ from torch import nn
 
 from trainer_fsdp_fix.backends.base import Weight, named_modules
 from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.precision import casts_by_module, parameter_dtypes
 from trainer_fsdp_fix.backends.skeleton import calls_redirected
 from trainer_fsdp_fix.checkpoint.coverage import agree
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import flag, world
+from trainer_fsdp_fix.hf.casting import MixedPrecision
 from trainer_fsdp_fix.hf.model import LiveModel, exported_spec
 
 # Any element type can be viewed at a multiple of this.
@@ -68,13 +70,19 @@ class _Server:
         self._model, self._ranks = model, ranks
         self._device = model.backend.compute_device()
         params = [weight for weight in model.weights if not weight.is_buffer]
-        self._specs = {weight.name: exported_spec(weight, model.backend.compute_dtype()) for weight in params}
+        dtypes = parameter_dtypes(model.backend.model)
+        self._specs = {
+            weight.name: exported_spec(weight, next((dtypes[name] for name in weight.names if name in dtypes), None))
+            for weight in params
+        }
         values = {weight.name: weight.data if weight.is_buffer else self._absent(weight) for weight in model.weights}
         self.twin: Any
         self.twin, self._tensors = model.twin(values=values)
         self.twin.requires_grad_(False)
+        self._precision = MixedPrecision(self.twin, casts_by_module(model.backend.model), self._device)
+        self._precision.apply()
         if hasattr(self.twin, "generate"):
-            self.twin.generate = functools.partial(self.twin.generate, synced_gpus=False)
+            self.twin.generate = functools.partial(self._generate, self.twin.generate, synced_gpus=False)
         runs = agree([weight.piece("model") for weight in params], ranks).runs
         self._supplied = {
             key.name for key, found in runs.items() if any(0 <= ranks.rank - r.first < r.repeat for r in found)
@@ -104,6 +112,10 @@ class _Server:
     def serve_until_all_are_done(self) -> None:
         while self._serve(None) is not None:
             pass
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._precision.model_inputs((args, kwargs))
+        return generate(*args, **kwargs)
 
     def _acquire(self, unit: str) -> None:
         while not self._users[unit] and self._serve(unit) != unit:
