@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from trainer_fsdp_fix.pieces import Key, Piece, chunks
 from trainer_fsdp_fix.report import listing, progress
 from trainer_fsdp_fix.storage import files, folders, manifest
 from trainer_fsdp_fix.storage.foreign import folder as foreign_folder
+from trainer_fsdp_fix.storage.foreign.slices import SliceFinder, likely_slices
 from trainer_fsdp_fix.storage.manifest import Manifest, StoredTensor
 
 
@@ -67,8 +68,13 @@ def discover(paths: Sequence[Path]) -> dict[str, list[Path]]:
     return {paths[0].resolve().name: list(paths)}
 
 
-def examine(name: str, sources: list[Path], *, checksums: bool) -> Found:
-    """Without `checksums`, a file of the right size counts as good."""
+def examine(
+    name: str, sources: list[Path], *, checksums: bool, slice_finder: Callable[[Path], SliceFinder] | None = None
+) -> Found:
+    """Find out what state a checkpoint is in. Without `checksums`, a file of the right size counts as good.
+
+    `slice_finder` is given the `config.json` of a checkpoint that another program wrote, and judges its shapes.
+    """
     found = Found(name, sources, FolderShelf(sources))
     records, unreadable = [], []
     for source in sources:
@@ -84,7 +90,8 @@ def examine(name: str, sources: list[Path], *, checksums: bool) -> Found:
         found.kind, found.half_written = "fsdp_safe", True
         found.problems.append("a half-written save that never got its name. The next run in this folder removes it.")
     else:
-        _examine_foreign(found, checksums=checksums)
+        config = found.shelf.locations.get("config.json")
+        _examine_foreign(found, slice_finder(config) if slice_finder and config else likely_slices, checksums=checksums)
         if any(map(commit.looks_ours, sources)):
             found.kind = "fsdp_safe"
             found.problems += unreadable or [f"{manifest.NAME} is missing, so the optimizer's state cannot be read."]
@@ -152,13 +159,13 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
     found.checkpoint = _alone(found, record, locations)
 
 
-def _examine_foreign(found: Found, *, checksums: bool) -> None:
+def _examine_foreign(found: Found, find_slices: SliceFinder, *, checksums: bool) -> None:
     shelf = found.shelf
-    contents = foreign_folder.read(shelf)
+    contents = foreign_folder.read(shelf, find_slices=find_slices)
     problems = list(contents.problems)
     for name in foreign_folder.public_files(shelf)[:1]:  # A resume would not need it, but `from_pretrained` does.
         with foreign_folder.reading(name, problems):
-            foreign_folder.read_public(shelf, name)
+            foreign_folder.read_public(shelf, name, find_slices)
     found.problems += dict.fromkeys(map(str, problems))
     is_trainers = folders.step_of(found.name) is not None
     if not (contents.weights or found.problems or is_trainers):

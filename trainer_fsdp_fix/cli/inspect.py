@@ -24,9 +24,10 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
     from trainer_fsdp_fix.checkpoint import offline
+    from trainer_fsdp_fix.cli.examining import examine
 
     with plain_errors():
-        found = [offline.examine(name, sources, checksums=False) for name, sources in offline.discover(folders).items()]
+        found = [examine(name, sources, checksums=False) for name, sources in offline.discover(folders).items()]
     best = next((state for one in reversed(found) if (state := one.trainer_state)), {}).get("best_model_checkpoint")
     rows = [_describe(one, is_best=Path(best or "").name == one.name) for one in found]
     if as_json:

@@ -18,6 +18,7 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
     from trainer_fsdp_fix.checkpoint import edits, offline
+    from trainer_fsdp_fix.cli.examining import examine
 
     results = []
     with plain_errors():
@@ -25,7 +26,7 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
             for source in sources if accept_edits else ():
                 for path in edits.accept_edits(source):
                     click.echo(f"Accepted the change to {source / path}.", err=True)
-            found = offline.examine(name, sources, checksums=True)
+            found = examine(name, sources, checksums=True)
             problems = [*found.problems, *(offline.non_finite(found) if found.checkpoint else ())]
             results.append({"checkpoint": name, "good": not problems, "problems": problems})
             if not as_json:

@@ -22,7 +22,7 @@ from trainer_fsdp_fix.checkpoint.offline import Found
 from trainer_fsdp_fix.checkpoint.plan import Planner
 from trainer_fsdp_fix.checkpoint.write import write_files
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
-from trainer_fsdp_fix.hf.blank import blank_model
+from trainer_fsdp_fix.hf.blank import blank_model_or_none
 from trainer_fsdp_fix.hf.layout import Layouts, split_into_files
 from trainer_fsdp_fix.hf.matching import match
 from trainer_fsdp_fix.hf.model import LiveModel, cast_spec
@@ -139,10 +139,9 @@ def _copy_description(found: Found, base: str | None, folder: Path) -> None:
 
 
 def _blank(folder: Path) -> LiveModel | None:
-    try:
-        return LiveModel(PlainBackend(blank_model(folder)))
-    except (OSError, ValueError):  # There is no config, or it needs remote code: the names stay as they are.
-        return None
+    """Without a model, the names stay as they are."""
+    model = blank_model_or_none(folder)
+    return None if model is None else LiveModel(PlainBackend(model))
 
 
 def _by_live_name(saved: Weights, model: LiveModel, checkpoint: Checkpoint) -> dict[str, StoredTensor]:

@@ -14,8 +14,10 @@ from trainer_fsdp_fix.hf import renaming
 from trainer_fsdp_fix.hf.conversions import trace
 from trainer_fsdp_fix.hf.layout import Layout
 from trainer_fsdp_fix.hf.model import LiveModel
+from trainer_fsdp_fix.hf.slices import slices_for_model
 from trainer_fsdp_fix.pieces import Spec, tiles
 from trainer_fsdp_fix.storage.foreign.base import Weights
+from trainer_fsdp_fix.storage.foreign.slices import refuse_slices
 from trainer_fsdp_fix.storage.manifest import Recipe, StoredTensor
 
 _Stored = dict[str, StoredTensor]
@@ -30,7 +32,8 @@ class Match(NamedTuple):
 
 
 def match(saved: Weights, model: LiveModel, layout: Layout) -> Match:
-    """`layout` is the one that the model would be exported in."""
+    """Pair stored tensors with a model's weights. `layout` is the one that the model would be exported in."""
+    refuse_slices(saved, slices_for_model(saved, model, layout))
     first_name = {name: weight.name for weight in model.weights for name in weight.names}
     left, found = dict(saved.tensors), {}
     if saved.live_names:

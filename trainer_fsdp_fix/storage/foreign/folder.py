@@ -10,8 +10,7 @@ from typing import Any
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.storage.foreign import distcp, whole, zero
 from trainer_fsdp_fix.storage.foreign.base import Optimizer, Shelf, Weights
-
-_MATRIX = re.compile(r"(embed[^.]*|wte|head|proj|dense|fc\d*)\.weight$")
+from trainer_fsdp_fix.storage.foreign.slices import SliceFinder, evident_slices, refuse_slices
 
 
 @dataclass
@@ -26,12 +25,13 @@ class Foreign:
     problems: list[CheckpointError] = field(default_factory=list)
 
 
-def read(shelf: Shelf, *, optimizers: bool = True) -> Foreign:
+def read(shelf: Shelf, *, optimizers: bool = True, find_slices: SliceFinder | None = None) -> Foreign:
+    """Read a folder's models and optimizers. `find_slices` judges the first model, which a config would describe."""
     found = Foreign()
     by_rank = (re.fullmatch(r"(?:rng_state|random_states)_(\d+)\.p\w+", path) for path in shelf.sizes)
     found.ranks = max([int(match[1]) + 1 for match in by_rank if match], default=1)
     for index in itertools.count():
-        _read_numbered(shelf, found, index, optimizers=optimizers)
+        _read_numbered(shelf, found, index, None if index else find_slices, optimizers=optimizers)
         if not {numbered("model", index), numbered("optimizer", index)} & {*found.weights, *found.optimizers}:
             return found
     raise AssertionError
@@ -48,15 +48,6 @@ def public_files(shelf: Shelf, index: int = 0) -> list[str]:
     return [name for name in names if name in shelf.sizes]
 
 
-def flat_slices(weights: Weights) -> list[str]:
-    """Tensors that are one rank's part of a matrix: what FSDP1 leaves behind when a gather did not happen."""
-    return [
-        f"{name} has shape {list(tensor.spec.shape)}"
-        for name, tensor in weights.tensors.items()
-        if name.endswith("_flat_param") or (len(tensor.spec.shape) == 1 and _MATRIX.search(name))
-    ]
-
-
 @contextlib.contextmanager
 def reading(source: str, problems: list[CheckpointError]) -> Iterator[None]:
     """Note what is wrong with a source, instead of raising it."""
@@ -68,14 +59,16 @@ def reading(source: str, problems: list[CheckpointError]) -> Iterator[None]:
         problems.append(DamagedCheckpointError(f"{source} does not hold what its name says ({error!r:.200})."))
 
 
-def read_public(shelf: Shelf, name: str) -> Weights:
+def read_public(shelf: Shelf, name: str, find_slices: SliceFinder | None = None) -> Weights:
+    """Read a file of whole weights, or an index of several. Raises if it holds flat slices instead."""
     weights = whole.read_weights(shelf, name)
-    if slices := flat_slices(weights):
-        raise DamagedCheckpointError(f"{name} holds a flat slice of one rank where whole weights belong: {slices[0]}.")
+    refuse_slices(weights, evident_slices(weights) + (find_slices(weights) if find_slices else []))
     return weights
 
 
-def _read_numbered(shelf: Shelf, found: Foreign, index: int, *, optimizers: bool) -> None:
+def _read_numbered(
+    shelf: Shelf, found: Foreign, index: int, find_slices: SliceFinder | None, *, optimizers: bool
+) -> None:
     """Full precision first: DeepSpeed's masters, then FSDP's own files, then those meant for `from_pretrained`."""
     model, optimizer = numbered("model", index), numbered("optimizer", index)
     subfolders = {path.partition("/")[0] for path in shelf.sizes if "/" in path}
@@ -94,11 +87,13 @@ def _read_numbered(shelf: Shelf, found: Foreign, index: int, *, optimizers: bool
     sharded, full = f"pytorch_model_fsdp_{index}", f"{numbered('pytorch_model_fsdp', index)}.bin"
     if sharded in subfolders or full in shelf.sizes:
         found.backend = "FSDP sharded" if sharded in subfolders else "FSDP full"
-    sources = [(distcp.read_weights, sharded)] * (sharded in subfolders) + [(read_public, full)] * (full in shelf.sizes)
-    for reader, name in (*sources, *((read_public, name) for name in public_files(shelf, index))):
+    sources = [name for name in (sharded, full) if name in subfolders or name in shelf.sizes]
+    for name in (*sources, *public_files(shelf, index)):
         if model not in found.weights:
             with reading(name, found.problems):
-                found.weights[model] = reader(shelf, name)
+                found.weights[model] = (
+                    distcp.read_weights(shelf, name) if name == sharded else read_public(shelf, name, find_slices)
+                )
     if optimizers and f"optimizer_{index}" in subfolders:
         with reading(f"optimizer_{index}", found.problems):
             found.optimizers[optimizer] = distcp.read_optimizer(shelf, f"optimizer_{index}")
