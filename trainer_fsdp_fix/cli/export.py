@@ -47,11 +47,12 @@ def export(
         raise MisuseError(f"--dtype must be bf16, fp16 or fp32, not {dtype}.") from error
 
     from trainer_fsdp_fix.checkpoint import offline
+    from trainer_fsdp_fix.cli.examining import examine
     from trainer_fsdp_fix.hf import converting, handing_back
 
     with plain_errors():
         for name, sources in reversed(offline.discover(folders).items()):
-            found = offline.examine(name, sources, checksums=True)
+            found = examine(name, sources, checksums=True)
             can_resume = found.can_read("optimizer") and not (found.half_written or found.bad_files)
             if found.can_read("model") and (can_resume or not resumable):
                 break
