@@ -101,7 +101,9 @@ def write_model(
         if model is None and not found.checkpoint.foreign:  # The public file has each name of a tied weight.
             saved = _public_weights(found) or saved
         tensors = _by_live_name(saved, model, found.checkpoint) if model else saved.tensors
-        layout = model and not live_names and Layouts().of(model, found.checkpoint.ranks, dtype=dtype, hub=True)
+        layout = None
+        if model and not live_names:  # There are no weights in memory to call a class's own `save_pretrained` on.
+            layout = Layouts().of(model, found.checkpoint.ranks, dtype=dtype, hub=True, ignore_own_saver=True)
         items: list[Item] = [Entry(name, cast_spec(t.spec, dtype), Key(MODEL, name)) for name, t in tensors.items()]
         if layout and layout.streamable:
             items = [

@@ -79,14 +79,26 @@ class Layouts:
         owner: str = "model",
         dtype: torch.dtype | None = None,
         hub: bool = False,
+        ignore_own_saver: bool = False,
     ) -> Layout:
-        """A collective. Without `hub`, a tensor that would have to be put together on one rank keeps its live form."""
+        """Return the files that a model is saved in. Every rank must call it.
+
+        Without `hub`, a tensor that would have to be put together on one rank keeps its live form. With
+        `ignore_own_saver`, a class that overrides `save_pretrained` gets the files that its base class would write.
+        """
         active = str(model.module.active_adapters()) if compat.has_native_adapter(model.module) else None  # type: ignore[operator]
-        signature = (type(model.module), active, [(weight.names, weight.spec) for weight in model.weights])
+        signature = (
+            type(model.module),
+            active,
+            ignore_own_saver,
+            [(weight.names, weight.spec) for weight in model.weights],
+        )
         known, origins = self._known.get((owner, dtype), (None, None))
         if not all(ranks.gather("layout known", known == signature)):
             # PEFT asks the Hub whether the embeddings were resized, and the ranks must have one answer.
-            origins = ranks.broadcast("origins", _find_origins(model, dtype) if ranks.is_main else None)
+            origins = ranks.broadcast(
+                "origins", _find_origins(model, dtype, ignore_own_saver) if ranks.is_main else None
+            )
             self._known[owner, dtype] = (signature, origins)
         if origins is None:
             return Layout(streamable=False)
@@ -132,11 +144,11 @@ def split_into_files(
     return files, {SAFE_WEIGHTS_INDEX_NAME: json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"}
 
 
-def _find_origins(model: LiveModel, dtype: torch.dtype | None) -> _Origins | None:
+def _find_origins(model: LiveModel, dtype: torch.dtype | None, ignore_own_saver: bool) -> _Origins | None:
     twin: Any
     twin, tensors = model.twin(dtype)
     inputs = {weight.name: tensors[weight.name] for weight in model.weights}
-    if _saves_in_its_own_way(twin):
+    if not ignore_own_saver and _saves_in_its_own_way(twin):
         return None
     if compat.is_peft_wrapper(twin):
         adapter_tensors = functools.partial(sys.modules["peft"].get_peft_model_state_dict, twin)
