@@ -70,10 +70,6 @@ class Backend(ABC):
         """The view that `save_model` takes. ZeRO has one of its own, which needs fewer bytes or fewer ranks."""
         return self
 
-    def compute_dtype(self) -> torch.dtype | None:
-        """What the backend casts parameters to for a forward pass, if it casts them."""
-        return None
-
     def compute_device(self) -> torch.device:
         """Where a forward pass runs, even if the weights are offloaded."""
         return next(self.model.parameters()).device

@@ -38,10 +38,6 @@ class FSDP1Backend(Backend):
         return f"FSDP1 {self._root.sharding_strategy.name}"
 
     @override
-    def compute_dtype(self) -> torch.dtype | None:
-        return self._root.mixed_precision.param_dtype
-
-    @override
     def compute_device(self) -> torch.device:
         return self._root.compute_device
 

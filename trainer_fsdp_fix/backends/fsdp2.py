@@ -27,10 +27,6 @@ class FSDP2Backend(PlainBackend):
         return "FSDP2 HSDP" if hybrid else "FSDP2"
 
     @override
-    def compute_dtype(self) -> torch.dtype | None:
-        return next((param.mp_policy.param_dtype for param in fsdp_params(self.model)), None)
-
-    @override
     def compute_device(self) -> torch.device:
         return next((param.device for param in fsdp_params(self.model)), None) or super().compute_device()
 
