@@ -27,6 +27,10 @@ from trainer_fsdp_fix.storage import files, pickles, torch_files
 from trainer_fsdp_fix.storage.manifest import Recipe, StoredTensor
 
 _SEE = 'See "Scrambled checkpoints" in docs/troubleshooting.md.'
+SCRAMBLED = (
+    "It was saved in format 1 with round_robin_gradients, so from_pretrained would read scrambled weights from it. "
+    f"A resume and export repair them. {_SEE}"
+)
 _Config = Mapping[str, Any]
 
 

@@ -145,9 +145,9 @@ def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend, rank: i
     for weight in backend.weights():
         if weight.name in own["buffers"]:
             weight.data.copy_(own["buffers"][weight.name])
-    modules = _modules_with_extra_state(backend)
-    for name, state in own["extra"].items():
-        modules[name].set_extra_state(state)
+    for prefix, module in _modules_with_extra_state(backend).items():
+        if prefix in own["extra"]:
+            module.set_extra_state(own["extra"][prefix])
 
 
 def _load_foreign_extra_state(checkpoint: Checkpoint, saved: Mapping[str, Any], backend: Backend) -> None:

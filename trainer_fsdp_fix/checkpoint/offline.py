@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from trainer_fsdp_fix.checkpoint import commit, foreign
+from trainer_fsdp_fix.checkpoint import commit, foreign, migration
 from trainer_fsdp_fix.checkpoint.fill import Reader
 from trainer_fsdp_fix.checkpoint.find import TRAINER_STATE, Checkpoint
 from trainer_fsdp_fix.checkpoint.shelves import FolderShelf
 from trainer_fsdp_fix.cluster.domains import Domains
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.cluster.transfer import WINDOW
-from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError, NoCheckpointError
 from trainer_fsdp_fix.pieces import Key, Piece, chunks
 from trainer_fsdp_fix.report import listing, progress
 from trainer_fsdp_fix.storage import files, folders, manifest
@@ -38,6 +38,9 @@ class Found:
     problems: list[str] = field(default_factory=list)
     bad_files: set[str] = field(default_factory=set)
     half_written: bool = False
+    is_newer: bool = False
+    """Whether a later release wrote it. Nothing more is known about it then."""
+    is_scrambled: bool = False
 
     @property
     def trainer_state(self) -> dict[str, Any]:
@@ -80,6 +83,9 @@ def examine(
     for source in sources:
         try:
             records += [(record, source)] if (record := manifest.read(source)) else []
+        except NewerFormatError as error:
+            found.kind, found.is_newer, found.problems = "fsdp_safe", True, [str(error)]
+            return found
         except CheckpointError as error:
             unreadable.append(str(error))
     if records:
@@ -157,6 +163,9 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
             ]
             found.problems += [] if faults else [f"{path} is missing (written on {listing(dict.fromkeys(hosts), 3)})."]
     found.checkpoint = _alone(found, record, locations)
+    found.is_scrambled = migration.is_scrambled(found.checkpoint)
+    if found.is_scrambled:
+        found.problems.append(migration.SCRAMBLED)
 
 
 def _examine_foreign(found: Found, find_slices: SliceFinder, *, checksums: bool) -> None:

@@ -24,3 +24,10 @@ def _slice_finder(config: Path) -> SliceFinder:
     if text not in _finders:
         _finders[text] = finder_for_config(config)
     return _finders[text]
+
+
+def exit_status(with_problems: list[offline.Found]) -> int:
+    """1 for damage. A newer format is not damage, but this release is the wrong tool for it: 2."""
+    if not with_problems:
+        return 0
+    return 2 if all(found.is_newer for found in with_problems) else 1

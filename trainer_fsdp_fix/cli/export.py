@@ -46,13 +46,15 @@ def export(
     except ValueError as error:
         raise MisuseError(f"--dtype must be bf16, fp16 or fp32, not {dtype}.") from error
 
-    from trainer_fsdp_fix.checkpoint import offline
+    from trainer_fsdp_fix.checkpoint import migration, offline
     from trainer_fsdp_fix.cli.examining import examine
     from trainer_fsdp_fix.hf import converting, handing_back
 
     with plain_errors():
         for name, sources in reversed(offline.discover(folders).items()):
             found = examine(name, sources, checksums=True)
+            if found.is_newer:
+                raise MisuseError(found.problems[0])
             can_resume = found.can_read("optimizer") and not (found.half_written or found.bad_files)
             if found.can_read("model") and (can_resume or not resumable):
                 break
@@ -69,6 +71,8 @@ def export(
                 handing_back.write_training_state(found, model, folder)
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     notes = list(found.problems)
+    if found.checkpoint and (doubt := migration.doubt_about(found.checkpoint)):
+        notes.append(doubt)
     if not any(out.glob("*config.json")):
         notes.append(
             "There is no config, so the tensors keep their stored names. For a transformers model, pass --base."

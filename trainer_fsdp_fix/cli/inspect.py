@@ -24,7 +24,7 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
     from trainer_fsdp_fix.checkpoint import offline
-    from trainer_fsdp_fix.cli.examining import examine
+    from trainer_fsdp_fix.cli.examining import examine, exit_status
 
     with plain_errors():
         found = [examine(name, sources, checksums=False) for name, sources in offline.discover(folders).items()]
@@ -37,14 +37,14 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
         print_table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in shown))
         for row in (row for row in rows if row["problems"]):
             click.echo(
-                f"\n{row['checkpoint']}:" + "".join(f"\n  - {line}" for line in (*row["problems"], row["rescue"]))
+                f"\n{row['checkpoint']}:"
+                + "".join(f"\n  - {line}" for line in (*row["problems"], row["rescue"]) if line)
             )
-    context.exit(any(row["problems"] for row in rows))
+    context.exit(exit_status([one for one in found if one.problems]))
 
 
 def _describe(found: "Found", *, is_best: bool) -> dict[str, Any]:
     info = found.checkpoint.manifest.info if found.checkpoint else {}
-    whole = "whole" if found.can_read("optimizer") else "weights only"
     return {
         "checkpoint": found.name,
         "step": info.get("step", found.trainer_state.get("global_step")),
@@ -53,10 +53,20 @@ def _describe(found: "Found", *, is_best: bool) -> dict[str, Any]:
         "ranks": info.get("ranks"),
         "size": sum(found.shelf.sizes.values()),
         "best": is_best,
-        "state": "half-written" if found.half_written else "damaged" if found.problems else whole,
+        "state": _state(found),
         "problems": found.problems,
-        "rescue": _rescue(found) if found.problems else None,
+        "rescue": _rescue(found) if found.problems and not (found.is_newer or found.is_scrambled) else None,
     }
+
+
+def _state(found: "Found") -> str:
+    if found.is_newer:
+        return "newer format"
+    if found.half_written:
+        return "half-written"
+    if found.problems:
+        return "scrambled" if found.is_scrambled and not found.bad_files else "damaged"
+    return "whole" if found.can_read("optimizer") else "weights only"
 
 
 def _rescue(found: "Found") -> str:

@@ -18,9 +18,9 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
     from trainer_fsdp_fix.checkpoint import edits, offline
-    from trainer_fsdp_fix.cli.examining import examine
+    from trainer_fsdp_fix.cli.examining import examine, exit_status
 
-    results = []
+    results, with_problems = [], []
     with plain_errors():
         for name, sources in offline.discover(folders).items():
             for source in sources if accept_edits else ():
@@ -29,11 +29,12 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
             found = examine(name, sources, checksums=True)
             problems = [*found.problems, *(offline.non_finite(found) if found.checkpoint else ())]
             results.append({"checkpoint": name, "good": not problems, "problems": problems})
+            if problems:
+                with_problems.append(found)
             if not as_json:
                 limit = "" if found.kind == "fsdp_safe" else " (only its torch.save files have checksums)"
-                click.echo(
-                    f"{name}: {'damaged' if problems else 'good' + limit}" + "".join(f"\n  - {p}" for p in problems)
-                )
+                verdict = "newer format" if found.is_newer else "damaged" if problems else f"good{limit}"
+                click.echo(f"{name}: {verdict}" + "".join(f"\n  - {problem}" for problem in problems))
     if as_json:
         print_json(results)
-    context.exit(not all(result["good"] for result in results))
+    context.exit(exit_status(with_problems))

@@ -15,10 +15,11 @@ from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, C
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.checkpoint import migration
 from trainer_fsdp_fix.checkpoint.contents import Contents, Entry, Item, TensorFile
 from trainer_fsdp_fix.checkpoint.fill import Reader
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
-from trainer_fsdp_fix.checkpoint.offline import Found
+from trainer_fsdp_fix.checkpoint.offline import Found, all_tensors
 from trainer_fsdp_fix.checkpoint.plan import Planner
 from trainer_fsdp_fix.checkpoint.write import write_files
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
@@ -32,6 +33,7 @@ from trainer_fsdp_fix.pieces import Key, Piece, as_bytes
 from trainer_fsdp_fix.report import listing, progress
 from trainer_fsdp_fix.storage.foreign import folder as foreign_folder
 from trainer_fsdp_fix.storage.foreign.base import Weights
+from trainer_fsdp_fix.storage.foreign.whole import NON_ADAPTER_FILE
 from trainer_fsdp_fix.storage.manifest import StoredTensor
 
 # Config, tokenizer, processor and remote code.
@@ -83,20 +85,22 @@ def write_model(
             "Use an earlier checkpoint."
         )
     assert found.checkpoint
+    migration.migrate(found.checkpoint)
     saved = weights_in(found.checkpoint)
     is_adapter = ADAPTER_CONFIG_NAME in found.shelf.sizes or any("lora_" in name for name in saved.tensors)
     _copy_description(found, base, folder)
     model = None if is_adapter else _blank(folder)
     indexes: Mapping[str, bytes] = {}
     if is_adapter:
+        beside = _trained_beside_adapter(found.checkpoint, saved, folder)
         saved = _adapter_weights(found, saved, folder)
-        tensors, by_folder = saved.tensors, dict[str, list[Item]]()
+        tensors, by_file = saved.tensors | beside, dict[str, list[Item]]()
         for name, tensor in tensors.items():
             entry = Entry(posixpath.basename(name), cast_spec(tensor.spec, dtype), Key(MODEL, name))
-            by_folder.setdefault(posixpath.dirname(name), []).append(entry)
-        files = [
-            TensorFile.of(posixpath.join(path, ADAPTER_SAFE_WEIGHTS_NAME), items) for path, items in by_folder.items()
-        ]
+            is_beside = name in beside or any(extent.file == NON_ADAPTER_FILE for extent in tensor.extents)
+            file = NON_ADAPTER_FILE if is_beside else ADAPTER_SAFE_WEIGHTS_NAME
+            by_file.setdefault(posixpath.join(posixpath.dirname(name), file), []).append(entry)
+        files = [TensorFile.of(path, items) for path, items in by_file.items()]
     else:
         if model is None and not found.checkpoint.foreign:  # The public file has each name of a tied weight.
             saved = _public_weights(found) or saved
@@ -169,6 +173,8 @@ def _by_live_name(saved: Weights, model: LiveModel, checkpoint: Checkpoint) -> d
 
 
 def _public_weights(found: Found) -> Weights | None:
+    if found.is_scrambled:
+        return None
     for name in foreign_folder.public_files(found.shelf)[:1]:
         shelf = found.shelf
         assert found.checkpoint
@@ -176,6 +182,19 @@ def _public_weights(found: Found) -> Weights | None:
         with foreign_folder.reading(name, []):
             return None if name in found.bad_files else foreign_folder.read_public(shelf, name)
     return None
+
+
+def _trained_beside_adapter(checkpoint: Checkpoint, saved: Weights, folder: Path) -> dict[str, StoredTensor]:
+    """For checkpoints that have no file of such weights, their optimizer state gives them away."""
+    adapters = {"default", *(path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG_NAME}"))}
+    trained = {key.name for key in all_tensors(checkpoint) if key.slot}
+    return {
+        name: tensor
+        for name, tensor in saved.tensors.items()
+        if name in trained
+        and adapters.isdisjoint(name.split("."))
+        and not any(extent.file.endswith(ADAPTER_SAFE_WEIGHTS_NAME) for extent in tensor.extents)
+    }
 
 
 def _adapter_weights(found: Found, saved: Weights, folder: Path) -> Weights:

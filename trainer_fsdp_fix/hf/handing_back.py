@@ -12,12 +12,13 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TR
 from trainer_fsdp_fix.checkpoint import foreign, groups, random_state
 from trainer_fsdp_fix.checkpoint.contents import Entry, TensorFile
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.checkpoint.master_weights import has_masters
 from trainer_fsdp_fix.checkpoint.offline import Found
 from trainer_fsdp_fix.errors import DamagedCheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.converting import stream
 from trainer_fsdp_fix.hf.model import LiveModel
-from trainer_fsdp_fix.hf.run import OPTIMIZER
+from trainer_fsdp_fix.hf.run import MODEL, OPTIMIZER
 from trainer_fsdp_fix.report import listing
 
 # What torch's AdamW expects in a group, and DeepSpeed's does not record.
@@ -31,6 +32,11 @@ def write_training_state(found: Found, model: LiveModel | None, folder: Path) ->
     if not (checkpoint and found.can_read(OPTIMIZER) and found.trainer_state):
         raise OptimizerMismatchError(
             f"{found.name} lacks the optimizer's state or {TRAINER_STATE_NAME}. Leave out --resumable."
+        )
+    if has_masters(checkpoint, MODEL):
+        raise OptimizerMismatchError(
+            f"the optimizer's state in {found.name} goes with master weights that differ from the model's, and stock "
+            "Trainer cannot keep both in one process. Leave out --resumable, or resume with this package."
         )
     if checkpoint.foreign:
         checkpoint.objects.update(foreign.small_state(checkpoint.foreign, found.shelf))

@@ -26,6 +26,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import flag, world
 from trainer_fsdp_fix.hf.casting import MixedPrecision
 from trainer_fsdp_fix.hf.model import LiveModel, exported_spec
+from trainer_fsdp_fix.pieces import unflatten
 
 # Any element type can be viewed at a multiple of this.
 _ALIGNMENT = 16
@@ -150,7 +151,7 @@ class _Server:
                 flat = part[: spec.nbytes].view(spec.dtype)
                 if weight.name in self._supplied:
                     flat[weight.start : weight.start + weight.data.numel()] = weight.data.reshape(-1)
-                tensors[weight.name] = flat.view(spec.shape)
+                tensors[weight.name] = unflatten(flat, spec.shape, weight.dim_order)
             if self._ranks.size > 1:
                 dist.all_reduce(buffer.view(torch.int32))
         return tensors

@@ -76,7 +76,7 @@ def initialise(model: LiveModel, names: Collection[str], seed: int) -> None:
                 renaming.initialise(owners[owner], module)
             for weight in weights:
                 piece, attribute = weight.piece("model"), weight.name.removeprefix(prefix)
-                piece.write(piece.start, getattr(module, attribute).reshape(-1)[piece.start : piece.stop])
+                piece.write(piece.start, piece.part_of(getattr(module, attribute)))
                 setattr(module, attribute, None)
 
 

@@ -10,9 +10,11 @@ from torch import nn
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.meta import materialise
-from trainer_fsdp_fix.checkpoint import find
+from trainer_fsdp_fix.checkpoint import find, migration
 from trainer_fsdp_fix.checkpoint.fill import fill
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
+from trainer_fsdp_fix.checkpoint.layout_check import check_layout
+from trainer_fsdp_fix.checkpoint.model_state import load_own_state
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
 from trainer_fsdp_fix.hf import flag, initialising, world
@@ -50,12 +52,14 @@ def load_pretrained(
     Without `strict`, missing and misshapen weights are initialised as in a new model, the same on all ranks.
     `timeout` is the seconds to wait for another rank; by default, `--fsdp_safe_timeout` or `FSDP_SAFE_TIMEOUT`.
     """
-    ranks = world.job_ranks(flag.configured().timeout if timeout is None else timeout)
+    config = flag.configured()
+    ranks = world.job_ranks(config.timeout if timeout is None else timeout)
     path, only = _locate(os.fspath(name_or_folder), revision, ranks)
     checkpoint = find.open_checkpoint(path, ranks, copy_count=None, owner=MODEL, only=only)
     began = time.perf_counter()
     with ranks.together(f"load the weights of {Path(name_or_folder).name}"):
         live = LiveModel(backend_of(model))
+        migration.migrate(checkpoint, live.backend)
         tensors, unexpected, optional = match(weights_in(checkpoint), live, Layouts().of(live, ranks, hub=True))
         shapes = {weight.name: weight.spec.shape for weight in live.weights}
         misshapen = [name for name, tensor in tensors.items() if tensor.spec.shape != shapes[name]]
@@ -76,6 +80,8 @@ def load_pretrained(
         new_buffers = initialising.unsaved_buffers(live)
         del live  # Its views would keep the tensors on the meta device from being swapped.
         materialise(model)
+        if config.check_layout:
+            check_layout(backend_of(model), ranks)
         live = LiveModel(backend_of(model))
         loaded = {name: tensor for name, tensor in tensors.items() if name not in misshapen}
         checkpoint.manifest.tensors.update({Key(MODEL, name): tensor for name, tensor in loaded.items()})
@@ -85,6 +91,7 @@ def load_pretrained(
             initialising.initialise(live, others, ranks.broadcast("seed", torch.initial_seed()))
         ranks.barrier("filled")
         live.backend.refresh()
+        load_own_state(checkpoint, MODEL, live.backend, rank=0)
     checkpoint.seconds += time.perf_counter() - began
     checkpoint.log_load("the weights of ")
     return report

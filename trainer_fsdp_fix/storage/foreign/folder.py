@@ -10,7 +10,7 @@ from typing import Any
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.storage.foreign import distcp, whole, zero
 from trainer_fsdp_fix.storage.foreign.base import Optimizer, Shelf, Weights
-from trainer_fsdp_fix.storage.foreign.slices import SliceFinder, evident_slices, refuse_slices
+from trainer_fsdp_fix.storage.foreign.slices import SliceFinder, evident_slices, likely_slices, refuse_slices
 
 
 @dataclass
@@ -90,9 +90,11 @@ def _read_numbered(
     sources = [name for name in (sharded, full) if name in subfolders or name in shelf.sizes]
     for name in (*sources, *public_files(shelf, index)):
         if model not in found.weights:
+            # FSDP's own file is where a failed gather leaves slices. Finding them now lets the next source stand in.
+            finder = find_slices or (likely_slices if name == full else None)
             with reading(name, found.problems):
                 found.weights[model] = (
-                    distcp.read_weights(shelf, name) if name == sharded else read_public(shelf, name, find_slices)
+                    distcp.read_weights(shelf, name) if name == sharded else read_public(shelf, name, finder)
                 )
     if optimizers and f"optimizer_{index}" in subfolders:
         with reading(f"optimizer_{index}", found.problems):
