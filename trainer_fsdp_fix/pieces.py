@@ -156,6 +156,11 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
+def prefix_of(owner: str) -> str:
+    """Tells one model's parameters from another's in an optimizer."""
+    return "" if owner == "model" else f"{owner}:"
+
+
 def within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors of one type differ by rounding errors at most.
 

@@ -1,14 +1,16 @@
 """The comparison of our pieces with what the backend gathers: what it catches, and that it leaves no trace."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
 from accelerate import Accelerator
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from transformers import AutoModelForCausalLM
 
-from tests.hf.test_loops import Loop
+from tests.hf.test_loops import Loop, resumed
 from tests.support import models
 from tests.support.backends import accelerator_options, live_backend, zero_config
 from tests.support.ranks import failure, rank, run
@@ -46,6 +48,7 @@ def trust_deepspeeds_table(monkeypatch):
                 yield Segment(names[id(param)], tuple(param.shape), part.start, part.start + part.numel, place.start)
 
     monkeypatch.setattr(zero, "_stage_1_segments", segments)
+    monkeypatch.setattr(zero.ZeROBackend, "has_diverged", lambda _: False)
 
 
 def ignore_strides(monkeypatch):
@@ -71,6 +74,11 @@ def misplace_slots(monkeypatch):
     monkeypatch.setattr(optimizers, "_part", lambda data, segment: part(data, segment._replace(offset=0)))
 
 
+def overlook_a_unit(monkeypatch):
+    units = fsdp1.FSDP1Backend.gathered_units
+    monkeypatch.setattr(fsdp1.FSDP1Backend, "gathered_units", lambda backend: list(units(backend))[:-1])
+
+
 EVEN = {"vocab_size": 38, "intermediate_size": 20}
 
 
@@ -83,6 +91,7 @@ EVEN = {"vocab_size": 38, "intermediate_size": 20}
         (ignore_strides, "fsdp1-flat", {"model": zeroed(models.column_major), "bf16": True}, "embed_tokens.weight"),
         (swap_ranks_in_fsdp2, "fsdp2", {"model": zeroed(lambda: models.llama(**EVEN))}, "model.norm.weight"),
         (reverse_zero_3, "zero3", {"model": zeroed(models.llama)}, "model.embed_tokens.weight"),
+        (overlook_a_unit, "fsdp1", {}, "keep model.layers.1."),
         (misplace_slots, "fsdp1-flat", {}, "keep the optimizer state of model."),
         (misplace_slots, "zero2", {}, "keep the optimizer state of model.layers.0"),
     ],
@@ -149,19 +158,19 @@ def test_it_holds_one_unit_at_a_time_and_draws_no_random_number(tmp_path, backen
     def job():
         trainer = make_trainer(tmp_path, backend, max_steps=1, save_strategy="no")
         trainer.train()
-        view, sizes = backend_of(trainer.model_wrapped), []
+        view, sizes, earlier = backend_of(trainer.model_wrapped), [], []
 
         def is_whole(param):
             return param.numel() > 20 and not isinstance(param, DTensor) and param.ndim > 1
 
         def watched(units):
             for unit in units:
-                yield _Watched(
-                    unit,
-                    lambda got: sizes.append(
-                        sum(p.numel() for p in {*got.values(), *filter(is_whole, trainer.model.parameters())})
-                    ),
-                )
+                assert backend != "fsdp1" or all(tensor() is None for tensor in earlier)
+                yield _Watched(unit, see)
+
+        def see(gathered):
+            sizes.append(sum(p.numel() for p in {*gathered.values(), *filter(is_whole, trainer.model.parameters())}))
+            earlier.extend(map(weakref.ref, gathered.values()))
 
         units = view.gathered_units
         view.gathered_units = lambda: watched(units())
@@ -231,3 +240,33 @@ def test_a_first_save_in_the_middle_of_accumulating_changes_nothing(tmp_path, ba
         return models.logits_of(model).tolist()
 
     assert run(lambda: job(True)) == run(lambda: job(False))
+
+
+def test_an_edit_of_a_parameter_that_zero_3_keeps_whole_is_saved_and_survives(tmp_path):
+    options = {"builders": [models.llama], "mixed_precision": "bf16"}
+
+    def job():
+        loop = Loop("zero3", **options)
+        loop.epoch()
+        model = loop.parts[0][0]
+        model.module.model.norm.weight.data.clamp_(max=0.5)
+        save_state(loop.accelerator, tmp_path)
+        assert model.module.model.norm.weight.max() == 0.5
+        logits = models.logits_of(model)
+        loop.epoch()
+        return logits, loop.outcome()
+
+    logits, outcome = run(job)[0]
+    assert torch.equal(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path)).float(), logits.float())
+    assert run(lambda: resumed("zero3", tmp_path, **options))[0] == outcome
+
+
+def test_a_shard_that_no_unit_of_fsdp2_manages_is_checked_too():
+    def job():
+        model, mesh = models.llama(), torch.distributed.init_device_mesh("cpu", (2,))
+        model.own = torch.nn.Parameter(distribute_tensor(torch.zeros(6, 2), mesh, [Shard(0)]))
+        view = backend_of(fully_shard(model, mesh=mesh, ignored_params={model.own}))
+        check_layout(view, job_ranks(30))
+        return view.describe()
+
+    assert run(job) == ["FSDP2"] * 2

@@ -3,13 +3,18 @@
 Beside each, `logits.json` has the live model's outputs at step 3, where it was saved, and at step 6.
 """
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, ConvNextForImageClassification
 
+from tests.checkpoint.test_layout_check import ignore_strides, trust_deepspeeds_table
+from tests.hf.test_loops import resumed as resumed_loop
+from tests.hf.test_loops import through
 from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.commands import cli
@@ -17,6 +22,8 @@ from tests.support.ranks import failure, run
 from tests.support.training import make_trainer, train, trained
 from tests.test_formats import FORMATS, counting
 from trainer_fsdp_fix import load_pretrained
+from trainer_fsdp_fix.checkpoint.commit import peek
+from trainer_fsdp_fix.storage import manifest
 
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 SET_UPS = {
@@ -126,3 +133,52 @@ def test_export_says_that_it_cannot_know_the_memory_format(tmp_path):
     output = cli("export", old("channels-last", tmp_path), tmp_path / "out")
     assert "If the model was in channels_last when it was saved" in output
     assert ConvNextForImageClassification.from_pretrained(tmp_path / "out").config.hidden_sizes == [3, 5]
+
+
+def saved_as_format_1(folder, fault, job):
+    """Run `job` with one of that format's faults put back, for set-ups of which no checkpoint is kept."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fault(monkeypatch)
+        monkeypatch.setenv("FSDP_SAFE_CHECK_LAYOUT", "false")
+        results = run(job)
+    manifest.write(dataclasses.replace(peek(folder), format=1), folder)
+    return results
+
+
+def test_each_model_of_a_loop_is_repaired_by_its_own_memory_format(tmp_path):
+    options = {"builders": [models.llama, models.column_major]}
+    whole = saved_as_format_1(tmp_path, ignore_strides, lambda: through("fsdp1", tmp_path, **options))
+    assert run(lambda: resumed_loop("fsdp1", tmp_path, **options)) == whole
+
+
+class Tensors(torch.nn.Module):
+    """Has a parameter under each name of a file."""
+
+    def __init__(self, path):
+        super().__init__()
+        for name, tensor in load_file(path).items():
+            module, (*parents, last) = self, name.split(".")
+            for parent in parents:
+                module.add_module(parent, getattr(module, parent, torch.nn.Module()))
+                module = getattr(module, parent)
+            module.register_parameter(last, torch.nn.Parameter(tensor.clone()))
+
+    def forward(self, input_ids, labels):
+        return {"loss": sum(param.sum() for param in self.parameters())}
+
+
+def test_tensors_that_are_renamed_or_fused_on_loading_are_repaired_first(tmp_path):
+    """transformers 4 trains each expert's matrices under the names of the Hub, and transformers 5 fuses them."""
+    original = models.mixtral()
+    original.save_pretrained(tmp_path)
+    options = {"model": lambda: Tensors(tmp_path / "model.safetensors"), "max_steps": 3, "learning_rate": 0}
+    folder = tmp_path / "checkpoint-3"
+    saved_as_format_1(
+        folder, trust_deepspeeds_table, lambda: make_trainer(tmp_path, "zero2", **options, **ROUND_ROBIN).train()
+    )
+
+    def job():
+        load_pretrained(model := models.mixtral(), folder)
+        return models.logits_of(model)
+
+    assert torch.equal(run(job, 1)[0], models.logits_of(original))

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import set_seed
 
+from tests.hf.test_loops import Loop
 from tests.support import models
 from tests.support.backends import shape_of
 from tests.support.commands import cli
@@ -24,7 +25,7 @@ from tests.support.training import (
     train,
     trained,
 )
-from trainer_fsdp_fix import FSDPSafeTrainer
+from trainer_fsdp_fix import FSDPSafeTrainer, load_state, save_state
 
 
 def base():
@@ -170,3 +171,53 @@ def test_merging_the_adapter_in_mid_run(tmp_path, unmerges):
         (tmp_path / "checkpoint-3" / re.search(r"delete (\S+) from", error)[1]).unlink()
         cli("verify", tmp_path / "checkpoint-3", "--accept-edits")
     assert trained(tmp_path, "single", resume=True, **options)[0].first_step == 3
+
+
+def test_a_weight_that_is_frozen_in_mid_run_is_kept(tmp_path):
+    def job(folder, model=with_projector, resume=None):
+        trainer = make_trainer(folder, "single", model=model, safe={"allow_fresh_optimizer": True})
+        projector = trainer.model.base_model.model.model.layers[1].mlp.down_proj
+        trainer.add_callback(At(2, lambda _: projector.requires_grad_(False)))
+        trainer.train(resume)
+        trainer.save_model(folder / "final")
+        return models.logits_of(trainer.model)
+
+    first = run(lambda: job(tmp_path / "first"), 1)[0]
+    second = run(lambda: job(tmp_path / "second", models.lora, str(tmp_path / "first/checkpoint-3")), 1)[0]
+    for folder, logits in (("first/checkpoint-6", first), ("first/final", first), ("second/checkpoint-6", second)):
+        model = peft.PeftModel.from_pretrained(base(), tmp_path / folder)
+        model.load_state_dict(load_file(tmp_path / folder / "non_adapter_weights.safetensors"), strict=False)
+        torch.testing.assert_close(models.logits_of(model), logits)
+
+
+def merge_and_unmerge(model):
+    model.merge_adapter()
+    model.unmerge_adapter()
+
+
+def test_a_trainer_that_has_merged_and_unmerged_can_resume_itself(tmp_path):
+    def job():
+        trainer = make_trainer(tmp_path, "single", model=lambda: models.lora().bfloat16())
+        trainer.add_callback(At(4, lambda _: merge_and_unmerge(trainer.model)))
+        trainer.train()
+        return trainer.train(str(tmp_path / "checkpoint-3")).global_step
+
+    assert run(job, 1) == [6]
+
+
+def test_a_loop_may_merge_and_unmerge_before_its_first_save(tmp_path):
+    def save():
+        loop = Loop("single", [with_new_frozen_layer(1)])
+        loop.parts[0][0].bfloat16()
+        loop.epoch()
+        merge_and_unmerge(loop.parts[0][0])
+        save_state(loop.accelerator, tmp_path)
+
+    def load(seed):
+        warnings = catch_logs("WARNING")
+        load_state(Loop("fsdp2", [with_new_frozen_layer(seed)]).accelerator, tmp_path)
+        return warnings
+
+    run(save, 1)
+    assert any("close to those that the adapter was saved with" in text for text in run(lambda: load(1))[0])
+    assert "this model has: base_model.model.model.layers.1.mlp.up_proj.weight. " in failure(lambda: load(2))

@@ -85,6 +85,36 @@ class OwnSave(FSDPSafeTrainer):
         super()._save(output_dir, state_dict)
 
 
+class OwnPickle(FSDPSafeTrainer):
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.config.save_pretrained(output_dir)
+        torch.save(state_dict, f"{output_dir}/pytorch_model.bin")
+
+
+def test_a_scripts_own_save_over_a_model_and_an_adapter(tmp_path):
+    def job():
+        models.llama().save_pretrained(tmp_path / "final")
+        models.lora(init_lora_weights=False).save_pretrained(tmp_path / "final")
+        trainer = make_trainer(tmp_path, "fsdp2", cls=OwnPickle, max_steps=2, save_strategy="no")
+        trainer.train()
+        trainer.save_model(tmp_path / "final")
+        return result_of(trainer, "fsdp2").logits
+
+    assert_opens(tmp_path / "final", run(job)[0])
+    assert {"adapter_config.json.old", "model.safetensors.old"} <= set(names_in(tmp_path / "final"))
+
+
+def test_a_merged_model_is_not_saved_into_its_adapters_checkpoint(tmp_path):
+    def job():
+        trainer = make_trainer(tmp_path, "single", model=models.lora, max_steps=3)
+        trainer.train()
+        trainer.model = trainer.model.merge_and_unload()
+        trainer.save_model(tmp_path / "checkpoint-3")
+
+    assert "Save the model to another folder" in failure(job, 1)
+    assert_all_whole(tmp_path)
+
+
 @pytest.mark.parametrize("cls", [FSDPSafeTrainer, OwnSave])
 def test_save_model_into_an_earlier_checkpoint(tmp_path, cls):
     def job():

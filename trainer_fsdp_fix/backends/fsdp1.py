@@ -162,7 +162,7 @@ def _gathered(handle: Any, prefixes: dict[int, list[str]]) -> Iterator[dict[str,
     whole = shard = flat.detach().to(handle.device)
     if handle.uses_sharded_strategy:
         whole = shard.new_empty(handle.world_size * len(shard))
-        dist.all_gather(list(whole.view(handle.world_size, -1)), shard, group=handle.process_group)
+        dist.all_gather_into_tensor(whole, shard, group=handle.process_group)
     views = handle._get_unflat_views(whole[: flat._unpadded_unsharded_size.numel()])
     yield {prefixes[id(info.module)][0] + info.param_name: v for info, v in zip(flat._param_infos, views, strict=True)}
 

@@ -67,7 +67,12 @@ class FSDP2Backend(PlainBackend):
     def gathered_units(self) -> Iterator[GatheredUnit]:
         prefixes = module_prefixes(self.model)
         units = {unit._get_fsdp_state(): unit for unit in _units(self.model)}  # Modules can share a state.
-        return (_gathered(unit, prefixes) for unit in units.values())
+        yield from (_gathered(unit, prefixes) for unit in units.values())
+        places = [param._module_info for param in fsdp_params(self.model)]
+        managed = {prefixes[id(at.module)][0] + at.param_name for at in places}
+        for names, tensor in self._tensors():
+            if isinstance(tensor, DTensor) and managed.isdisjoint(names):  # The script has sharded it by other means.
+                yield contextlib.nullcontext({names[0]: tensor.full_tensor()})
 
     @override
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:

@@ -149,6 +149,8 @@ class ZeROBackend(Backend):
             elif is_partitioned(tensor):
                 shape, (start, stop) = tuple(tensor.ds_shape), _range_of(tensor)
                 data = tensor.ds_tensor.detach()[: stop - start]
+                if not self._use_masters and self._stays_gathered(tensor):
+                    data = tensor.detach().reshape(-1)[start:stop]
             else:
                 weights.append(whole_weight(names, tensor))
                 continue
@@ -191,6 +193,7 @@ class ZeROBackend(Backend):
             for group in (self._groups() if self.has_masters else ())
             if not _rounds_to(group.master.data, group.partition.data)
         ]
+        gathered = [(tensor, _on_host(tensor)) for _, tensor in self._tensors() if self._stays_gathered(tensor)]
         try:
             with self._params_in_buffer():
                 yield
@@ -200,6 +203,9 @@ class ZeROBackend(Backend):
                     restore.callback(master.copy_, _on_host(master))
                     master.copy_(computed)
                 self.refresh()
+            for tensor, values in gathered:
+                if self._stays_gathered(tensor):
+                    tensor.data.copy_(values)
 
     @override
     def gathered_units(self) -> Iterator[GatheredUnit]:
@@ -216,6 +222,12 @@ class ZeROBackend(Backend):
         for prefix, module in named_modules(self.model):
             if params := {prefix + name: param for name, param in module.named_parameters(recurse=False)}:
                 yield gathered(params)
+
+    def _stays_gathered(self, tensor: Any) -> bool:
+        """Stage 3 keeps small parameters whole between steps. The forward pass uses that copy, and scripts edit it."""
+        if not (is_partitioned(tensor) and tensor.ds_persist and tensor.ds_status.name == "AVAILABLE"):
+            return False
+        return not (self.engine and self.engine.zero_quantized_weights())  # The gathered copy has lost precision.
 
     def _tensors(self) -> list[tuple[tuple[str, ...], Any]]:
         return group_ties((name, tensor) for name, _, _, tensor in named_tensors(self.model))

@@ -12,6 +12,7 @@ from trainer_fsdp_fix.checkpoint.inventory import take_inventory
 from trainer_fsdp_fix.checkpoint.plan import Planner
 from trainer_fsdp_fix.cluster.domains import probe
 from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.report import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders, manifest
 
@@ -55,6 +56,11 @@ def _move_in(scratch: Path, target: Path) -> None:
     new = set(files.walk(scratch))
     replaced = stale_files.replaced_weights(target, new)
     record = peek(target)  # A checkpoint must stay resumable.
+    if record and stale_files.ADAPTER_CONFIG in record.files and stale_files.hides_adapter(new):
+        raise CheckpointError(
+            "it is an adapter's checkpoint, and from_pretrained would apply that adapter to the whole model. "
+            "Nothing was written. Save the model to another folder."
+        )
     record = edits.with_changes(record, scratch, new | replaced) if record else None
     # Where new shards overwrite old ones, the old index goes first, so that a crash never leaves a mixture that loads.
     folders.merge(scratch, target, last=[_INDEX, "model.safetensors"], obsolete=new & {_INDEX})

@@ -1,7 +1,7 @@
 """Fills live pieces from stored ones, by intersecting their ranges. Resharding is nothing more than this."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -76,13 +76,10 @@ class Reader:
         if self._last_whole and self._last_whole[0] is tensor and self._checkpoint.ranks.size == 1:
             return self._last_whole[1]
         self._last_whole = None
-        sources = tensor.recipe.sources if tensor.recipe else {"": tensor}
-        values, needs = {}, list[_Need]()
-        for name, source in sources.items():
-            values[name] = torch.empty(source.spec.shape, dtype=source.spec.dtype, device="cpu")
-            needs += _needs(Piece(Key("source", name), source.spec, 0, values[name]), source)
+        needs = list[_Need]()
+        compute = _plan_whole(tensor, needs)
         self._fill_ranges(needs)
-        self._last_whole = (tensor, tensor.recipe.make(values) if tensor.recipe else values[""])
+        self._last_whole = (tensor, compute())
         return self._last_whole[1]
 
     def _fill_ranges(self, needs: list[_Need]) -> None:
@@ -137,6 +134,16 @@ class Reader:
         raw = torch.empty(place.span, dtype=place.spec.dtype, device="cpu")
         files.read_into(self._checkpoint.path_of(path), place.offset, as_bytes(raw).numpy().data)
         return as_bytes(raw.as_strided(place.spec.shape, place.strides or ()))
+
+
+def _plan_whole(tensor: StoredTensor, needs: list[_Need]) -> Callable[[], torch.Tensor]:
+    """Add to `needs` all that must be read. Once it has been, the function that is returned gives the tensor."""
+    if recipe := tensor.recipe:  # Its sources may have recipes too: a repaired tensor can also need converting.
+        sources = {name: _plan_whole(source, needs) for name, source in recipe.sources.items()}
+        return lambda: recipe.make({name: compute() for name, compute in sources.items()})
+    value = torch.empty(tensor.spec.shape, dtype=tensor.spec.dtype, device="cpu")
+    needs.extend(_needs(Piece(Key("source", ""), tensor.spec, 0, value), tensor))
+    return lambda: value
 
 
 def _needs(piece: Piece, tensor: StoredTensor) -> Iterator[_Need]:

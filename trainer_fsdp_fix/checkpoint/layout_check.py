@@ -52,11 +52,15 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
         pieces = _pieces_by_name(weights, optimizers, prefix)
         ranks.barrier("marked")
         backend.refresh()
-        wrong = []
+        wrong, seen = [], set[str]()
         for unit in backend.gathered_units():
             ranks.barrier("next unit")  # The backend's gather would wait for ever for a rank that has failed.
             with unit as gathered:
                 wrong += [piece for name in gathered for piece in pieces[name] if not _matches(piece, gathered[name])]
+                seen.update(gathered)
+            del gathered  # Or it would stay in memory while the next unit is gathered.
+        shards = [weight for weight in weights if weight.data.numel() < weight.spec.numel]
+        wrong += [weight.piece("model") for weight in shards if seen.isdisjoint(weight.names)]
         _raise_for(wrong, backend, ranks)
 
 

@@ -21,7 +21,7 @@ from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.zero import ZeROBackend
 from trainer_fsdp_fix.checkpoint.find import Checkpoint
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.pieces import DimOrder, Key, dim_order_of, unflatten
+from trainer_fsdp_fix.pieces import DimOrder, Key, dim_order_of, prefix_of, unflatten
 from trainer_fsdp_fix.report import listing, logger
 from trainer_fsdp_fix.storage import files, pickles, torch_files
 from trainer_fsdp_fix.storage.manifest import Recipe, StoredTensor
@@ -34,21 +34,23 @@ SCRAMBLED = (
 _Config = Mapping[str, Any]
 
 
-def migrate(checkpoint: Checkpoint, backend: Backend | None = None) -> None:
+def migrate(checkpoint: Checkpoint, backends: Mapping[str, Backend] | None = None) -> None:
     """Make a checkpoint read as the right values, or raise if it cannot. Every rank must call it before any load.
 
-    `backend` is the model that will be filled. Where the checkpoint does not say how it was saved, that model does.
+    `backends` are the models that will be filled, by owner. They show what the checkpoint does not record.
     """
     if checkpoint.manifest.format > 1 or checkpoint.reordered is not None:
         return
     checkpoint.reordered = set()
-    if _was_saved_by(checkpoint, "ZeRO-1", "ZeRO-2"):
-        _undo_round_robin(checkpoint, backend)
-    elif isinstance(backend, FSDP1Backend) and _was_saved_by(checkpoint, "FSDP1"):
-        _undo_memory_order(checkpoint, backend)
-    elif backend:
-        refuse_unknown_memory_format(checkpoint, backend)
-    if backend and not checkpoint.reordered and (doubt := doubt_about(checkpoint)) and checkpoint.ranks.is_main:
+    models: Mapping[str, Backend | None] = backends or {"model": None}
+    for owner, backend in models.items():
+        if _was_saved_by(checkpoint, "ZeRO-1", "ZeRO-2"):
+            _undo_round_robin(checkpoint, owner, backend)
+        elif isinstance(backend, FSDP1Backend) and _was_saved_by(checkpoint, "FSDP1"):
+            _undo_memory_order(checkpoint, owner, backend)
+        elif backend:
+            refuse_unknown_memory_format(checkpoint, owner, backend)
+    if backends and not checkpoint.reordered and (doubt := doubt_about(checkpoint)) and checkpoint.ranks.is_main:
         logger.warning("%s", doubt)
 
 
@@ -58,7 +60,7 @@ def is_scrambled(checkpoint: Checkpoint) -> bool:
     if config is None or not _uses_round_robin(config, checkpoint):
         return False
     groups = _saved_groups(checkpoint)
-    return groups is None or any(_was_reordered(group, config, checkpoint) for group in groups)
+    return groups is None or any(_was_reordered("model", group, config, checkpoint) for group in groups)
 
 
 def doubt_about(checkpoint: Checkpoint) -> str | None:
@@ -73,11 +75,11 @@ def doubt_about(checkpoint: Checkpoint) -> str | None:
     return f"{checkpoint.folder.name} is in format 1. If {cause} when it was saved, its weights are scrambled. {_SEE}"
 
 
-def refuse_unknown_memory_format(checkpoint: Checkpoint, backend: Backend) -> None:
+def refuse_unknown_memory_format(checkpoint: Checkpoint, owner: str, backend: Backend) -> None:
     """Raise if FSDP1 saved format 1, and a model that it does not wrap has parameters that are not row-major."""
     if not _was_saved_by(checkpoint, "FSDP1"):
         return
-    stored = {key.name for key in checkpoint.manifest.tensors}
+    stored = {key.name for key in checkpoint.manifest.tensors if key.owner == owner}
     names = [
         weight.name
         for weight in backend.weights()
@@ -110,16 +112,17 @@ def _was_saved_by(checkpoint: Checkpoint, *backends: str) -> bool:
     return checkpoint.manifest.format == 1 and str(checkpoint.manifest.info.get("backend")).startswith(backends)
 
 
-def _undo_memory_order(checkpoint: Checkpoint, backend: FSDP1Backend) -> None:
-    orders = {name: weight.dim_order for weight in backend.weights() for name in weight.names if weight.dim_order}
+def _undo_memory_order(checkpoint: Checkpoint, owner: str, backend: FSDP1Backend) -> None:
+    orders = {prefix_of(owner) + name: weight.dim_order for weight in backend.weights() for name in weight.names}
     # Under NO_SHARD the original parameters keep their shapes, and their optimizer state was stored correctly.
     slots_are_right = _was_saved_by(checkpoint, "FSDP1 NO_SHARD") and backend.uses_original_parameters
     tensors, repaired = checkpoint.manifest.tensors, set()
     for key, tensor in tensors.items():
-        if len(orders.get(key.name, ())) == len(tensor.spec.shape) > 0 and not (key.slot and slots_are_right):
-            recipe = Recipe({"stored": tensor}, functools.partial(_reorder, orders[key.name]))
+        name = key.name if key.slot else prefix_of(key.owner) + key.name
+        if len(orders.get(name, ())) == len(tensor.spec.shape) > 0 and not (key.slot and slots_are_right):
+            recipe = Recipe({"stored": tensor}, functools.partial(_reorder, orders[name]))
             tensors[key] = tensor._replace(recipe=recipe)
-            repaired.add(key.name)
+            repaired.add(name)
     _note_repair(checkpoint, repaired, "its memory format was then as it is now")
 
 
@@ -127,29 +130,30 @@ def _reorder(dim_order: DimOrder, sources: Mapping[str, torch.Tensor]) -> torch.
     return unflatten(sources["stored"].view(-1), sources["stored"].shape, dim_order).contiguous()
 
 
-def _undo_round_robin(checkpoint: Checkpoint, backend: Backend | None) -> None:
+def _undo_round_robin(checkpoint: Checkpoint, owner: str, backend: Backend | None) -> None:
     live = backend if isinstance(backend, ZeROBackend) and backend.has_masters and backend.stage < 3 else None
     saved_config = _saved_zero_config(checkpoint)
     config = saved_config or (live.engine.config if live else None)
     if config is None or not _uses_round_robin(config, checkpoint):
         return
-    groups = _saved_groups(checkpoint)
+    groups = _saved_groups(checkpoint) if owner == "model" else None
     if groups is None and live:
         groups = [[segment.name for segment in holder.segments] for holder in live.holders()]
     tensors = checkpoint.manifest.tensors
-    if groups is None or any(Key("model", name) not in tensors for group in groups for name in group):
+    if groups is None or any(Key(owner, name) not in tensors for group in groups for name in group):
         raise CheckpointError(
             "it was saved in format 1 with round_robin_gradients, so its weights are scrambled, and it lacks the "
             "optimizer's parameter groups that would put them in order. Load it with the script and the DeepSpeed "
             f"config that saved it, and save again. {_SEE}"
         )
-    parts = {(key.owner, key.slot) for key in tensors if key.owner in ("model", "optimizer")}
-    repaired = set()
+    slots = {(key.owner, key.slot) for key in tensors if key.slot}
+    prefix, repaired = prefix_of(owner), set[str]()
     for group in groups:
-        if _was_reordered(group, config, checkpoint):
-            repaired.update(group)
-            for owner, slot in parts:
-                keys = [Key(owner, name, slot) for name in group]
+        if _was_reordered(owner, group, config, checkpoint):
+            repaired.update(prefix + name for name in group)
+            weights = [Key(owner, name) for name in group]
+            states = [[Key(optimizer, prefix + name, slot) for name in group] for optimizer, slot in slots]
+            for keys in (weights, *states):
                 if keys[0] in tensors:
                     tensors.update(_cut_anew({key: tensors[key] for key in keys}, _round_robin(keys, checkpoint)))
     _note_repair(checkpoint, repaired, "" if saved_config else "round_robin_gradients was set then as it is now")
@@ -198,12 +202,12 @@ def _uses_round_robin(config: _Config, checkpoint: Checkpoint) -> bool:
     return _is_on(zero.get("round_robin_gradients")) and checkpoint.manifest.info.get("ranks", 1) > 1
 
 
-def _was_reordered(group: Sequence[str], config: _Config, checkpoint: Checkpoint) -> bool:
+def _was_reordered(owner: str, group: Sequence[str], config: _Config, checkpoint: Checkpoint) -> bool:
     """In a group that `parameter_alignment` had padded, DeepSpeed gave the true places."""
     order, tensors = _round_robin(group, checkpoint), checkpoint.manifest.tensors
     if _is_on(config["zero_optimization"].get("parameter_alignment")):
         multiple = 8 if _is_enabled(config, "bf16") or _is_enabled(config, "fp16") else 4  # 16 bytes.
-        if any(tensors[key].spec.numel % multiple for name in order[:-1] if (key := Key("model", name)) in tensors):
+        if any(tensors[key].spec.numel % multiple for name in order[:-1] if (key := Key(owner, name)) in tensors):
             return False
     return order != list(group)
 
@@ -241,7 +245,7 @@ def _read_on_any_node(checkpoint: Checkpoint, name: str, read: Callable[[Path], 
 
 
 def _note_repair(checkpoint: Checkpoint, names: set[str], assumption: str) -> None:
-    checkpoint.reordered = names
+    checkpoint.reordered = names.union(checkpoint.reordered or ())
     if names and checkpoint.ranks.is_main:
         logger.warning(
             "Format 1 stored %s in the wrong order in %s. They are repaired as they are read%s. %s",

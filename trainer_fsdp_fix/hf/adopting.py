@@ -15,7 +15,9 @@ def required_weights(checkpoint: Checkpoint, owner: str, model: LiveModel, layou
     """A collective: the weights that a load must find. From here on, a foreign checkpoint lists its own by name."""
     layout = layouts.of(model, checkpoint.ranks, owner=owner, hub=bool(checkpoint.foreign))
     if not (checkpoint.foreign and checkpoint.holds(owner)):
-        return {weight.name for weight in model.to_keep(layout.sources)}
+        required = {weight.name for weight in model.to_keep(layout.sources)}
+        model.remember_trained(key.name for key in checkpoint.manifest.tensors if key.owner == owner)
+        return required
     saved = checkpoint.foreign.weights[owner]
     tensors, unexpected, optional = match(saved, model, layout)
     # The unexpected ones are listed too, so that the check names them.

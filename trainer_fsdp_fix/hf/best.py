@@ -45,7 +45,7 @@ def load_weights_from(run: Run, folder: Path, what: str = "the weights of ") -> 
         if not run.layout_is_checked:
             run.check_layout(with_optimizer=False)
         model = run.model()
-        migration.migrate(checkpoint, model.backend)
+        migration.migrate(checkpoint, {MODEL: model.backend})
         load_weights(checkpoint, MODEL, model.backend, required_weights(checkpoint, MODEL, model, run.layouts))
         load_own_state(checkpoint, MODEL, model.backend, rank=0)
     checkpoint.seconds += time.perf_counter() - began

@@ -19,6 +19,7 @@ from trainer_fsdp_fix.checkpoint.draft import Draft
 from trainer_fsdp_fix.checkpoint.export import exporting
 from trainer_fsdp_fix.checkpoint.master_weights import view_to_publish
 from trainer_fsdp_fix.checkpoint.model_state import model_contents
+from trainer_fsdp_fix.checkpoint.stale_files import saving_in_place
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.config import parse_dtype
 from trainer_fsdp_fix.errors import CheckpointError
@@ -79,7 +80,8 @@ def write_model(run: Run, model: LiveModel, folder: Path, dtype: torch.dtype | N
         with export() as draft:
             _write_through_save(run, model, draft.folder, dtype, ranks)
     else:
-        _write_through_save(run, model, folder, dtype, ranks)
+        with saving_in_place(folder) if run.trainer.args.should_save else contextlib.nullcontext():
+            _write_through_save(run, model, folder, dtype, ranks)
     adapters = run.layouts.of(model, ranks, dtype=dtype, hub=True).by_other_means()
     if (rest := with_non_adapter_file(adapters, model, MODEL, ranks, dtype)).files:
         with export() as draft:

@@ -182,7 +182,7 @@ class Inner(Trainer):
         if self.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
             backend_of(run.wrapped).settle()
         run.saver.finish_quietly()
-        run.base = BaseWeights()
+        run.base = BaseWeights(as_loaded=not self.state.global_step)
         recover_root(Path(self.args.output_dir or "."), run.ranks)
         checkpoint = choosing.choose(run, resume_from_checkpoint)
         run.resume = Resume(run, checkpoint) if checkpoint else None

@@ -31,6 +31,7 @@ from trainer_fsdp_fix.hf.layout import Layouts
 from trainer_fsdp_fix.hf.model import LiveModel
 from trainer_fsdp_fix.hf.model_saving import check_base, model_to_save, save_weights
 from trainer_fsdp_fix.hf.non_adapter import with_non_adapter_file
+from trainer_fsdp_fix.pieces import prefix_of
 from trainer_fsdp_fix.report import logger
 from trainer_fsdp_fix.storage.foreign.folder import numbered
 
@@ -92,9 +93,9 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         models = {owner: LiveModel(backend_of(module)) for owner, module in _models(prepared).items()}
         lives = _optimizers(prepared)
         _check_owners(checkpoint, [*models, *lives])
-        migration.migrate(checkpoint, models["model"].backend if models else None)
+        migration.migrate(checkpoint, {owner: model.backend for owner, model in models.items()})
         weights_only = not any(owner.startswith("optimizer") for owner in checkpoint.manifest.info["owners"])
-        by_prefix = {_prefix(owner): model for owner, model in models.items()}
+        by_prefix = {prefix_of(owner): model for owner, model in models.items()}
         optimizers = {
             owner: None
             if weights_only
@@ -141,7 +142,7 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
 def _kept_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _Kept:
     if accelerator not in _kept or _kept[accelerator].config != config:
         saver = Saver(world.job_ranks(config.timeout), config.copy_count)
-        _kept[accelerator] = _Kept(config, saver, Layouts(), BaseWeights())
+        _kept[accelerator] = _Kept(config, saver, Layouts(), BaseWeights(as_loaded=False))
     return _kept[accelerator]
 
 
@@ -151,13 +152,8 @@ def _check_layouts(prepared: compat.Prepared, config: FSDPSafeConfig, ranks: Ran
     for owner, module in _models(prepared).items():
         if config.check_layout and _checked.get(module) != optimizers:
             with ranks.together("check the layout of the shards"):
-                check_layout(backend_of(module), ranks, list(_optimizers(prepared).values()), _prefix(owner))
+                check_layout(backend_of(module), ranks, list(_optimizers(prepared).values()), prefix_of(owner))
             _checked[module] = optimizers
-
-
-def _prefix(owner: str) -> str:
-    """Tells one model's parameters from another's in an optimizer."""
-    return "" if owner == "model" else f"{owner}:"
 
 
 def _models(prepared: compat.Prepared) -> dict[str, nn.Module]:
@@ -167,7 +163,7 @@ def _models(prepared: compat.Prepared) -> dict[str, nn.Module]:
 
 
 def _optimizers(prepared: compat.Prepared) -> dict[str, LiveOptimizer]:
-    models = {_prefix(owner): model for owner, model in _models(prepared).items()}
+    models = {prefix_of(owner): model for owner, model in _models(prepared).items()}
     return {numbered("optimizer", index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
 
 

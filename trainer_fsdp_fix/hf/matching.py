@@ -72,7 +72,10 @@ def _as_exported(left: _Stored, model: LiveModel, layout: Layout) -> _Stored:
         dtypes = {tensor.spec.dtype for _, (tensor, _) in parts}
         spec = Spec(dtypes.pop(), shapes[name])
         if not dtypes and tiles((extent.run for extent in extents), spec.numel):
-            found[name] = StoredTensor(spec, extents)
+            sources = {str(start): tensor for start, (tensor, _) in parts}
+            is_computed = any(tensor.recipe for tensor in sources.values())
+            recipe = Recipe(sources, functools.partial(_join, spec.shape)) if is_computed else None
+            found[name] = StoredTensor(spec, extents, recipe)
             for path, _ in present:
                 del left[path]
     return found
@@ -85,12 +88,16 @@ def _converted(conversion: renaming.Conversion, sources: _Stored) -> _Stored:
     found = {}
     for name, (spec, used, start) in trace(functools.partial(conversion.run, blanks), blanks).items():
         whole: Sequence[Any] = sources[min(used)].extents if start is not None else ()
-        if start is not None and len(whole) == 1:
+        if start is not None and len(whole) == 1 and not sources[min(used)].recipe:
             run = whole[0].run._replace(length=spec.numel)
             found[name] = StoredTensor(spec, (whole[0]._replace(run=run, skip=whole[0].skip + start),))
         else:
             found[name] = StoredTensor(spec, (), Recipe(sources, functools.partial(_pick, conversion, name)))
     return found
+
+
+def _join(shape: tuple[int, ...], sources: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.view(-1) for tensor in sources.values()]).view(shape)
 
 
 def _pick(conversion: Any, name: str, sources: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """A live model as transformers and PEFT see it: unwrapped, under its own names."""
 
 import copy
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import nn
@@ -11,6 +12,9 @@ from trainer_fsdp_fix.backends.base import Backend, Weight, unwrap
 from trainer_fsdp_fix.backends.skeleton import skeleton
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.pieces import Spec
+
+# For each model with adapters, the parameters that have been trained, including any that are frozen by now.
+_trained: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 class LiveModel:
@@ -26,6 +30,14 @@ class LiveModel:
     def has_adapters(self) -> bool:
         return compat.is_peft_wrapper(self.module) or compat.has_native_adapter(self.module)
 
+    def remember_trained(self, loaded: Iterable[str] = ()) -> None:
+        """Keep what is trainable now, and what was `loaded`, in all later saves. Every rank must call it."""
+        if self.has_adapters:
+            _trained.setdefault(self.module, set()).update(loaded, (w.name for w in self.weights if w.trainable))
+
+    def was_trained(self, weight: Weight) -> bool:
+        return weight.trainable or (not weight.is_buffer and weight.name in _trained.get(self.module, ()))
+
     def to_keep(self, published: Collection[str]) -> list[Weight]:
         """The weights that a checkpoint holds: all, or with adapters those that training may have changed."""
         if not self.has_adapters:
@@ -34,7 +46,7 @@ class LiveModel:
         return [
             weight
             for weight in self.weights
-            if weight.trainable
+            if self.was_trained(weight)
             or weight.name in published
             or (weight.is_buffer and not quantised and not weight.data.is_meta)
             or self.is_in_adapter(weight)

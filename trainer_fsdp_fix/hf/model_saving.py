@@ -16,7 +16,9 @@ from trainer_fsdp_fix.hf.model import LiveModel
 
 def model_to_save(module: nn.Module, ranks: Ranks) -> LiveModel:
     """The weights that `from_pretrained` should find in a checkpoint. Every rank must call it."""
-    return LiveModel(view_to_publish(backend_of(module), ranks))
+    model = LiveModel(view_to_publish(backend_of(module), ranks))
+    model.remember_trained()
+    return model
 
 
 def save_weights(draft: Draft, owner: str, model: LiveModel, layout: Layout, base: BaseWeights) -> None:

@@ -41,5 +41,5 @@ def with_non_adapter_file(
 def _trained_beside(model: LiveModel, layout: Layout) -> list[Weight]:
     """Parameters, and the buffers of their modules, such as batch-norm statistics."""
     others = [weight for weight in model.weights if not (weight.name in layout.sources or model.is_in_adapter(weight))]
-    modules = {weight.name.rpartition(".")[0] for weight in others if weight.trainable}
-    return [w for w in others if w.trainable or (w.is_buffer and w.name.rpartition(".")[0] in modules)]
+    modules = {weight.name.rpartition(".")[0] for weight in others if model.was_trained(weight)}
+    return [w for w in others if model.was_trained(w) or (w.is_buffer and w.name.rpartition(".")[0] in modules)]

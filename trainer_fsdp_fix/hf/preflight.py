@@ -35,6 +35,7 @@ def check_start(run: Run) -> None:
         _refuse_drift(run)
         _check_layout(run)
         model = run.model() if saves else run.model_to_export()
+        model.remember_trained()
         if not (saves or model.backend.sharded):
             return
         if saves:

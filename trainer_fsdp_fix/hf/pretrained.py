@@ -59,7 +59,7 @@ def load_pretrained(
     began = time.perf_counter()
     with ranks.together(f"load the weights of {Path(name_or_folder).name}"):
         live = LiveModel(backend_of(model))
-        migration.migrate(checkpoint, live.backend)
+        migration.migrate(checkpoint, {MODEL: live.backend})
         tensors, unexpected, optional = match(weights_in(checkpoint), live, Layouts().of(live, ranks, hub=True))
         shapes = {weight.name: weight.spec.shape for weight in live.weights}
         misshapen = [name for name, tensor in tensors.items() if tensor.spec.shape != shapes[name]]

@@ -38,7 +38,7 @@ class Resume:
         self._optimizer_waits = False
         with self._loading():
             if run.trainer.is_deepspeed_enabled and run.trainer.model is not None:  # An engine makes all row-major.
-                migration.refuse_unknown_memory_format(checkpoint, PlainBackend(run.trainer.model))
+                migration.refuse_unknown_memory_format(checkpoint, MODEL, PlainBackend(run.trainer.model))
             if TRAINER_STATE_NAME not in checkpoint.holders:
                 raise CheckpointError(
                     f"it has no {TRAINER_STATE_NAME}. If save_state wrote it, read it with load_state."
@@ -53,7 +53,7 @@ class Resume:
     def load_weights(self) -> None:
         with self._loading():
             model = self._run.model()
-            migration.migrate(self.checkpoint, model.backend)
+            migration.migrate(self.checkpoint, {MODEL: model.backend})
             required = adopting.required_weights(self.checkpoint, MODEL, model, self._run.layouts)
             load_weights(self.checkpoint, MODEL, model.backend, required)
         self._weights_loaded = True

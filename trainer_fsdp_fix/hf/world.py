@@ -32,7 +32,7 @@ def is_distributed() -> bool:
 def next_event(what: str, ranks: Ranks) -> str:
     """A name for something that one rank does alone. Each rank gets the same at the same point of the script.
 
-    Calls are counted from the last collective, so an earlier call that only some ranks made does no harm.
+    Calls are counted from the last collective, so a call that only some ranks made before that does no harm.
     """
     place = f"{what}, after {ranks.position}"
     _events[place] += 1
