@@ -58,8 +58,9 @@ class FSDP1Backend(Backend):
                 handle.reshard(True)
                 handle.post_reshard()
                 handle._prefetched = False
-            if handle._offload_params and hasattr(flat, "_local_shard"):
-                # Offloading pins a copy of the shard, and a unit that has not run yet would still gather the original.
+            if hasattr(flat, "_local_shard") and (handle._offload_params or _is_copy(flat, flat._local_shard)):
+                # Offloading and `model.to(device)` leave two copies of the shard. FSDP1 trains `_local_shard`, but a
+                # unit's next forward pass would still gather the other one.
                 handle.reshard(False)
             if flat._params is not None and not all(_is_view(param, flat) for param in flat._params):
                 # accelerate upcasts the flat parameter and leaves the originals behind. The next forward pass would
@@ -175,6 +176,10 @@ def _dim_order(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> D
             "Call .contiguous() on it before the model is wrapped."
         )
     return dim_order
+
+
+def _is_copy(flat: torch.Tensor, shard: torch.Tensor) -> bool:
+    return Spec.of(flat) == Spec.of(shard) and flat.data_ptr() != shard.data_ptr()
 
 
 def _is_view(param: torch.Tensor, flat: torch.Tensor) -> bool:
