@@ -22,7 +22,7 @@ from trainer_fsdp_fix import (
     load_state,
     save_state,
 )
-from trainer_fsdp_fix.backends import fsdp1, fsdp2, optimizers, zero
+from trainer_fsdp_fix.backends import fsdp1, fsdp2, optimizers, zero, zero_buffers
 from trainer_fsdp_fix.backends.base import Segment
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
@@ -47,7 +47,7 @@ def trust_deepspeeds_table(monkeypatch):
                 part, place = mapping.lp_fragment_address, mapping.hp_fragment_address
                 yield Segment(names[id(param)], tuple(param.shape), part.start, part.start + part.numel, place.start)
 
-    monkeypatch.setattr(zero, "_stage_1_segments", segments)
+    monkeypatch.setattr(zero_buffers, "stage_1_segments", segments)
     monkeypatch.setattr(zero.ZeROBackend, "has_diverged", lambda _: False)
 
 
@@ -62,9 +62,11 @@ def swap_ranks_in_fsdp2(monkeypatch):
 
 
 def reverse_zero_3(monkeypatch):
-    segments = zero._stage_3_segments
+    segments = zero_buffers.stage_3_segments
     monkeypatch.setattr(
-        zero, "_stage_3_segments", lambda group, names: segments(group._replace(params=group.params[::-1]), names)
+        zero_buffers,
+        "stage_3_segments",
+        lambda group, names: segments(group._replace(params=group.params[::-1]), names),
     )
 
 

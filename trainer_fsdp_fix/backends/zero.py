@@ -4,20 +4,18 @@ Trainable weights are read from those masters, because the model's own are round
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from typing_extensions import override
 
+from trainer_fsdp_fix.backends import zero_buffers
 from trainer_fsdp_fix.backends.base import (
     Backend,
     GatheredUnit,
     Holder,
-    Segment,
     Weight,
     group_ties,
     holder_of,
@@ -29,29 +27,8 @@ from trainer_fsdp_fix.backends.base import (
 from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
 from trainer_fsdp_fix.backends.plain import PlainBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import Spec, chunks, same_values
+from trainer_fsdp_fix.pieces import Spec
 
-
-class _Attributes(NamedTuple):
-    """Where one class of DeepSpeed's optimizers keeps, for each group, what a checkpoint needs."""
-
-    params: str
-    masters: str
-    partitions: str
-    """The copy of the masters that the forward pass uses: this rank's at stage 3, otherwise a list of every rank's."""
-
-
-_LAYOUTS = {
-    "DeepSpeedZeroOptimizer": _Attributes(
-        "bit16_groups", "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups"
-    ),
-    "BF16_Optimizer": _Attributes("bf16_groups", "fp32_groups_flat_partition", "bf16_partitioned_groups"),
-    "DeepSpeedZeroOptimizer_Stage3": _Attributes(
-        "fp16_groups", "fp32_partitioned_groups_flat", "fp16_partitioned_groups_flat"
-    ),
-}
-# Elements that are compared at a time, which bounds the memory for casting them.
-_CHUNK = 1 << 22
 _INFERENCE_ONLY = "DeepSpeedZeRoOffload"
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -81,14 +58,6 @@ def full_numel(tensor: torch.Tensor) -> int:
     return int(getattr(tensor, "ds_numel", tensor.numel()))
 
 
-class _Group(NamedTuple):
-    """A group's parameters, and this rank's partition of them twice. A step copies `master` over `partition`."""
-
-    params: list[Any]
-    master: torch.Tensor
-    partition: torch.Tensor
-
-
 class ZeROBackend(Backend):
     """`model` is an engine, or a model that `zero.Init` has partitioned and that has no engine yet."""
 
@@ -99,7 +68,7 @@ class ZeROBackend(Backend):
         self.sharded = self.stage > 0
         self._zero: Any = self.engine.optimizer if self.engine else None
         self._use_masters = use_masters
-        self.has_masters = use_masters and type(self._zero).__name__ in _LAYOUTS
+        self.has_masters = use_masters and type(self._zero).__name__ in zero_buffers.LAYOUTS
 
     @override
     def describe(self) -> str:
@@ -121,7 +90,9 @@ class ZeROBackend(Backend):
     def has_diverged(self) -> bool:
         """A schedule-free optimizer changes the masters for an evaluation, and a callback may edit the model's copy."""
         pairs = zip(self.weights(), self.as_computed().weights(), strict=True)
-        return not all(_rounds_to(master.data, computed.data) for master, computed in pairs if master.trainable)
+        return not all(
+            zero_buffers.rounds_to(master.data, computed.data) for master, computed in pairs if master.trainable
+        )
 
     @override
     def compute_device(self) -> torch.device:
@@ -147,7 +118,7 @@ class ZeROBackend(Backend):
                 else:
                     data = tensor.detach().reshape(-1)[start:stop]
             elif is_partitioned(tensor):
-                shape, (start, stop) = tuple(tensor.ds_shape), _range_of(tensor)
+                shape, (start, stop) = tuple(tensor.ds_shape), zero_buffers.range_of(tensor)
                 data = tensor.ds_tensor.detach()[: stop - start]
                 if not self._use_masters and self._stays_gathered(tensor):
                     data = tensor.detach().reshape(-1)[start:stop]
@@ -191,7 +162,7 @@ class ZeROBackend(Backend):
         diverged = [
             (group.master.data, _on_host(group.partition))
             for group in (self._groups() if self.has_masters else ())
-            if not _rounds_to(group.master.data, group.partition.data)
+            if not zero_buffers.rounds_to(group.master.data, group.partition.data)
         ]
         gathered = [(tensor, _on_host(tensor)) for _, tensor in self._tensors() if self._stays_gathered(tensor)]
         try:
@@ -232,13 +203,13 @@ class ZeROBackend(Backend):
     def _tensors(self) -> list[tuple[tuple[str, ...], Any]]:
         return group_ties((name, tensor) for name, _, _, tensor in named_tensors(self.model))
 
-    def _groups(self) -> list[_Group]:
+    def _groups(self) -> list[zero_buffers.Group]:
         zero, kind = self._zero, type(self._zero).__name__
         if kind == _INFERENCE_ONLY or not is_zero_optimizer(zero):
             return []
         refuse_unsupported(self.engine.config)
         unsupported = {
-            kind: kind not in _LAYOUTS,
+            kind: kind not in zero_buffers.LAYOUTS,
             "own MoE layers": self.engine.has_moe_layers,
             "ZenFlow": getattr(zero, "zenflow", False),  # It keeps part of the state in a second optimizer.
         }
@@ -246,12 +217,7 @@ class ZeROBackend(Backend):
             raise UnsupportedSetupError(
                 f"DeepSpeed's {what} cannot be saved. Use plain ZeRO stage 1, 2 or 3, as the bundled configs do."
             )
-        params, masters, partitions = (getattr(zero, attribute) for attribute in _LAYOUTS[kind])
-        if self.stage < 3:
-            partitions = [
-                every[dist.get_rank(ranks)] for every, ranks in zip(partitions, zero.real_dp_process_group, strict=True)
-            ]
-        return [_Group(*parts) for parts in zip(params, masters, partitions, strict=True)]
+        return zero_buffers.groups_of(zero, self.stage)
 
     def _masters(self, tensors: list[tuple[tuple[str, ...], Any]]) -> list[Holder]:
         if self.stage == 3 and not self._use_masters:
@@ -261,7 +227,7 @@ class ZeROBackend(Backend):
             raise UnsupportedSetupError(
                 "the optimizer steps a parameter that is not in the model. Make it part of the model."
             )
-        cut = _stage_3_segments if self.stage == 3 else _stage_1_segments
+        cut = zero_buffers.stage_3_segments if self.stage == 3 else zero_buffers.stage_1_segments
         with self._params_in_buffer():
             return [Holder(group.master, tuple(cut(group, names))) for group in groups]
 
@@ -271,7 +237,9 @@ class ZeROBackend(Backend):
         can_undo = hasattr(self._zero, "_update_model_bit16_weights")
         assigned = []
         for index, group in enumerate(self._groups() if can_undo else ()):
-            if outside := [(param, param.data) for param in group.params if not _lies_in(group.partition, param)]:
+            if outside := [
+                (param, param.data) for param in group.params if not zero_buffers.lies_in(group.partition, param)
+            ]:
                 assigned += outside
                 self._zero._update_model_bit16_weights(index)
         try:
@@ -308,7 +276,7 @@ class ZeROOptimizer(LiveOptimizer):
         if not (is_plain and "muon" in self.kind.lower()):
             return False
         holders = (holder for group in self.groups if group.options.get("use_muon") for holder in group.holders)
-        return not all(map(_has_whole_tensors_only, holders))
+        return not all(map(zero_buffers.has_whole_tensors_only, holders))
 
     @override
     @contextlib.contextmanager
@@ -340,58 +308,6 @@ class ZeROOptimizer(LiveOptimizer):
             autocast.load_state_dict(state["autocast_scaler"])
         if getattr(scaler := getattr(self._zero, "loss_scaler", None), "dynamic", False):
             vars(scaler).update(state.get("loss_scaler", {}))
-
-
-def _range_of(param: Any) -> tuple[int, int]:
-    """A stage 3 parameter's part on this rank, without the padding."""
-    share = param.ds_tensor.ds_numel
-    start = min(param.ds_numel, share * dist.get_rank(param.ds_process_group))
-    return start, min(param.ds_numel, start + share)
-
-
-def _stage_3_segments(group: _Group, names: Mapping[int, str]) -> Iterator[Segment]:
-    offset = 0
-    for param in group.params:
-        yield Segment(names[id(param)], tuple(param.ds_shape), *_range_of(param), offset)
-        offset += param.ds_tensor.ds_numel
-
-
-def _stage_1_segments(group: _Group, names: Mapping[int, str]) -> Iterator[Segment]:
-    """Parameters and partitions are views of one buffer, so their places in it say where they overlap.
-
-    DeepSpeed's own table, `_hp_mapping`, is wrong when `round_robin_gradients` reorders that buffer.
-    """
-    partition = group.partition
-    for param in group.params:
-        name, shape = names[id(param)], tuple(param.shape)
-        if not _lies_in(partition, param):
-            raise UnsupportedSetupError(
-                f"{name} no longer lies in ZeRO's flat buffer. Change a parameter in place, with copy_, instead of "
-                "assigning to its .data, and call reload_states() after offload_states()."
-            )
-        place = param.storage_offset() - int(partition.storage_offset())
-        start, stop = max(0, -place), min(param.numel(), len(partition) - place)
-        yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
-
-
-def _has_whole_tensors_only(holder: Holder) -> bool:
-    """Whether its segments are whole tensors that follow each other without a gap."""
-    segments = [segment for segment in holder.segments if segment.stop > segment.start]
-    end = max((segment.offset + segment.stop for segment in segments), default=0)
-    is_whole = all(segment.stop - segment.start == math.prod(segment.shape) for segment in segments)
-    return is_whole and end == sum(segment.stop for segment in segments)
-
-
-def _lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:
-    return not param.numel() or param.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr()
-
-
-def _rounds_to(master: torch.Tensor, computed: torch.Tensor) -> bool:
-    """Both are flat. With offloading, they are on different devices."""
-    return all(
-        same_values(master[start:stop].to(computed.dtype), computed[start:stop].to(master.device))
-        for start, stop in chunks(0, len(master), _CHUNK)
-    )
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,104 @@
+"""Where a rank's part of each parameter lies in ZeRO's flat buffers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from trainer_fsdp_fix.backends.base import Holder, Segment
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.pieces import chunks, same_values
+
+
+class _Attributes(NamedTuple):
+    """Where one class of DeepSpeed's optimizers keeps, for each group, what a checkpoint needs."""
+
+    params: str
+    masters: str
+    partitions: str
+    """The copy of the masters that the forward pass uses: this rank's at stage 3, otherwise a list of every rank's."""
+
+
+LAYOUTS = {
+    "DeepSpeedZeroOptimizer": _Attributes(
+        "bit16_groups", "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups"
+    ),
+    "BF16_Optimizer": _Attributes("bf16_groups", "fp32_groups_flat_partition", "bf16_partitioned_groups"),
+    "DeepSpeedZeroOptimizer_Stage3": _Attributes(
+        "fp16_groups", "fp32_partitioned_groups_flat", "fp16_partitioned_groups_flat"
+    ),
+}
+# Elements that are compared at a time, which bounds the memory for casting them.
+_CHUNK = 1 << 22
+
+
+class Group(NamedTuple):
+    """A group's parameters, and this rank's partition of them twice. A step copies `master` over `partition`."""
+
+    params: list[Any]
+    master: torch.Tensor
+    partition: torch.Tensor
+
+
+def groups_of(zero: Any, stage: int) -> list[Group]:
+    """`zero` is one of the optimizers in `LAYOUTS`."""
+    params, masters, partitions = (getattr(zero, attribute) for attribute in LAYOUTS[type(zero).__name__])
+    if stage < 3:
+        partitions = [
+            every[dist.get_rank(ranks)] for every, ranks in zip(partitions, zero.real_dp_process_group, strict=True)
+        ]
+    return [Group(*parts) for parts in zip(params, masters, partitions, strict=True)]
+
+
+def range_of(param: Any) -> tuple[int, int]:
+    """A stage 3 parameter's part on this rank, without the padding."""
+    share = param.ds_tensor.ds_numel
+    start = min(param.ds_numel, share * dist.get_rank(param.ds_process_group))
+    return start, min(param.ds_numel, start + share)
+
+
+def stage_3_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment]:
+    offset = 0
+    for param in group.params:
+        yield Segment(names[id(param)], tuple(param.ds_shape), *range_of(param), offset)
+        offset += param.ds_tensor.ds_numel
+
+
+def stage_1_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment]:
+    """Parameters and partitions are views of one buffer, so their places in it say where they overlap.
+
+    DeepSpeed's own table, `_hp_mapping`, is wrong when `round_robin_gradients` reorders that buffer.
+    """
+    partition = group.partition
+    for param in group.params:
+        name, shape = names[id(param)], tuple(param.shape)
+        if not lies_in(partition, param):
+            raise UnsupportedSetupError(
+                f"{name} no longer lies in ZeRO's flat buffer. Change a parameter in place, with copy_, instead of "
+                "assigning to its .data, and call reload_states() after offload_states()."
+            )
+        place = param.storage_offset() - int(partition.storage_offset())
+        start, stop = max(0, -place), min(param.numel(), len(partition) - place)
+        yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
+
+
+def has_whole_tensors_only(holder: Holder) -> bool:
+    """Whether its segments are whole tensors that follow each other without a gap."""
+    segments = [segment for segment in holder.segments if segment.stop > segment.start]
+    end = max((segment.offset + segment.stop for segment in segments), default=0)
+    is_whole = all(segment.stop - segment.start == math.prod(segment.shape) for segment in segments)
+    return is_whole and end == sum(segment.stop for segment in segments)
+
+
+def lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:
+    return not param.numel() or param.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr()
+
+
+def rounds_to(master: torch.Tensor, computed: torch.Tensor) -> bool:
+    """Both are flat. With offloading, they are on different devices."""
+    return all(
+        same_values(master[start:stop].to(computed.dtype), computed[start:stop].to(master.device))
+        for start, stop in chunks(0, len(master), _CHUNK)
+    )
