@@ -210,7 +210,9 @@ def parameter_cases():
             is_cast = kind in ("mixed dtypes", "frozen 16-bit")
             other = "ddp" if backend != "ddp" else "single"
             case = Case(backend, {}, other, functools.partial(Oddities, kind), tolerance=0.05 if is_cast else 1e-4)
-            yield f"{backend} {kind}", dataclasses.replace(case, refusal="cube" if kind == "gaps" else "")
+            if kind == "gaps":  # Fused AdamW steps such a tensor differently under DDP, even without a resume.
+                case = dataclasses.replace(case, refusal="cube", shared={"optim": "adamw_torch"})
+            yield f"{backend} {kind}", case
 
 
 def optimizer_cases():
