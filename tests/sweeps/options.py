@@ -250,6 +250,7 @@ def try_case(folder, case):
         if error.startswith("UnsupportedSetupError") and case.refusal and case.refusal in error:
             assert not list(folder.glob("whole/checkpoint-*"))
             return "refused at the start"
+        assert error != "hung", "It timed out. If DeepSpeed was compiling an op, delete its lock file and try again."
         stock = launch(lambda: _train_stock(folder / "stock", case.backend, options), **shape)
         assert any(outcome.error for outcome in stock), outcomes[0].log[-3000:]
         return f"stock cannot train it here ({error.splitlines()[0][:110]})"
