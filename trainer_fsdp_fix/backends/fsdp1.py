@@ -73,7 +73,7 @@ class FSDP1Backend(Backend):
     def weights(self) -> list[Weight]:
         flattened = [member.weight for _, members in self._members() for member in members]
         unmanaged = [whole_weight(names, tensor) for names, tensor in self._unmanaged()]
-        order = {prefix: index for index, (prefix, _) in enumerate(named_modules(self.model))}
+        order = self._module_order()
         return sorted(flattened + unmanaged, key=lambda weight: order[weight.name[: weight.name.rfind(".") + 1]])
 
     @override
@@ -100,11 +100,11 @@ class FSDP1Backend(Backend):
     def _handles(self) -> list[Any]:
         return [module._handle for module in FullyShardedDataParallel.fsdp_modules(self.model) if module._handle]
 
+    def _module_order(self) -> dict[str, int]:
+        return {prefix: index for index, (prefix, _) in enumerate(named_modules(self.model))}
+
     def _members(self) -> Iterator[tuple[torch.Tensor, list[_Member]]]:
-        prefixes, order = defaultdict(list), {}
-        for index, (prefix, module) in enumerate(named_modules(self.model)):
-            prefixes[id(module)].append(prefix)
-            order[prefix] = index
+        prefixes, order = module_prefixes(self.model), self._module_order()
         for handle in self._handles():
             flat = handle.flat_param
             shard = getattr(flat, "_local_shard", flat).detach()  # The attribute appears at the first forward pass.

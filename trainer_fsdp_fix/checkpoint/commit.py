@@ -118,9 +118,8 @@ def _carry_over(target: Path, staging: Path, old: Manifest | None) -> None:
         if not (is_stale or (staging / path).exists()):
             shutil.copy2(target / path, copy := staging.with_name(folders.new_id()))  # A crash must not leave half.
             files.sync(copy)
-            for parent in reversed(
-                Path(path).parents[:-1]
-            ):  # Never `staging` itself, which another job may have taken.
+            # Never create `staging` itself, which another job may have taken.
+            for parent in reversed(Path(path).parents[:-1]):
                 (staging / parent).mkdir(exist_ok=True)
             copy.rename(staging / path)
 
