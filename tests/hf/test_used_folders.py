@@ -32,6 +32,7 @@ from tests.support.training import (
 )
 from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, FSDPSafeTrainer, save_state
 from trainer_fsdp_fix.checkpoint import draft
+from trainer_fsdp_fix.checkpoint.commit import staging_for
 from trainer_fsdp_fix.checkpoint.recover import recover_root
 from trainer_fsdp_fix.cluster.ranks import Ranks
 from trainer_fsdp_fix.hf import exporting, layout
@@ -270,3 +271,18 @@ def test_a_newer_format_is_left_alone_and_named(tmp_path):
         assert "damaged" not in text.lower()
     assert {path: path.read_bytes() for path in before} == before
     assert torch.load(newer / "scheduler.pt")["last_epoch"] == 3
+
+
+def test_a_read_error_does_not_cost_a_save_that_waits_for_its_name(tmp_path):
+    logits = trained(tmp_path, "single", stop=3)[0].logits
+    target = tmp_path / "checkpoint-3"
+    staging = staging_for(target, manifest.read(target).save_id, in_place=False)
+    staging.parent.mkdir()
+    weights = target.rename(staging) / "model.safetensors"
+    kept = weights.rename(tmp_path / "kept")
+    weights.symlink_to(weights)  # Reading it fails, but not with "no such file".
+    with pytest.raises(CheckpointError, match="symbolic links"):
+        recover_root(tmp_path, Ranks())
+    kept.replace(weights)
+    recover_root(tmp_path, Ranks())
+    assert_opens(target, logits)

@@ -153,8 +153,11 @@ def looks_ours(folder: Path) -> bool:
     return any((folder / path).exists() for path in (manifest.NAME, "rng/rank-00000.pt", "optimizer/state.pt"))
 
 
-def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False) -> bool:
-    """Whether this domain's part of a checkpoint is known to be bad. `record` is from `peek`; `quick` trusts sizes."""
+def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False, strict: bool = False) -> bool:
+    """Whether this domain's part of a checkpoint is known to be bad. `record` is from `peek`; `quick` trusts sizes.
+
+    A file that cannot be read counts as damage. With `strict`, that error is raised instead.
+    """
     if record is None:
         return looks_ours(folder) and not is_newer(folder)
     for path, (digest, _, hosts) in record.files.items():
@@ -165,5 +168,7 @@ def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False) ->
             if len(hosts) == record.info.get("domains"):  # Otherwise it may belong to other domains.
                 return True
         except OSError:
+            if strict:
+                raise
             return True
     return False

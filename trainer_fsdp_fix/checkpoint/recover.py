@@ -76,7 +76,7 @@ def _save_id(staging: Path) -> str:
 
 def _can_be_published(record: Manifest, staging: Path) -> bool:
     """It may have lost files since, or come from a node that was away while a later save superseded it."""
-    if staging.name != IN_PLACE and is_damaged(staging, record, quick=True):
+    if staging.name != IN_PLACE and is_damaged(staging, record, quick=True, strict=True):
         return False
     current = peek(target_of(staging))
     return current.created < record.created if current else not is_newer(target_of(staging))
