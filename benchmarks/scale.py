@@ -22,12 +22,13 @@ from benchmarks.measure import (
 )
 from tests.support import models
 from trainer_fsdp_fix import bundled_config, load_pretrained
-from trainer_fsdp_fix.checkpoint import coverage, plan
-from trainer_fsdp_fix.checkpoint.contents import Contents, Entry
+from trainer_fsdp_fix.checkpoint.save import coverage, planner
+from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry
 from trainer_fsdp_fix.cli.main import commands
-from trainer_fsdp_fix.cluster.transfer import cut_into_rounds
-from trainer_fsdp_fix.hf.layout import MAX_FILE_SIZE, split_into_files
-from trainer_fsdp_fix.pieces import Key, Spec
+from trainer_fsdp_fix.distributed.transfer import cut_into_rounds
+from trainer_fsdp_fix.hf.weights.hub_files import MAX_FILE_SIZE, split_into_files
+from trainer_fsdp_fix.sharding.coverage import solve
+from trainer_fsdp_fix.sharding.shard import Key, Spec
 
 
 def save_memory(root, device):
@@ -138,9 +139,9 @@ def planning(ranks=1024):
             np.array([s.numel for s in specs.values()])[:, None] // rows
         )
         began = time.perf_counter()
-        agreed = coverage.Coverage(specs, coverage.solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
-        mine = plan.lay_out(Contents("", (), public, "rank-*"), agreed, 0, range(8))[0]
-        cut_into_rounds(want for file in mine for item in file.items for want in plan.wants_of(item, agreed, {}, 0))
+        agreed = coverage.Coverage(specs, solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
+        mine = planner.lay_out(Contents("", (), public, "rank-*"), agreed, 0, range(8))[0]
+        cut_into_rounds(want for file in mine for item in file.items for want in planner.wants_of(item, agreed, {}, 0))
         seconds += time.perf_counter() - began
     return seconds
 

@@ -17,9 +17,9 @@ from benchmarks.measure import copier, forget, save, stall_and_total, synchronis
 from tests.support import models
 from tests.support.ranks import rank
 from trainer_fsdp_fix import bundled_config, enable_cpu_sharding
-from trainer_fsdp_fix.checkpoint import find
-from trainer_fsdp_fix.checkpoint.model_state import load_weights
-from trainer_fsdp_fix.checkpoint.optimizer_state import SavedOptimizer
+from trainer_fsdp_fix.checkpoint.load import opening
+from trainer_fsdp_fix.checkpoint.state.model_weights import load_weights
+from trainer_fsdp_fix.checkpoint.state.optimizer import SavedOptimizer
 
 
 def saves(root, device, rounds):
@@ -93,7 +93,7 @@ def loads(root, device, rounds):
                 file.readinto(buffer[:share])
 
     def ours():
-        checkpoint = find.open_checkpoint(root / "ours", run.ranks, copy_count=2)
+        checkpoint = opening.open_checkpoint(root / "ours", run.ranks, copy_count=2)
         load_weights(checkpoint, "model", run.model().backend, ())
         SavedOptimizer(checkpoint, "optimizer", run.optimizer()).restore()
         synchronise()

@@ -13,7 +13,7 @@ from tests.support import models
 from tests.support.backends import arguments_for, live_backend
 from tests.support.commands import ROOT, call, cli
 from tests.support.ranks import free_port, run
-from trainer_fsdp_fix import FSDPSafeConfig, enable_cpu_sharding, options
+from trainer_fsdp_fix import FSDPSafeConfig, enable_cpu_sharding, flags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -37,7 +37,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_the_table_of_settings_has_the_real_defaults():
     rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     assert {name: eval(default) for name, default in rows} == vars(FSDPSafeConfig())
-    assert len(rows) == len(options.HELP) - 1
+    assert len(rows) == len(flags.HELP) - 1
 
 
 @pytest.mark.parametrize("block", blocks("python").values(), ids=blocks("python"))

@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.commands import ACCELERATE, ROOT, call, torchrun
 from tests.support.ranks import failure, free_port
 from trainer_fsdp_fix import bundled_config
-from trainer_fsdp_fix.hf import harness
+from trainer_fsdp_fix.hf.inference import lm_eval
 
 
 def test_demo():
@@ -189,7 +189,7 @@ def test_the_harness_refuses_an_adapter_instead_of_scoring_the_base_model(base, 
     def job():
         from lm_eval.models import huggingface
 
-        harness.patch(huggingface)
+        lm_eval.patch(huggingface)
         huggingface.HFLM(str(base), device="cpu", peft="adapter")
 
     assert failure(job).startswith("UnsupportedSetupError: peft cannot be combined with --fsdp_safe")

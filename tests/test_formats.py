@@ -15,7 +15,7 @@ import torch
 
 from tests.support import models
 from tests.support.training import trained
-from trainer_fsdp_fix.storage import manifest
+from trainer_fsdp_fix.formats import manifest
 
 FORMATS = Path(__file__).parent / "formats"
 

@@ -9,10 +9,10 @@ from accelerate import FullyShardedDataParallelPlugin
 from tests.support import models
 from tests.support.ranks import free_port, run
 from tests.support.training import assert_same, train
-from trainer_fsdp_fix.checkpoint.snapshot import Snapshots
-from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.hf.fallback.drill import check_collective, drill
-from trainer_fsdp_fix.pieces import Key, Piece, Spec
+from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective, drill
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
 

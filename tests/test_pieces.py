@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer_fsdp_fix import CheckpointError
-from trainer_fsdp_fix.checkpoint.coverage import solve
-from trainer_fsdp_fix.pieces import Key, Piece, Spec, chunks, overlaps, tiles
+from trainer_fsdp_fix.sharding.coverage import solve
+from trainer_fsdp_fix.sharding.region import chunks, overlaps, tiles
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
 
 KEY = Key("model", "weight")
 LENGTHS = st.lists(st.integers(0, 5), min_size=1, max_size=7)

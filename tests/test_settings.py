@@ -11,9 +11,9 @@ from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.ranks import failure, run
 from tests.support.training import assert_close, names_in, train, trained
-from trainer_fsdp_fix import FSDPSafeConfig, UnsupportedSetupError, bundled_config, options
+from trainer_fsdp_fix import FSDPSafeConfig, UnsupportedSetupError, bundled_config, flags
 from trainer_fsdp_fix.config import parse_dtype
-from trainer_fsdp_fix.hf import versions
+from trainer_fsdp_fix.hf.patches import version_check
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ from trainer_fsdp_fix.hf import versions
     ],
 )
 def test_our_options(given, expected):
-    assert options.apply(options.read(given), FSDPSafeConfig()) == FSDPSafeConfig(**expected)
+    assert flags.apply(flags.read(given), FSDPSafeConfig()) == FSDPSafeConfig(**expected)
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,9 @@ def test_our_options(given, expected):
         (lambda: FSDPSafeConfig(fallback="zero_2"), "Did you mean zero2?"),
         (lambda: FSDPSafeConfig(copies=0), "from 1 up"),
         (lambda: FSDPSafeConfig(timeout="soon"), "positive number"),
-        (lambda: options.from_environment({"FSDP_SAFE_COPYS": "2"}), "Did you mean fsdp_safe_copies?"),
-        (lambda: options.take_from(["--fsdp_safe_timeout", "--other"]), "needs a value"),
-        (lambda: options.read({"fsdp_safe": "maybe"}), "true or false"),
+        (lambda: flags.from_environment({"FSDP_SAFE_COPYS": "2"}), "Did you mean fsdp_safe_copies?"),
+        (lambda: flags.take_from(["--fsdp_safe_timeout", "--other"]), "needs a value"),
+        (lambda: flags.read({"fsdp_safe": "maybe"}), "true or false"),
         (lambda: bundled_config("zero2-offload"), "Did you mean zero2_offload?"),
     ],
 )
@@ -99,7 +99,7 @@ def test_a_fallback_file_that_is_no_config(tmp_path, text, message):
 
 @pytest.mark.core
 def test_the_private_parts_that_we_need_are_there():
-    assert run(versions.check.__wrapped__, 1) == [None]
+    assert run(version_check.check.__wrapped__, 1) == [None]
 
 
 @pytest.mark.parametrize(
@@ -110,12 +110,12 @@ def test_the_private_parts_that_we_need_are_there():
     ],
 )
 def test_an_unsupported_stack(monkeypatch, table, change, message):
-    monkeypatch.setattr(versions, table, change)
+    monkeypatch.setattr(version_check, table, change)
     with pytest.raises(UnsupportedSetupError, match=message):
-        versions.check.__wrapped__()
+        version_check.check.__wrapped__()
 
 
 def test_a_scripts_own_option_that_begins_like_ours_is_left_alone():
     words = ["--fsdp_safetensors", "--fsdp-safety=high"]
-    assert options.take_from([*words, "--fsdp_safe"]) == ({"fsdp_safe": True}, words)
-    assert options.read({"fsdp_safetensors": True}) == options.from_environment({"FSDP_SAFETENSORS": "1"}) == {}
+    assert flags.take_from([*words, "--fsdp_safe"]) == ({"fsdp_safe": True}, words)
+    assert flags.read({"fsdp_safetensors": True}) == flags.from_environment({"FSDP_SAFETENSORS": "1"}) == {}

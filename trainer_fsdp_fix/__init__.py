@@ -13,18 +13,17 @@ from trainer_fsdp_fix.errors import (
 from trainer_fsdp_fix.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from trainer_fsdp_fix.backends.cpu import enable_cpu_sharding
-    from trainer_fsdp_fix.bundled import bundled_config
-    from trainer_fsdp_fix.config import FSDPSafeConfig
+    from trainer_fsdp_fix.config import FSDPSafeConfig, bundled_config
+    from trainer_fsdp_fix.hf.accelerate.state import load_state, save_state
     from trainer_fsdp_fix.hf.arguments import FSDPSafeArguments
-    from trainer_fsdp_fix.hf.callback import FSDPSafeCallback
-    from trainer_fsdp_fix.hf.copying import sharded_copy
-    from trainer_fsdp_fix.hf.flag import install
-    from trainer_fsdp_fix.hf.inference import sharded_inference
-    from trainer_fsdp_fix.hf.loops import load_state, save_state
-    from trainer_fsdp_fix.hf.pretrained import LoadReport, load_pretrained
-    from trainer_fsdp_fix.hf.signals import SaveOnSignalCallback
+    from trainer_fsdp_fix.hf.inference.sharded_copy import sharded_copy
+    from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
+    from trainer_fsdp_fix.hf.install import install
+    from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
     from trainer_fsdp_fix.hf.trainer import FSDPSafeMixin, FSDPSafeSeq2SeqTrainer, FSDPSafeTrainer
+    from trainer_fsdp_fix.hf.trainer.callback import FSDPSafeCallback
+    from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
+    from trainer_fsdp_fix.hf.weights.load_pretrained import LoadReport, load_pretrained
 
 __all__ = [
     "CheckpointError",
@@ -53,21 +52,21 @@ __all__ = [
 # These import torch and transformers, which takes seconds, so each waits until it is asked for.
 _HOMES = {
     "FSDPSafeArguments": "hf.arguments",
-    "FSDPSafeCallback": "hf.callback",
+    "FSDPSafeCallback": "hf.trainer.callback",
     "FSDPSafeConfig": "config",
     "FSDPSafeMixin": "hf.trainer",
     "FSDPSafeSeq2SeqTrainer": "hf.trainer",
     "FSDPSafeTrainer": "hf.trainer",
-    "SaveOnSignalCallback": "hf.signals",
-    "bundled_config": "bundled",
-    "enable_cpu_sharding": "backends.cpu",
-    "install": "hf.flag",
-    "LoadReport": "hf.pretrained",
-    "load_pretrained": "hf.pretrained",
-    "load_state": "hf.loops",
-    "save_state": "hf.loops",
-    "sharded_copy": "hf.copying",
-    "sharded_inference": "hf.inference",
+    "SaveOnSignalCallback": "hf.trainer.signals",
+    "bundled_config": "config",
+    "enable_cpu_sharding": "hf.patches.cpu_sharding",
+    "install": "hf.install",
+    "LoadReport": "hf.weights.load_pretrained",
+    "load_pretrained": "hf.weights.load_pretrained",
+    "load_state": "hf.accelerate.state",
+    "save_state": "hf.accelerate.state",
+    "sharded_copy": "hf.inference.sharded_copy",
+    "sharded_inference": "hf.inference.sharded_inference",
 }
 
 

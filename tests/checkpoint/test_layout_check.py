@@ -22,11 +22,11 @@ from trainer_fsdp_fix import (
     load_state,
     save_state,
 )
-from trainer_fsdp_fix.backends import fsdp1, fsdp2, optimizers, zero, zero_buffers
+from trainer_fsdp_fix.backends import dtensor, fsdp1, optimizer, zero, zero_buffers
 from trainer_fsdp_fix.backends.base import Segment
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
-from trainer_fsdp_fix.hf.world import job_ranks
+from trainer_fsdp_fix.distributed.registry import job_ranks
 
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 
@@ -57,8 +57,8 @@ def ignore_strides(monkeypatch):
 
 
 def swap_ranks_in_fsdp2(monkeypatch):
-    place_in = fsdp2._place_in
-    monkeypatch.setattr(fsdp2, "_place_in", lambda *mesh: (1 - place_in(*mesh)[0], 2))
+    place_in = dtensor._place_in
+    monkeypatch.setattr(dtensor, "_place_in", lambda *mesh: (1 - place_in(*mesh)[0], 2))
 
 
 def reverse_zero_3(monkeypatch):
@@ -72,8 +72,8 @@ def reverse_zero_3(monkeypatch):
 
 def misplace_slots(monkeypatch):
     """The weights are right, and only the optimizer's state is cut at the wrong place."""
-    part = optimizers._part
-    monkeypatch.setattr(optimizers, "_part", lambda data, segment: part(data, segment._replace(offset=0)))
+    part = optimizer._part
+    monkeypatch.setattr(optimizer, "_part", lambda data, segment: part(data, segment._replace(offset=0)))
 
 
 def overlook_a_unit(monkeypatch):

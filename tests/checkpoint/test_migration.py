@@ -22,8 +22,8 @@ from tests.support.ranks import failure, run
 from tests.support.training import make_trainer, train, trained
 from tests.test_formats import FORMATS, counting
 from trainer_fsdp_fix import load_pretrained
-from trainer_fsdp_fix.checkpoint.commit import peek
-from trainer_fsdp_fix.storage import manifest
+from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek
+from trainer_fsdp_fix.formats import manifest
 
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 SET_UPS = {

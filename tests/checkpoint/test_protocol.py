@@ -9,14 +9,14 @@ import torch.distributed as dist
 
 from tests.support.faults import assert_all_whole, watch_changes
 from tests.support.ranks import launch, rank, run
-from trainer_fsdp_fix.checkpoint import find
-from trainer_fsdp_fix.checkpoint.contents import Contents, Entry, TensorFile
-from trainer_fsdp_fix.checkpoint.fill import fill
-from trainer_fsdp_fix.checkpoint.recover import recover_folder, recover_root
-from trainer_fsdp_fix.checkpoint.rotate import rotate
-from trainer_fsdp_fix.checkpoint.save import Saver
-from trainer_fsdp_fix.hf.world import job_ranks
-from trainer_fsdp_fix.pieces import Key, Piece, Spec
+from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_folder, recover_root
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import rotate
+from trainer_fsdp_fix.checkpoint.load import opening
+from trainer_fsdp_fix.checkpoint.load.reader import fill
+from trainer_fsdp_fix.checkpoint.save.saver import Saver
+from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry, TensorFile
+from trainer_fsdp_fix.distributed.registry import job_ranks
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
 
 SPEC = Spec(torch.float32, (4,))
 KEYS = (Key("model", "weight"), Key("model", "weight", "moment"))
@@ -47,7 +47,7 @@ def values_in(checkpoint):
 def resume(disks):
     ranks = connect()
     recover_root(disks.here(), ranks)
-    checkpoint, damaged = find.newest_good(disks.here(), ranks, copy_count=None)
+    checkpoint, damaged = opening.newest_good(disks.here(), ranks, copy_count=None)
     assert not damaged
     return values_in(checkpoint)
 
@@ -117,7 +117,7 @@ def test_saving_into_a_folder_that_exists(disks):
     def load():
         ranks = connect()
         recover_folder(disks.here(), ranks)
-        return values_in(find.open_checkpoint(disks.here(), ranks, copy_count=None))
+        return values_in(opening.open_checkpoint(disks.here(), ranks, copy_count=None))
 
     (disks[1] / "notes.txt").write_text("mine")
     run(lambda: save(Saver(connect(), 2), disks.here(), 1, in_place=True), **disks.on(0, 1))

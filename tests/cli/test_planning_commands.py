@@ -14,9 +14,11 @@ from tests.support import models
 from tests.support.commands import call, cli
 from tests.support.ranks import can_mount, launch, make_read_only, node, run
 from tests.support.training import make_trainer
-from trainer_fsdp_fix import bundled_config, sizing
+from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.cli.main import commands
-from trainer_fsdp_fix.hf.fallback.survey import describe_model, lora_parameters
+from trainer_fsdp_fix.hf.fallback import memory_estimate
+from trainer_fsdp_fix.hf.fallback.hardware import describe_model
+from trainer_fsdp_fix.tools.plan import lora_parameters
 
 
 def test_plan_for_an_8b_llama_on_four_a40s(tmp_path):
@@ -71,12 +73,12 @@ def test_the_estimate_against_measured_state(tmp_path, backend, way):
         return sum(tensor.nbytes for tensor in (*weights, *halves, *slots)) + gradients
 
     size = describe_model(build(), 2)
-    hardware = sizing.Hardware((), 0, 0, 2, 2)
+    hardware = memory_estimate.Hardware((), 0, 0, 2, 2)
     assert run(job)[0] == pytest.approx(
-        sizing.estimate(way, sizing.ModelSize(size.total, size.total, 0), hardware).gpu, rel=0.02
+        memory_estimate.estimate(way, memory_estimate.ModelSize(size.total, size.total, 0), hardware).gpu, rel=0.02
     )
     on_disk = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
-    assert on_disk == pytest.approx(sizing.checkpoint_size(size), rel=0.02)
+    assert on_disk == pytest.approx(memory_estimate.checkpoint_size(size), rel=0.02)
 
 
 def test_doctor_alone(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from trainer_fsdp_fix.cluster.memory import host_memory
+from trainer_fsdp_fix.distributed.host_memory import host_memory
 
 
 @pytest.mark.parametrize(

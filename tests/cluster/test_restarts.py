@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from tests.support.ranks import node, rank, run
 from tests.support.training import assert_opens, train
-from trainer_fsdp_fix.cluster.ranks import Ranks
+from trainer_fsdp_fix.distributed.ranks import Ranks
 
 
 def test_nodes_with_different_restart_counts_train(tmp_path):

@@ -5,10 +5,10 @@ import torch
 import torch.distributed as dist
 
 from tests.support.ranks import failure, rank, run
-from trainer_fsdp_fix.cluster import transfer
-from trainer_fsdp_fix.cluster.domains import probe
-from trainer_fsdp_fix.cluster.transfer import Route, Want
-from trainer_fsdp_fix.hf.world import job_ranks
+from trainer_fsdp_fix.distributed import transfer
+from trainer_fsdp_fix.distributed.registry import job_ranks
+from trainer_fsdp_fix.distributed.topology import probe
+from trainer_fsdp_fix.distributed.transfer import Route, Want
 
 
 @pytest.fixture(autouse=True)

@@ -17,8 +17,9 @@ from tests.support.faults import assert_all_whole, flip_a_byte
 from tests.support.ranks import rank, run
 from tests.support.training import At, assert_same, catch_logs, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import FSDPSafeTrainer
-from trainer_fsdp_fix.checkpoint import model_state
-from trainer_fsdp_fix.hf import background, compat
+from trainer_fsdp_fix.checkpoint.state import model_weights
+from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.trainer import async_policy
 
 
 def before_each_write(action):
@@ -89,7 +90,7 @@ class Overrides(FSDPSafeTrainer):
     ],
 )
 def test_the_choice_is_logged_once(tmp_path, monkeypatch, options, share, line):
-    monkeypatch.setattr(background, "_MEMORY_SHARE", share)
+    monkeypatch.setattr(async_policy, "_MEMORY_SHARE", share)
 
     def job():
         lines = catch_logs("INFO")
@@ -163,7 +164,7 @@ class TestFrozenWeights:
 
     @pytest.fixture(autouse=True)
     def any_size(self, monkeypatch):
-        monkeypatch.setattr(model_state, "MIN_FROZEN", 1)
+        monkeypatch.setattr(model_weights, "MIN_FROZEN", 1)
 
     def inodes(self, root):
         return [(folder / self.FILE).stat().st_ino for folder in sorted(root.glob("checkpoint-*"))]

@@ -14,7 +14,7 @@ from tests.support.backends import shape_of
 from tests.support.ranks import failure, launch, rank, run
 from tests.support.training import catch_logs, make_trainer, names_in, result_of
 from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer
-from trainer_fsdp_fix.hf import layout
+from trainer_fsdp_fix.hf.weights import hub_files
 
 
 def train_and_export(folder, backend, **options):
@@ -71,7 +71,7 @@ def test_writes_what_save_pretrained_would(tmp_path, build):
 
 def test_large_models_are_dealt_across_files_and_replace_an_earlier_export(tmp_path, monkeypatch):
     models.llama().save_pretrained(tmp_path / "final")
-    monkeypatch.setattr(layout, "MAX_FILE_SIZE", 4000)
+    monkeypatch.setattr(hub_files, "MAX_FILE_SIZE", 4000)
     logits = train_and_export(tmp_path, "fsdp1")
     for folder in (tmp_path / "checkpoint-3", tmp_path / "final"):
         assert len(list(folder.glob("model-*.safetensors"))) > 2

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, Traini
 from tests.support import models
 from tests.support.ranks import failure, run
 from tests.support.training import assert_same, make_trainer, names_in, train
-from trainer_fsdp_fix import FSDPSafeArguments, FSDPSafeConfig, install, options
+from trainer_fsdp_fix import FSDPSafeArguments, FSDPSafeConfig, flags, install
 
 
 @dataclasses.dataclass
@@ -105,7 +105,7 @@ def test_explicit_dataclass(tmp_path, as_base):
 
     argv = ["--output_dir", str(tmp_path), "--fsdp_safe", "--fsdp_safe_copies", "3"]
     assert config_after(tmp_path, parse, argv) == FSDPSafeConfig(copies=3)
-    assert [field.name for field in dataclasses.fields(FSDPSafeArguments)] == list(options.HELP)
+    assert [field.name for field in dataclasses.fields(FSDPSafeArguments)] == list(flags.HELP)
 
 
 def test_help_and_signatures():

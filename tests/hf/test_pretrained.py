@@ -13,7 +13,7 @@ from tests.support import models
 from tests.support.backends import BACKENDS, accelerator_options, live_backend
 from tests.support.ranks import failure, launch, rank, run
 from tests.support.training import assert_close, check_exact_resume, trained
-from trainer_fsdp_fix import enable_cpu_sharding, load_pretrained, report
+from trainer_fsdp_fix import enable_cpu_sharding, load_pretrained, messages
 
 
 def sharded(build, backend="meta"):
@@ -148,7 +148,7 @@ def test_missing_weights_are_initialised_alike_however_many_ranks_there_are(tmp_
 
 
 def test_a_long_load_shows_one_progress_bar(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr(messages, "PROGRESS_DELAY", 0)
     models.llama().save_pretrained(tmp_path / "base")
     assert [
         "Loading base: 100%" in one.log for one in launch(lambda: loaded_logits(models.llama, tmp_path / "base"))

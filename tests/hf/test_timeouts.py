@@ -9,8 +9,7 @@ import pytest
 from tests.hf.test_pretrained import sharded
 from tests.support import models
 from tests.support.ranks import rank, run
-from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, install, load_pretrained, sharded_inference
-from trainer_fsdp_fix.hf import flag
+from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, flags, install, load_pretrained, sharded_inference
 
 
 def load(model, folder, **options):
@@ -41,11 +40,11 @@ def test_a_rank_that_never_comes_costs_the_configured_wait(tmp_path, call, varia
 def test_the_flag_wins_over_the_variable_and_that_over_the_given_config():
     def job():
         given = FSDPSafeConfig(timeout=1, copies=3)
-        seen = [flag.configured(), flag.configured(given)]
+        seen = [flags.configured(), flags.configured(given)]
         os.environ["FSDP_SAFE_TIMEOUT"] = "2"
-        seen.append(flag.configured(given))
+        seen.append(flags.configured(given))
         sys.argv[1:] = ["--fsdp_safe_timeout", "4"]
         install()
-        return [(config.timeout, config.copies) for config in (*seen, flag.configured(given))]
+        return [(config.timeout, config.copies) for config in (*seen, flags.configured(given))]
 
     assert run(job, 1) == [[(1800, "auto"), (1, 3), (2, 3), (4, 3)]]

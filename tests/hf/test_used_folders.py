@@ -31,12 +31,13 @@ from tests.support.training import (
     trained,
 )
 from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, FSDPSafeTrainer, save_state
-from trainer_fsdp_fix.checkpoint import draft
-from trainer_fsdp_fix.checkpoint.commit import staging_for
-from trainer_fsdp_fix.checkpoint.recover import recover_root
-from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.hf import exporting, layout
-from trainer_fsdp_fix.storage import manifest
+from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_root
+from trainer_fsdp_fix.checkpoint.lifecycle.transaction import staging_for
+from trainer_fsdp_fix.checkpoint.save import pending
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.hf.trainer import save_model
+from trainer_fsdp_fix.hf.weights import hub_files
 
 
 def loop_saves(folder, **options):
@@ -49,7 +50,7 @@ def loop_saves(folder, **options):
 def test_save_state_over_a_model_in_another_number_of_files(tmp_path, monkeypatch):
     models.llama().save_pretrained(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
-    monkeypatch.setattr(layout, "MAX_FILE_SIZE", 4000)
+    monkeypatch.setattr(hub_files, "MAX_FILE_SIZE", 4000)
     assert_opens(tmp_path, run(lambda: loop_saves(tmp_path))[0])
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
@@ -151,8 +152,8 @@ def test_a_callback_may_rewrite_the_weights_but_not_change_them(tmp_path, factor
 
 
 def test_two_trainers_in_turn_wait_for_their_own_save_model(tmp_path, monkeypatch):
-    write_model = exporting.write_model
-    monkeypatch.setattr(exporting, "write_model", lambda *args: (time.sleep(0.5), write_model(*args)))
+    write_model = save_model.write_model
+    monkeypatch.setattr(save_model, "write_model", lambda *args: (time.sleep(0.5), write_model(*args)))
 
     def job():
         found = []
@@ -170,7 +171,7 @@ def test_two_trainers_in_turn_wait_for_their_own_save_model(tmp_path, monkeypatc
 
 def after_the_weights(monkeypatch, step, action):
     """Call `action(staging)` in the save of one step, just after the model's file is written."""
-    write_files = draft.write_files
+    write_files = pending.write_files
 
     def write(plan, pieces, folder, ranks):
         digests = write_files(plan, pieces, folder, ranks)
@@ -178,7 +179,7 @@ def after_the_weights(monkeypatch, step, action):
             action(folder)
         return digests
 
-    monkeypatch.setattr(draft, "write_files", write)
+    monkeypatch.setattr(pending, "write_files", write)
 
 
 @pytest.mark.parametrize("new_trainer", [False, True])

@@ -15,7 +15,7 @@ from tests.support.ranks import failure, run
 from tests.support.stock import train_stock
 from tests.support.training import CrashAfter, assert_close, check_exact_resume, train, trained
 from trainer_fsdp_fix import bundled_config
-from trainer_fsdp_fix.bundled import ZERO_CONFIGS
+from trainer_fsdp_fix.config import ZERO_CONFIGS
 
 
 @pytest.fixture(scope="module")

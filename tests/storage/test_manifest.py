@@ -8,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_fsdp_fix import CheckpointError
-from trainer_fsdp_fix.pieces import Key, Run, Spec
-from trainer_fsdp_fix.storage import manifest
-from trainer_fsdp_fix.storage.files import Digest
-from trainer_fsdp_fix.storage.manifest import Extent, FileRecord, Manifest, StoredTensor
+from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
+from trainer_fsdp_fix.sharding.region import Run
+from trainer_fsdp_fix.sharding.shard import Key, Spec
+from trainer_fsdp_fix.storage.checksum import Digest
 
 RECORD = FileRecord(Digest(10, ("0" * 16,)), "any", ("node-a",))
 TENSOR = StoredTensor(Spec(torch.bfloat16, (2, 3)), (Extent(Run(0, 3, 2, 0), "rank-*.safetensors", "w"),))
@@ -85,13 +88,13 @@ def test_paths_outside_the_folder(path):
     ids=["newer", "deep", "binary", "empty"],
 )
 def test_refusals(tmp_path, text, message):
-    (tmp_path / manifest.NAME).write_bytes(text)
+    (tmp_path / NAME).write_bytes(text)
     with pytest.raises(CheckpointError, match=message):
         manifest.read(tmp_path)
 
 
 def test_an_oversized_manifest_or_a_pipe_is_not_even_read(tmp_path):
-    path = tmp_path / manifest.NAME
+    path = tmp_path / NAME
     path.touch()
     os.truncate(path, 1 << 40)
     with pytest.raises(CheckpointError, match="no manifest has more than"):

@@ -21,7 +21,10 @@ from tests.support import preload  # noqa: F401
 from tests.support.ranks import Outcome, launch
 from tests.sweeps import round_trips
 from tests.sweeps.tiny_models import Tiny, architectures, tiny
-from trainer_fsdp_fix.hf import converting, handing_back  # noqa: F401  # Imported once, and not in each fork.
+from trainer_fsdp_fix.tools import (
+    export_model,  # noqa: F401  # Imported once, and not in each fork.
+    export_resumable,  # noqa: F401  # Imported once, and not in each fork.
+)
 
 SHARDED = ("fsdp1", "fsdp2", "zero2", "zero3")
 _MEMORY_LIMIT, _SECONDS = 8 << 30, 120

@@ -1,1 +1,1 @@
-"""Live models and optimizers as pieces, one module for each way of sharding them."""
+"""Presents a live model and optimizer as this rank's shards, with one module for each way of sharding them."""

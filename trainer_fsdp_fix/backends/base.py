@@ -1,21 +1,16 @@
 """What every backend offers, and the walk through a wrapped model that they share."""
 
-import sys
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from trainer_fsdp_fix.pieces import DimOrder, Key, Piece, Spec
-
-# The attribute under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
-WRAPPED_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.tensors import DimOrder
 
 GatheredUnit = AbstractContextManager[dict[str, torch.Tensor]]
 """While it is entered, which every rank must do, one unit's parameters are whole. It gives them by name."""
@@ -125,58 +120,6 @@ class Backend(ABC):
         return iter(())
 
 
-def is_engine(module: nn.Module) -> bool:
-    """Whether it is a `DeepSpeedEngine`, without importing DeepSpeed."""
-    deepspeed = sys.modules.get("deepspeed")
-    return isinstance(module, getattr(deepspeed, "DeepSpeedEngine", ()))
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any number of wrappers."""
-    while True:
-        children: dict[str, Any] = module._modules
-        if "module" in children and (isinstance(module, _PARALLEL_WRAPPERS) or is_engine(module)):
-            module = children["module"]
-        elif names := WRAPPED_ATTRIBUTES.intersection(children):
-            module = children[min(names)]
-        else:
-            return module
-
-
-def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module with the prefix that its tensors would have without wrappers. A shared one comes once per name."""
-    module = unwrap(module)
-    yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from named_modules(child, f"{prefix}{name}.")
-
-
-def named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
-    """The full name, module, attribute and value of each parameter and persistent buffer."""
-    for prefix, module in named_modules(model):
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and attribute not in module._non_persistent_buffers_set:
-                yield prefix + attribute, module, attribute, tensor
-
-
-def unsaved_buffers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
-    """As `named_tensors`, for the buffers that a state dict leaves out."""
-    for prefix, module in named_modules(model):
-        for attribute in sorted(module._non_persistent_buffers_set):
-            if (buffer := module._buffers.get(attribute)) is not None:
-                yield prefix + attribute, module, attribute, buffer
-
-
-def group_ties(named: Iterator[tuple[str, torch.Tensor]]) -> list[tuple[tuple[str, ...], torch.Tensor]]:
-    """Each distinct tensor with all its names, in order of first appearance."""
-    names, tensors = defaultdict(list), {}
-    for name, tensor in named:
-        names[id(tensor)].append(name)
-        tensors[id(tensor)] = tensor
-    return [(tuple(names[identity]), tensor) for identity, tensor in tensors.items()]
-
-
 def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
     """A tensor that this rank holds all of."""
     is_buffer = not isinstance(tensor, nn.Parameter)
@@ -189,16 +132,3 @@ def holder_of(param: torch.Tensor, weight: Weight) -> Holder:
     # Under FSDP1's NO_SHARD the parameter keeps its shape, and then so does its optimizer state.
     dim_order = weight.dim_order if param.ndim == 1 else ()
     return Holder(param, (Segment(weight.name, weight.spec.shape, weight.start, stop, 0, dim_order),))
-
-
-def holds_data(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary dense tensor with memory, whose bytes are its values."""
-    return not (tensor.is_meta or tensor.is_quantized or tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"))
-
-
-def module_prefixes(model: nn.Module) -> dict[int, list[str]]:
-    """By the `id` of each module, every prefix that `named_modules` gives it."""
-    prefixes = defaultdict(list)
-    for prefix, module in named_modules(model):
-        prefixes[id(module)].append(prefix)
-    return prefixes

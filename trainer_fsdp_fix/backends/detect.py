@@ -7,11 +7,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from trainer_fsdp_fix.backends.base import Backend, is_engine
+from trainer_fsdp_fix.backends.base import Backend
 from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.fsdp2 import FSDP2Backend
-from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
-from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.backends.modules import is_engine
+from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.backends.replicated import PlainBackend
 from trainer_fsdp_fix.backends.zero import ZeROBackend, ZeROOptimizer, is_partitioned, is_zero_optimizer
 
 

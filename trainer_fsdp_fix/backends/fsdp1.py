@@ -10,21 +10,11 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.base import (
-    Backend,
-    GatheredUnit,
-    Holder,
-    Segment,
-    Weight,
-    group_ties,
-    holder_of,
-    module_prefixes,
-    named_modules,
-    named_tensors,
-    whole_weight,
-)
+from trainer_fsdp_fix.backends.base import Backend, GatheredUnit, Holder, Segment, Weight, holder_of, whole_weight
+from trainer_fsdp_fix.backends.modules import group_ties, module_prefixes, named_modules, named_tensors
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import DimOrder, Spec, dim_order_of
+from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.tensors import DimOrder, dim_order_of
 
 
 class _Member(NamedTuple):

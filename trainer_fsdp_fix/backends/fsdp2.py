@@ -1,21 +1,21 @@
 """FSDP2 and HSDP: parameters are DTensors, cut along their first dimension."""
 
 import contextlib
-import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.base import GatheredUnit, Weight, module_prefixes, whole_weight
-from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.backends.base import GatheredUnit, Weight, whole_weight
+from trainer_fsdp_fix.backends.dtensor import _local_range, local
+from trainer_fsdp_fix.backends.modules import module_prefixes
+from trainer_fsdp_fix.backends.replicated import PlainBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import Spec
+from trainer_fsdp_fix.sharding.shard import Spec
 
 
 class FSDP2Backend(PlainBackend):
@@ -85,11 +85,6 @@ class FSDP2Backend(PlainBackend):
         return Weight(names, spec, start, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of any tensor, as a view outside autograd."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-
-
 def original_class(module: nn.Module) -> type[nn.Module]:
     """The class that `module` had before `fully_shard` gave it one of its own."""
     return next(
@@ -142,27 +137,3 @@ def _share_tied_shards(params: list[Any]) -> None:
             with torch.no_grad():
                 owner.reset_sharded_param()
             param._sharded_param_data = owner._sharded_param_data
-
-
-def _local_range(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int]:
-    if (place := _place_in(mesh, placements)) is None:
-        raise UnsupportedSetupError(
-            f"{name} is placed as {placements}. Only tensors that are cut once, along their first dimension, "
-            "can be saved: train without tensor and expert parallelism."
-        )
-    index, count = place
-    rows, row = shape[0] if shape else 1, math.prod(shape[1:])
-    share = -(-rows // count)
-    first = min(rows, share * index)
-    return first * row, min(rows, first + share) * row
-
-
-@functools.lru_cache(16)
-def _place_in(mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int] | None:
-    """Which of how many parts this rank holds. Asking the mesh for each tensor would be a tenth of a save's stall."""
-    cuts = [axis for axis, placement in enumerate(placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
-    if not cuts:
-        return 0, 1
-    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or placements[cuts[0]].dim != 0:
-        return None
-    return mesh.get_local_rank(cuts[0]), mesh.size(cuts[0])

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from trainer_fsdp_fix.backends.fsdp2 import local
-from trainer_fsdp_fix.backends.optimizers import LiveOptimizer, is_keyed_by_parameter
+from trainer_fsdp_fix.backends.dtensor import local
+from trainer_fsdp_fix.backends.optimizer import LiveOptimizer, is_keyed_by_parameter
 
 
 def get_state(live: LiveOptimizer) -> dict[str, Any]:

@@ -12,22 +12,12 @@ from torch import nn
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends import zero_buffers
-from trainer_fsdp_fix.backends.base import (
-    Backend,
-    GatheredUnit,
-    Holder,
-    Weight,
-    group_ties,
-    holder_of,
-    is_engine,
-    named_modules,
-    named_tensors,
-    whole_weight,
-)
-from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
-from trainer_fsdp_fix.backends.plain import PlainBackend
+from trainer_fsdp_fix.backends.base import Backend, GatheredUnit, Holder, Weight, holder_of, whole_weight
+from trainer_fsdp_fix.backends.modules import group_ties, is_engine, named_modules, named_tensors
+from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.backends.replicated import PlainBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import Spec
+from trainer_fsdp_fix.sharding.shard import Spec
 
 _INFERENCE_ONLY = "DeepSpeedZeRoOffload"
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from trainer_fsdp_fix.backends.base import Holder, Segment
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import chunks, same_values
+from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.tensors import same_values
 
 
 class _Attributes(NamedTuple):

@@ -1,1 +1,1 @@
-"""Saving and loading across ranks: describe, agree, write, commit; find, check, fill."""
+"""Saving and loading on all ranks, independent of transformers and accelerate. Start at `manager`."""

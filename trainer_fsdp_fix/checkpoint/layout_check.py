@@ -14,14 +14,17 @@ import numpy as np
 import torch
 import xxhash
 
-from trainer_fsdp_fix.backends.base import Backend, Weight, holds_data
-from trainer_fsdp_fix.backends.fsdp2 import local
-from trainer_fsdp_fix.backends.optimizers import LiveOptimizer
-from trainer_fsdp_fix.cluster.ranks import Ranks
-from trainer_fsdp_fix.cluster.transfer import WINDOW
+from trainer_fsdp_fix.backends.base import Backend, Weight
+from trainer_fsdp_fix.backends.dtensor import local
+from trainer_fsdp_fix.backends.modules import holds_data
+from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.pieces import Piece, as_bytes, chunks, same_values
-from trainer_fsdp_fix.report import listing
+from trainer_fsdp_fix.messages import listing
+from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.shard import Piece
+from trainer_fsdp_fix.sharding.tensors import as_bytes, same_values
 
 _MARKS_PER_PIECE = 64
 _ACTION = "check the layout of the shards"

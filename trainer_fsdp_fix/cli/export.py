@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from trainer_fsdp_fix.cli.output import MisuseError, folders_argument, json_option, plain_errors, print_json
-from trainer_fsdp_fix.report import readable_size
+from trainer_fsdp_fix.messages import readable_size
 
 
 @click.command()
@@ -46,12 +46,12 @@ def export(
     except ValueError as error:
         raise MisuseError(f"--dtype must be bf16, fp16 or fp32, not {dtype}.") from error
 
-    from trainer_fsdp_fix.checkpoint import migration, offline
-    from trainer_fsdp_fix.cli.examining import examine
-    from trainer_fsdp_fix.hf import converting, handing_back
+    from trainer_fsdp_fix.checkpoint.load import migration
+    from trainer_fsdp_fix.tools import export_model, export_resumable, inspection
+    from trainer_fsdp_fix.tools.config_shapes import examine
 
     with plain_errors():
-        for name, sources in reversed(offline.discover(folders).items()):
+        for name, sources in reversed(inspection.discover(folders).items()):
             found = examine(name, sources, checksums=True)
             if found.is_newer:
                 raise MisuseError(found.problems[0])
@@ -64,11 +64,11 @@ def export(
         if any(out.is_relative_to(source.resolve()) for source in found.sources):
             raise MisuseError(f"{out} lies inside the checkpoint. Name a folder beside it.")
         with _staged(out) as folder:
-            source, model = converting.write_model(
+            source, model = export_model.write_model(
                 found, folder, base=base, dtype=precision, limit=limit, live_names=resumable
             )
             if resumable:
-                handing_back.write_training_state(found, model, folder)
+                export_resumable.write_training_state(found, model, folder)
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     notes = list(found.problems)
     if found.checkpoint and (doubt := migration.doubt_about(found.checkpoint)):

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trainer_fsdp_fix.cli.output import folders_argument, json_option, plain_errors, print_json, print_table
-from trainer_fsdp_fix.report import readable_size
+from trainer_fsdp_fix.messages import readable_size
 
 if TYPE_CHECKING:
-    from trainer_fsdp_fix.checkpoint.offline import Found
+    from trainer_fsdp_fix.tools.inspection import Found
 
 _COLUMNS = ("checkpoint", "step", "kind", "backend", "ranks", "size", "best", "state")
 
@@ -23,11 +23,12 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
-    from trainer_fsdp_fix.checkpoint import offline
-    from trainer_fsdp_fix.cli.examining import examine, exit_status
+    from trainer_fsdp_fix.cli.output import exit_status
+    from trainer_fsdp_fix.tools import inspection
+    from trainer_fsdp_fix.tools.config_shapes import examine
 
     with plain_errors():
-        found = [examine(name, sources, checksums=False) for name, sources in offline.discover(folders).items()]
+        found = [examine(name, sources, checksums=False) for name, sources in inspection.discover(folders).items()]
     best = next((state for one in reversed(found) if (state := one.trainer_state)), {}).get("best_model_checkpoint")
     rows = [_describe(one, is_best=Path(best or "").name == one.name) for one in found]
     if as_json:

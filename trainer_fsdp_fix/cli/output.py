@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.tools import inspection
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 folders_argument = click.argument(
@@ -44,3 +45,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def exit_status(with_problems: list[inspection.Found]) -> int:
+    """1 for damage. A newer format is not damage, but this release is the wrong tool for it: 2."""
+    if not with_problems:
+        return 0
+    return 2 if all(found.is_newer for found in with_problems) else 1

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from trainer_fsdp_fix import sizing
-from trainer_fsdp_fix.bundled import bundled_config
 from trainer_fsdp_fix.cli.output import MisuseError, json_option, print_json, print_table
-from trainer_fsdp_fix.report import readable_size, suggestion
-from trainer_fsdp_fix.sizing import Hardware, ModelSize
+from trainer_fsdp_fix.config import bundled_config
+from trainer_fsdp_fix.hf.fallback import memory_estimate
+from trainer_fsdp_fix.hf.fallback.memory_estimate import Hardware, ModelSize
+from trainer_fsdp_fix.messages import readable_size, suggestion
 
 # Gigabytes.
 _GPUS = {"A10": 24, "A40": 48, "A100": 80, "A100-40GB": 40, "A6000": 48, "H100": 80, "H200": 141, "L4": 24, "L40S": 48}
@@ -47,7 +47,7 @@ def plan(
         print_json({"model": model, "parameters": sizes["full tuning"].total, "uses": uses})
         return
     click.echo(f"{model}: {sizes['full tuning'].total:,} parameters in bf16, on {gpus} x {name}.")
-    click.echo(f"A way fits if its state leaves {1 - sizing.GPU_SHARE:.0%} of each GPU to activations.")
+    click.echo(f"A way fits if its state leaves {1 - memory_estimate.GPU_SHARE:.0%} of each GPU to activations.")
     for use, found in uses.items():
         saves = f" (checkpoints of {readable_size(found['checkpoint'])})" if found["checkpoint"] else ""
         click.echo(f"\nFor {use}{saves}:")
@@ -60,8 +60,9 @@ def plan(
 
 
 def _sizes(name: str, lora_rank: int) -> dict[str, ModelSize]:
-    from trainer_fsdp_fix.hf.blank import blank_model
-    from trainer_fsdp_fix.hf.fallback.survey import describe_model, lora_parameters
+    from trainer_fsdp_fix.hf.fallback.hardware import describe_model
+    from trainer_fsdp_fix.hf.weights.from_config import blank_model
+    from trainer_fsdp_fix.tools.plan import lora_parameters
 
     try:
         model = blank_model(name)
@@ -76,10 +77,10 @@ def _sizes(name: str, lora_rank: int) -> dict[str, ModelSize]:
 
 
 def _plan_for(use: str, size: ModelSize, hardware: Hardware) -> dict[str, Any]:
-    estimates = {way: sizing.estimate(way, size, hardware) for way in sizing.STRATEGIES}
+    estimates = {way: memory_estimate.estimate(way, size, hardware) for way in memory_estimate.STRATEGIES}
     ways = {way: {"gpu": int(e.gpu), "host": int(e.host), "fits": e.fits(hardware)} for way, e in estimates.items()}
     choice = next((way for way, found in ways.items() if found["fits"]), None)
-    checkpoint = sizing.checkpoint_size(size, adapters_only=use == "LoRA") if size.trainable else 0
+    checkpoint = memory_estimate.checkpoint_size(size, adapters_only=use == "LoRA") if size.trainable else 0
     return {
         "checkpoint": checkpoint,
         "ways": ways,

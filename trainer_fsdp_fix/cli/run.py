@@ -21,7 +21,7 @@ def run(context: click.Context, is_module: bool, script: str, arguments: tuple[s
     \b
     torchrun --nproc-per-node 4 -m trainer_fsdp_fix run train.py ... --fsdp_safe
     """
-    from trainer_fsdp_fix.hf.flag import install
+    from trainer_fsdp_fix.hf.install import install
 
     sys.argv = [script, *filter(None, [context.obj]), *arguments]
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))  # As python sets it.

@@ -17,17 +17,19 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
-    from trainer_fsdp_fix.checkpoint import edits, offline
-    from trainer_fsdp_fix.cli.examining import examine, exit_status
+    from trainer_fsdp_fix.checkpoint.lifecycle import amendment
+    from trainer_fsdp_fix.cli.output import exit_status
+    from trainer_fsdp_fix.tools import inspection
+    from trainer_fsdp_fix.tools.config_shapes import examine
 
     results, with_problems = [], []
     with plain_errors():
-        for name, sources in offline.discover(folders).items():
+        for name, sources in inspection.discover(folders).items():
             for source in sources if accept_edits else ():
-                for path in edits.accept_edits(source):
+                for path in amendment.accept_edits(source):
                     click.echo(f"Accepted the change to {source / path}.", err=True)
             found = examine(name, sources, checksums=True)
-            problems = [*found.problems, *(offline.non_finite(found) if found.checkpoint else ())]
+            problems = [*found.problems, *(inspection.non_finite(found) if found.checkpoint else ())]
             results.append({"checkpoint": name, "good": not problems, "problems": problems})
             if problems:
                 with_problems.append(found)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer_fsdp_fix import options
+from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.config import FSDPSafeConfig
-from trainer_fsdp_fix.hf import flag
+from trainer_fsdp_fix.hf import install
 
 
 def _option(name: str) -> Any:
-    may_stand_alone = {"nargs": "?", "const": True} if name in options.SWITCHES else {}
-    return field(default=None, metadata={"help": options.HELP[name], **may_stand_alone})
+    may_stand_alone = {"nargs": "?", "const": True} if name in flags.SWITCHES else {}
+    return field(default=None, metadata={"help": flags.HELP[name], **may_stand_alone})
 
 
 @dataclass(kw_only=True)
@@ -32,10 +32,10 @@ class FSDPSafeArguments:
     fsdp_safe_check_layout: bool | None = _option("fsdp_safe_check_layout")
 
     def __post_init__(self) -> None:
-        flag.record(vars(self))
-        if flag.is_on():
-            flag.install()
+        flags.record(vars(self))
+        if flags.is_on():
+            install.install()
         getattr(super(), "__post_init__", lambda: None)()
 
     def to_config(self) -> FSDPSafeConfig:
-        return options.apply(options.read(vars(self)), FSDPSafeConfig())
+        return flags.apply(flags.read(vars(self)), FSDPSafeConfig())

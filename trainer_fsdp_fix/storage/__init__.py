@@ -1,1 +1,1 @@
-"""Pieces to files and back, on one rank: formats, checksums and the life of a folder."""
+"""Files and folders on one disk: durable writes, checksums and atomic renames."""

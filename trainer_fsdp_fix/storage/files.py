@@ -8,25 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
-from trainer_fsdp_fix.pieces import chunks
-from trainer_fsdp_fix.report import readable_size
+from trainer_fsdp_fix.messages import readable_size
+from trainer_fsdp_fix.storage.checksum import BLOCK, Checksums, Digest, block_checksum
 
 MISSING = "is missing"
-# One checksum for each block, so that several ranks can check one large file. Part of the format.
-BLOCK = 64 << 20
 # Each step takes the GIL again, which costs a background thread up to 5 ms while training runs Python code.
 _STEP = 16 << 20
-# Small enough to stay in the processor's cache between the read and the checksum.
-_READ_STEP = 1 << 20
-
-
-class Digest(NamedTuple):
-    """A file's size, and the XXH3-64 of each of its blocks."""
-
-    size: int
-    checksums: tuple[str, ...]
 
 
 class Stamp(NamedTuple):
@@ -35,30 +22,6 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     modified: int
-
-
-class Checksums:
-    """Works out the digest of bytes that come in parts of any length."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._hash = xxhash.xxh3_64()
-        self._whole_blocks: list[str] = []
-
-    def update(self, data: memoryview | bytes) -> None:
-        data = memoryview(data)
-        while data:
-            step = data[: BLOCK - self.size % BLOCK]
-            self._hash.update(step)
-            self.size += len(step)
-            data = data[len(step) :]
-            if self.size % BLOCK == 0:
-                self._whole_blocks.append(self._hash.hexdigest())
-                self._hash.reset()
-
-    def digest(self) -> Digest:
-        last = [self._hash.hexdigest()] if self.size % BLOCK else []
-        return Digest(self.size, (*self._whole_blocks, *last))
 
 
 class FileWriter:
@@ -129,18 +92,6 @@ def read_into(path: Path, offset: int, buffer: memoryview) -> None:
             buffer = buffer[count:]
 
 
-def block_checksum(path: Path, index: int, size: int) -> str:
-    """The checksum of one block of a file of `size` bytes."""
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_READ_STEP, size)))
-    with path.open("rb", buffering=0) as file:
-        file.seek(index * BLOCK)
-        left = min(BLOCK, size - index * BLOCK)
-        while left and (count := file.readinto(buffer[:left])):
-            digest.update(buffer[:count])
-            left -= count
-    return str(digest.hexdigest())
-
-
 def fault_in(path: Path, digest: Digest, blocks: Iterable[int]) -> str:
     """What is wrong with a file's size or with these blocks, in words that follow its name. Empty if nothing is."""
     try:
@@ -159,7 +110,7 @@ def adopt(path: Path) -> Digest:
     """Checksum a file that other code wrote, and make it durable."""
     sync(path)
     size = path.stat().st_size
-    return Digest(size, tuple(block_checksum(path, index, size) for index, _ in enumerate(chunks(0, size, BLOCK))))
+    return Digest(size, tuple(block_checksum(path, index, size) for index in range(-(-size // BLOCK))))
 
 
 def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from trainer_fsdp_fix import FSDPSafeConfig, UnsupportedSetupError
-from trainer_fsdp_fix.hf.fallback.decision import decide
-from trainer_fsdp_fix.sizing import Hardware, ModelSize
+from trainer_fsdp_fix.hf.fallback.memory_estimate import Hardware, ModelSize
+from trainer_fsdp_fix.hf.fallback.policy import decide
 
 A40S = Hardware(("NVIDIA A40",), 48 * 10**9, 512 * 10**9, 4, 4)
 AUTO = FSDPSafeConfig()

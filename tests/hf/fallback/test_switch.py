@@ -13,7 +13,7 @@ from tests.support.backends import live_backend, zero_config
 from tests.support.ranks import failure, rank, run
 from tests.support.training import assert_close, assert_same, make_trainer, train, trained
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.hf.fallback.drill import COLLECTIVE_LENGTH, drill
+from trainer_fsdp_fix.hf.fallback.smoke_test import COLLECTIVE_LENGTH, drill
 
 AUTO = {"fallback": "auto"}
 

@@ -1,1 +1,1 @@
-"""Switches a run from FSDP to DeepSpeed ZeRO when the hardware or a start-up drill calls for it."""
+"""Switches a run from FSDP to DeepSpeed ZeRO when the hardware or a failed smoke test calls for it."""

@@ -1,0 +1,39 @@
+"""Which part of a DTensor this rank holds."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of any tensor, as a view outside autograd."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _local_range(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int]:
+    if (place := _place_in(mesh, placements)) is None:
+        raise UnsupportedSetupError(
+            f"{name} is placed as {placements}. Only tensors that are cut once, along their first dimension, "
+            "can be saved: train without tensor and expert parallelism."
+        )
+    index, count = place
+    rows, row = shape[0] if shape else 1, math.prod(shape[1:])
+    share = -(-rows // count)
+    first = min(rows, share * index)
+    return first * row, min(rows, first + share) * row
+
+
+@functools.lru_cache(16)
+def _place_in(mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int] | None:
+    """Which of how many parts this rank holds. Asking the mesh for each tensor would be a tenth of a save's stall."""
+    cuts = [axis for axis, placement in enumerate(placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
+    if not cuts:
+        return 0, 1
+    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or placements[cuts[0]].dim != 0:
+        return None
+    return mesh.get_local_rank(cuts[0]), mesh.size(cuts[0])

@@ -1,0 +1,204 @@
+"""A live optimizer's state, by parameter name: slots as pieces, counters as plain numbers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.fsdp import FlatParameter
+
+from trainer_fsdp_fix.backends.base import Backend, Holder, Segment
+from trainer_fsdp_fix.backends.dtensor import local
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+
+# For a parameter without dimensions, these have its shape and yet are counters.
+_COUNTER_SLOTS = {"step", "mu_product", "eta", "mu"}
+# Their state looks element-wise on flat parameters, but means something else on another layout.
+_SHAPE_DEPENDENT = {"Adafactor"}
+DEEPSPEED_ADAMS = {"FusedAdam", "DeepSpeedCPUAdam"}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Counter(NamedTuple):
+    """State that is one number for a whole parameter, such as `step`. `dtype` is `None` for a Python number."""
+
+    value: float | int | None
+    dtype: torch.dtype | None = None
+    on_device: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A parameter group. `options` is the live dictionary."""
+
+    options: dict[str, Any]
+    holders: list[Holder]
+
+    @property
+    def names(self) -> list[str]:
+        return [segment.name for holder in self.holders for segment in holder.segments]
+
+
+class LiveOptimizer:
+    """An optimizer and the models whose parameters it steps. Each model's key is the prefix for its names."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, models: Mapping[str, Backend]) -> None:
+        self.optimizer = optimizer
+        self.kind = type(optimizer).__name__
+        known = {
+            id(holder.param): Holder(holder.param, tuple(s._replace(name=prefix + s.name) for s in holder.segments))
+            for prefix, backend in models.items()
+            for holder in backend.holders()
+        }
+        self._in_models = set(known)
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.outsiders = [param for param in params if id(param) not in known]
+        """Parameters that belong to no model, such as a learnt temperature in a loss."""
+        if len(self.outsiders) == len(params):
+            raise UnsupportedSetupError(
+                f"the optimizer ({self.kind}) holds none of the model's parameters, so its state cannot be saved. "
+                "Create it after the model is wrapped, and do not use a layer-wise optimizer."
+            )
+        self.groups = [
+            Group(group, [known[id(param)] for param in group["params"] if id(param) in known])
+            for group in optimizer.param_groups
+        ]
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its groups list parameters as the script gave them, which FSDP1's flat parameters do not."""
+        return not any(isinstance(holder.param, FlatParameter) for holder in self.holders)
+
+    @property
+    def names(self) -> set[str]:
+        """The parameters of the models that it steps."""
+        return {name for group in self.groups for name in group.names}
+
+    @property
+    def has_own_slot_layout(self) -> bool:
+        """Whether it keeps a slot in another order than the weights, whatever the slot's shape suggests."""
+        return False
+
+    @property
+    def holders(self) -> Iterator[Holder]:
+        return (holder for group in self.groups for holder in group.holders)
+
+    def params_in_groups(self) -> AbstractContextManager[None]:
+        """Inside this block the optimizer's groups list their parameters, as they always do outside DeepSpeed."""
+        return nullcontext()
+
+    def extra_state(self) -> dict[str, Any]:
+        """What a wrapper around the optimizer counts by itself."""
+        return {}
+
+    def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """Takes what `extra_state` gave, on any backend."""
+
+    def is_elementwise(self) -> bool:
+        """Whether this rank's state is nothing but counters and tensors with one value for each weight."""
+        stock = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
+        if self.outsiders or not stock or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
+            return False
+        if any(is_keyed_by_parameter(option) for group in self.groups for option in group.options.values()):
+            return False
+        params = {id(holder.param) for holder in self.holders}
+        return all(
+            id(param) in params
+            and all(
+                isinstance(slot, str) and (_is_counter(slot, v, param) or _is_slot(v, param))
+                for slot, v in state.items()
+            )
+            for param, state in self.optimizer.state.items()
+            # Adagrad makes its state at once, and keeps it for parameters that FSDP2 has since replaced.
+            if id(param) in self._in_models or not isinstance(param, torch.Tensor)
+        )
+
+    def pieces(self, owner: str, slots_of: Callable[[torch.Tensor], Mapping[str, Any]] | None = None) -> list[Piece]:
+        """This rank's part of each slot. `slots_of` gives other slots for a parameter than those in the state."""
+        pieces = []
+        for holder in self.holders:
+            slots = slots_of(holder.param) if slots_of else self.optimizer.state.get(holder.param, {})
+            for slot, value in slots.items():
+                if not _is_counter(slot, value, holder.param):
+                    data = local(value)
+                    for segment in holder.segments:
+                        key, spec = Key(owner, segment.name, slot), Spec(value.dtype, segment.shape)
+                        part = _part(data, segment)
+                        pieces.append(Piece(key, spec, segment.start, part, dim_order=segment.dim_order))
+        return pieces
+
+    def counters(self) -> dict[str, dict[str, Counter]]:
+        """By parameter name and slot. Parameters of which this rank holds nothing are left out."""
+        counters = {}
+        for holder in self.holders:
+            if state := self.optimizer.state.get(holder.param):
+                found = {slot: _counter(v) for slot, v in state.items() if _is_counter(slot, v, holder.param)}
+                counters.update({segment.name: found for segment in holder.segments if segment.stop > segment.start})
+        return counters
+
+    def allocate(
+        self, group: Group, holder: Holder, slots: Mapping[str, torch.dtype], counters: Mapping[str, Counter]
+    ) -> None:
+        """Give one parameter zeroed slots to be filled, in the memory of any that it has. It takes no step."""
+        param = holder.param
+        if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
+            return
+        old = self.optimizer.state.pop(param, {})
+        if not (slots or counters):
+            return
+        state: dict[str, Any] = {}
+        for slot, counter in counters.items():
+            value, dtype, on_device = self._as_step(counter, group) if slot == "step" else counter
+            device = param.device if on_device else "cpu"
+            state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
+        for slot, dtype in slots.items():
+            if _is_slot(old.get(slot), param) and old[slot].dtype == dtype:
+                state[slot] = old[slot]
+                local(state[slot]).zero_()
+            else:
+                state[slot] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
+        self.optimizer.state[param] = state
+
+    def _as_step(self, step: Counter, group: Group) -> Counter:
+        """A run may move between torch's Adam, which counts in a tensor, and DeepSpeed's, which count in an int.
+
+        Any other optimizer gets its count back as it was saved.
+        """
+        on_device = bool(group.options.get("fused") or group.options.get("capturable"))
+        if self.kind in DEEPSPEED_ADAMS:
+            return Counter(int(step.value or 0))
+        if type(self.optimizer).__module__.startswith("torch."):
+            return Counter(step.value, step.dtype or torch.float32, on_device)
+        return step._replace(on_device=step.on_device or on_device)
+
+
+def is_keyed_by_parameter(option: object) -> bool:
+    """Whether an entry of a parameter group is really state. GrokAdamW keeps all of its state there."""
+    return isinstance(option, dict) and any(isinstance(key, torch.Tensor) for key in option)
+
+
+def _part(data: torch.Tensor, segment: Segment) -> torch.Tensor:
+    length = segment.stop - segment.start
+    return data if length == data.numel() else data.view(-1)[segment.offset : segment.offset + length]
+
+
+def _is_counter(slot: str, value: object, param: torch.Tensor) -> bool:
+    if type(value) is torch.Tensor:
+        return value.ndim == 0 and (param.ndim > 0 or slot in _COUNTER_SLOTS)
+    return value is None or type(value) in (int, float, bool)
+
+
+def _is_slot(value: object, param: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor) or value.shape != param.shape:
+        return False
+    same_cut = all(getattr(value, name, None) == getattr(param, name, None) for name in ("placements", "device_mesh"))
+    ordinary = type(local(value)) in _PLAIN_TENSORS and not value.is_sparse
+    return same_cut and ordinary and (value.is_floating_point() or value.is_complex())
+
+
+def _counter(value: Any) -> Counter:
+    if isinstance(value, torch.Tensor):
+        return Counter(value.item(), value.dtype, value.device.type != "cpu")
+    return Counter(value)

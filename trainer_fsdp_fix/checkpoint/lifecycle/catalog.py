@@ -1,0 +1,68 @@
+"""Which checkpoints a folder holds, and what state each is in."""
+
+import contextlib
+from pathlib import Path
+
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError
+from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.manifest import Manifest
+from trainer_fsdp_fix.storage import files, folders
+
+
+def is_newer(folder: Path) -> bool:
+    """Whether a later release wrote it. Such a folder is never renamed, replaced or deleted."""
+    try:
+        manifest.read(folder)
+    except CheckpointError as error:
+        return isinstance(error, NewerFormatError)
+    return False
+
+
+def refuse_newer(target: Path) -> None:
+    if is_newer(target):
+        raise NewerFormatError(
+            f"{target} is a checkpoint in a newer format than this release reads, and is not overwritten. "
+            "Upgrade trainer_fsdp_fix, or save to another folder."
+        )
+
+
+def peek(folder: Path) -> Manifest | None:
+    """The manifest of `folder`, if it has one that can be read."""
+    with contextlib.suppress(CheckpointError):
+        return manifest.read(folder)
+    return None
+
+
+def looks_ours(folder: Path) -> bool:
+    """Tells a checkpoint whose manifest is lost or unreadable from one that stock Trainer wrote."""
+    return any((folder / path).exists() for path in (NAME, "rng/rank-00000.pt", "optimizer/state.pt"))
+
+
+def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False, strict: bool = False) -> bool:
+    """Whether this domain's part of a checkpoint is known to be bad. `record` is from `peek`; `quick` trusts sizes.
+
+    A file that cannot be read counts as damage. With `strict`, that error is raised instead.
+    """
+    if record is None:
+        return looks_ours(folder) and not is_newer(folder)
+    for path, (digest, _, hosts) in record.files.items():
+        try:
+            if (folder / path).stat().st_size != digest.size or not (quick or files.adopt(folder / path) == digest):
+                return True
+        except FileNotFoundError:
+            if len(hosts) == record.info.get("domains"):  # Otherwise it may belong to other domains.
+                return True
+        except OSError:
+            if strict:
+                raise
+            return True
+    return False
+
+
+def names_in(root: Path, ranks: Ranks) -> list[str]:
+    """A collective: the checkpoints that any rank sees in its `root`, highest step first."""
+    with ranks.together(f"list the checkpoints in {root.name}"):
+        seen = ranks.gather_distinct("checkpoints", [path.name for path in folders.checkpoints_in(root)])
+    return sorted({name for names in seen.values() for name in names}, key=lambda name: -(folders.step_of(name) or 0))

@@ -1,0 +1,1 @@
+"""From files to live shards: open, verify and read. Start at `source`."""

@@ -1,0 +1,216 @@
+"""Finds a checkpoint, checks it and restores its lost copies. Each step is one decision for all ranks."""
+
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer_fsdp_fix.checkpoint.lifecycle import replication, transaction
+from trainer_fsdp_fix.checkpoint.lifecycle.catalog import looks_ours, names_in
+from trainer_fsdp_fix.checkpoint.load import external, verify
+from trainer_fsdp_fix.checkpoint.load.file_sets import ClusterShelf
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.topology import Domains, probe
+from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.formats import manifest, safe_pickle
+from trainer_fsdp_fix.formats.external import detect as foreign_folder
+from trainer_fsdp_fix.formats.external.detect import Foreign
+from trainer_fsdp_fix.formats.filenames import NAME, TRAINER_STATE
+from trainer_fsdp_fix.formats.manifest import Manifest
+from trainer_fsdp_fix.messages import listing, logger, readable_size
+from trainer_fsdp_fix.storage import folders
+
+
+@dataclass
+class Checkpoint:
+    """A checked checkpoint. `folder` is this rank's path to it; `holders` covers the files that were checked."""
+
+    folder: Path
+    manifest: Manifest
+    holders: replication.Holders
+    domains: Domains
+    ranks: Ranks
+    seconds: float
+    """Spent on it so far."""
+    foreign: Foreign | None = None
+    """What was found in it, if another program wrote it."""
+    objects: dict[str, Any] = field(default_factory=dict)
+    """Small state that has been read already, by the path that it has or would have in a checkpoint of ours."""
+    locations: dict[str, Path] = field(default_factory=dict)
+    """For a checkpoint that was collected into several folders, where each file is."""
+    reordered: set[str] | None = None
+    """The parameters that `migration` repairs as they are read, once it has looked."""
+
+    def path_of(self, path: str) -> Path:
+        return self.locations.get(path) or self.folder / path
+
+    def read(self, path: str) -> Any:
+        """The small state in a file, or `None` if there is no such file."""
+        if self.foreign or path not in self.holders:
+            return self.objects.get(path)
+        return safe_pickle.load(self.path_of(path))
+
+    def holds(self, owner: str) -> bool:
+        return owner in self.manifest.info.get("owners", ())
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        """A collective: give each rank's domain the files that the rank names."""
+        wishes = self.ranks.gather("fetch", [path for path in paths if self.domains.mine not in self.holders[path]])
+        needed = {(path, self.domains.leader_of[rank]) for rank, wish in enumerate(wishes) for path in wish}
+        self.add_copies([replication.Copy(path, self.holders[path][0], target) for path, target in sorted(needed)])
+
+    def add_copies(self, needed: list[replication.Copy], absent: Collection[int] = ()) -> None:
+        """A collective. The domains in `absent` have no folder of this save, and get one."""
+        if not needed:
+            return
+        fresh = self.domains.mine in absent
+        home = self.folder.parent if fresh else self.folder
+        scratch = folders.hidden(home, "scratch", self.ranks.broadcast("repair id", folders.new_id()))
+        staging = scratch / self.folder.name
+        try:
+            replication.copy_files(needed, self.manifest.files, self.folder, staging, self.domains, self.ranks)
+            if self.domains.is_leader and fresh:
+                staging.mkdir(parents=True, exist_ok=True)
+                manifest.write(self.manifest, staging)
+                folders.sync_tree(staging)
+                if self.folder.exists() and folders.step_of(self.folder.name) is None:
+                    folders.merge(staging, self.folder, last=[NAME])
+                elif trash := transaction.put_in_place(staging, self.manifest):
+                    folders.remove(trash)
+            elif self.domains.is_leader:
+                folders.merge(staging, self.folder)
+            self.ranks.barrier("copies in place")
+        finally:
+            if self.domains.is_leader:
+                folders.remove(scratch)
+        self.holders = replication.with_copies(self.holders, needed)
+
+    def log_load(self, what: str = "") -> None:
+        if self.ranks.is_main:
+            used = (
+                {extent.file for tensor in self.manifest.tensors.values() for extent in tensor.extents}
+                if self.foreign
+                else self.holders
+            )
+            size = sum(self.manifest.files[path].digest.size for path in used)
+            logger.info("Loaded %s%s (%s) in %.2f s", what, self.folder, readable_size(size), self.seconds)
+
+
+def open_checkpoint(
+    folder: Path, ranks: Ranks, *, copy_count: int | None, owner: str | None = None, only: str | None = None
+) -> Checkpoint:
+    """A collective. Checks every file, or those of one `owner`, and changes nothing unless all are to be had.
+
+    With `copy_count`, each domain then gets the files that it should hold. Without, nothing is written.
+    With `only`, the checkpoint is that one file of weights.
+    """
+    began = time.perf_counter()
+    with ranks.together(f"load {folder.name}"):
+        domains = probe(folder, ranks, must_write=False)
+        chosen = None if only else _choose_manifest(folder, domains, ranks)
+        if chosen is None:
+            shelf = ClusterShelf(folder, domains, ranks, only)
+            checkpoint = _open_foreign(shelf, only, whole=owner is None, share=copy_count is not None)
+            checkpoint.seconds = time.perf_counter() - began
+            return checkpoint
+        record, present, current = chosen
+        paths = record.files if owner is None else record.files_of(owner)
+        holders, faults = verify.survey(folder, record, paths, present, domains, ranks)
+        if losses := verify.describe_losses(record, holders, faults, domains):
+            raise DamagedCheckpointError(
+                f"{losses}. No good copy was found on any node. (If you edited or deleted a config or other small "
+                "file on purpose, run trainer-fsdp-fix verify --accept-edits on the folder.)"
+            )
+        if faults and ranks.is_main:
+            bad = listing((verify.describe_fault(*fault, domains) for fault in faults.items()), 6, "; ")
+            logger.warning("%s has damaged files, for which good copies on other nodes are used: %s.", folder, bad)
+        checkpoint = Checkpoint(folder, record, holders, domains, ranks, 0)
+        if copy_count is not None:
+            _repair(checkpoint, faults, present, current, copy_count)
+    checkpoint.seconds = time.perf_counter() - began
+    return checkpoint
+
+
+def newest_good(
+    root: Path, ranks: Ranks, *, copy_count: int | None, skip: Collection[str] = ()
+) -> tuple[Checkpoint | None, dict[str, str]]:
+    """A collective: the checkpoint with the highest step that is whole, and what is wrong with each later one."""
+    damaged: dict[str, str] = {}
+    for name in names_in(root, ranks):
+        try:
+            if name not in skip:
+                checkpoint = open_checkpoint(root / name, ranks, copy_count=copy_count)
+                if not checkpoint.foreign or TRAINER_STATE in checkpoint.holders:
+                    return checkpoint, damaged
+                damaged[name] = f"{name} is a half-written save: it has no {TRAINER_STATE}, which is written last."
+        except (DamagedCheckpointError, NoCheckpointError) as error:
+            damaged[name] = str(error)
+    return None, damaged
+
+
+def _open_foreign(shelf: ClusterShelf, only: str | None, *, whole: bool, share: bool) -> Checkpoint:
+    found = (
+        Foreign(weights={"model": foreign_folder.read_public(shelf, only)})
+        if only
+        else foreign_folder.read(shelf, optimizers=whole)
+    )
+    if found.problems and (whole or not found.weights):
+        raise found.problems[0]
+    if found.problems and shelf.ranks.is_main:
+        logger.warning("The weights are taken from %s, because %s", found.weights["model"].source, found.problems[0])
+    objects = external.small_state(found, shelf) if whole else {}
+    if share:
+        external.share_file(TRAINER_STATE, shelf.folder, shelf, is_leader=shelf.domains.is_leader)
+    record = external.manifest_of(found, shelf)
+    return Checkpoint(shelf.folder, record, shelf.holders, shelf.domains, shelf.ranks, 0, found, objects)
+
+
+def _choose_manifest(folder: Path, domains: Domains, ranks: Ranks) -> tuple[Manifest, list[int], list[int]] | None:
+    """The newest manifest in any domain, the domains whose files may be of that save, and those that have it.
+
+    `None` for a folder that another program wrote.
+    """
+    record, problem, names = None, None, []
+    if domains.is_leader:
+        try:
+            record = manifest.read(folder)
+        except DamagedCheckpointError as error:
+            problem = f"on {ranks.host}, {error}"
+        if record is None and folder.is_dir():
+            names = [path.name for path in folder.iterdir() if not path.name.startswith(folders.HIDDEN_PREFIX)]
+            if not problem and looks_ours(folder):
+                problem = f"{NAME} is missing on {ranks.host}"
+    reports = ranks.gather("manifests", (record and (record.created, record.save_id), problem, bool(names)))
+    versions = {rank: version for rank, (version, _, _) in enumerate(reports) if version}
+    if not versions:
+        if problems := [problem for _, problem, _ in reports if problem]:
+            raise DamagedCheckpointError(f"{listing(problems, 2, '; ')}.")
+        if any(occupied for _, _, occupied in reports):
+            return None
+        shown = ranks.broadcast("path", str(folder))
+        raise NoCheckpointError(f"there is no checkpoint at {shown} on any node. Check the path.")
+    source = max(versions, key=versions.__getitem__)
+    chosen = ranks.broadcast("manifest", record, source)
+    assert chosen is not None
+    current = [rank for rank, version in versions.items() if version == versions[source]]
+    same_save = [rank for rank, version in versions.items() if version[1] == chosen.save_id]
+    return chosen, sorted(same_save + [rank for rank, (_, problem, _) in enumerate(reports) if problem]), current
+
+
+def _repair(
+    checkpoint: Checkpoint, faults: verify.Faults, present: list[int], current: list[int], copy_count: int
+) -> None:
+    domains, record, holders = checkpoint.domains, checkpoint.manifest, checkpoint.holders
+    needed = [replication.Copy(path, holders[path][0], domain) for path, bad in faults.items() for domain in bad]
+    spares = replication.missing_copies(
+        record.files, replication.with_copies(holders, needed), domains.members, copy_count
+    )
+    # Spares must not be read from a copy that is yet to be mended.
+    needed += [copy._replace(source=holders[copy.path][0]) for copy in spares]
+    checkpoint.add_copies(needed, absent=[domain for domain in domains.members if domain not in present])
+    if domains.rank in present and domains.rank not in current:
+        manifest.write(record, checkpoint.folder)
+    if needed and checkpoint.ranks.is_main:
+        size = readable_size(sum(record.files[copy.path].digest.size for copy in needed))
+        logger.warning("Restored %d files (%s) of %s on nodes that lacked them.", len(needed), size, checkpoint.folder)

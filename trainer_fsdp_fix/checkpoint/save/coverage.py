@@ -1,0 +1,89 @@
+"""Before a byte is written, the ranks agree that each tensor is covered exactly once."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.transfer import WINDOW
+from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES
+from trainer_fsdp_fix.messages import listing
+from trainer_fsdp_fix.sharding.coverage import solve
+from trainer_fsdp_fix.sharding.region import Run, chunks
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.tensors import DimOrder
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """`runs` says which rank supplies each range. `replicated` lists this rank's pieces by who else holds them."""
+
+    specs: dict[Key, Spec]
+    runs: dict[Key, list[Run]]
+    replicated: dict[int, list[Key]]
+    dim_orders: dict[Key, DimOrder] = field(default_factory=dict)
+    """Of the tensors whose ranges are not counted in row-major order."""
+
+
+def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
+    """Pool descriptions of the pieces, not their data, and settle who supplies what."""
+    mine = {piece.key: piece for piece in pieces}
+    if len(mine) != len(pieces):
+        seen: set[Key] = set()
+        twice = [piece.key for piece in pieces if piece.key in seen or seen.add(piece.key)]  # type: ignore[func-returns-value]
+        raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
+    tables = ranks.gather_distinct("specs", {key: (piece.spec, piece.dim_order) for key, piece in mine.items()})
+    specs, dim_orders = _merge(tables)
+    ranges = np.array([(mine[key].start, mine[key].stop) if key in mine else (0, 0) for key in specs], dtype=np.int64)
+    reports = ranks.exchange("ranges", {0: ranges.reshape(-1, 2)})
+    runs: dict[Key, list[Run]] = {}
+    replica_sets = {}
+    if ranks.is_main:
+        runs, sets = solve(specs, np.stack([reports[rank] for rank in range(ranks.size)], axis=1))
+        replica_sets = dict(enumerate(sets.T))
+    runs = ranks.broadcast("runs", runs)
+    replicated = defaultdict(list)
+    for key, replica_set in zip(specs, ranks.exchange("replicas", replica_sets)[0].tolist(), strict=True):
+        if replica_set:
+            replicated[replica_set].append(key)
+    return Coverage(specs, runs, dict(replicated), dim_orders)
+
+
+def fingerprint(piece: Piece) -> bytes:
+    digest = xxhash.xxh3_64()
+    for start, stop in chunks(piece.start, piece.stop, WINDOW // piece.spec.dtype.itemsize):
+        digest.update(piece.read(start, stop).numpy().data)
+    return bytes(digest.digest())
+
+
+def _merge(tables: Mapping[int, Mapping[Key, tuple[Spec, DimOrder]]]) -> tuple[dict[Key, Spec], dict[Key, DimOrder]]:
+    specs: dict[Key, Spec] = {}
+    dim_orders: dict[Key, DimOrder] = {}
+    source: dict[Key, int] = {}
+    for rank, table in tables.items():
+        for key, (spec, dim_order) in table.items():
+            if specs.setdefault(key, spec) != spec:
+                raise CheckpointError(
+                    f"{key} is {specs[key]} on rank {source[key]} and {spec} on rank {rank}. "
+                    "Build the same model on every rank."
+                )
+            if dim_orders.setdefault(key, dim_order) != dim_order:
+                raise CheckpointError(
+                    f"{key} has another memory format on rank {source[key]} than on rank {rank}. "
+                    "Build the same model on every rank."
+                )
+            source.setdefault(key, rank)
+    weights = [key for key in specs if not key.slot]
+    for rank, table in tables.items():
+        if absent := [key for key in weights if key not in table]:
+            raise CheckpointError(
+                f"{listing(absent)} exists on rank {source[absent[0]]} and not on rank {rank}. "
+                "Build the same model on every rank."
+            )
+    if odd := [f"{key} is {spec}" for key, spec in specs.items() if spec.dtype not in DTYPE_NAMES]:
+        raise UnsupportedSetupError(f"{listing(odd)}, a type that safetensors cannot store. Use another.")
+    return specs, {key: dim_order for key, dim_order in dim_orders.items() if dim_order}

@@ -1,0 +1,118 @@
+"""Turns agreed coverage into a plan: which rank writes which file, from whose bytes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeGuard
+
+import xxhash
+
+from trainer_fsdp_fix.checkpoint.save.coverage import Coverage, agree
+from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry, Item, TensorFile
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.transfer import Route, Want
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.formats.filenames import for_rank
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
+from trainer_fsdp_fix.sharding.region import Run, overlaps, tiles
+from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`files` are the ones that this rank writes. `route` delivers their bytes in that order."""
+
+    coverage: Coverage
+    files: list[TensorFile]
+    route: Route
+    stored: dict[Key, StoredTensor]
+
+
+class Planner:
+    """Makes plans, and keeps each for as long as no rank's pieces change in number, shape or range."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._plans: dict[str, tuple[object, Plan]] = {}
+
+    def plan(self, contents: Contents, writers: Sequence[int]) -> Plan:
+        """`writers` are the ranks among which the assembled files are dealt."""
+        outline = [(piece.key, piece.spec, piece.start, piece.stop, piece.dim_order) for piece in contents.pieces]
+        signature = (outline, contents.files, contents.rank_files, writers)
+        known, plan = self._plans.get(contents.name, (None, None))
+        if not all(self._ranks.gather(f"plan {contents.name}", known == signature)) or plan is None:
+            plan = self._make(contents, writers)
+            self._plans[contents.name] = (signature, plan)
+        return plan
+
+    def _make(self, contents: Contents, writers: Sequence[int]) -> Plan:
+        ranks = self._ranks
+        coverage = agree(contents.pieces, ranks)
+        layouts = ranks.gather("layout", xxhash.xxh3_64_intdigest(repr(contents.files).encode()))
+        if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
+            raise CheckpointError(
+                f"rank 0 and rank {odd[0]} would write different files. Give all ranks the same settings."
+            )
+        files, stored = lay_out(contents, coverage, ranks.rank, writers)
+        mine = {piece.key: piece for piece in contents.pieces}
+        wants = [want for file in files for item in file.items for want in wants_of(item, coverage, mine, ranks.rank)]
+        return Plan(coverage, files, Route(ranks, wants), stored)
+
+
+def lay_out(
+    contents: Contents, coverage: Coverage, rank: int, writers: Sequence[int]
+) -> tuple[list[TensorFile], dict[Key, StoredTensor]]:
+    """The files that `rank` writes, and where each tensor will be found."""
+    files = [file for index, file in enumerate(contents.files) if writers[index % len(writers)] == rank]
+    stored = _held_exactly(contents.files, coverage.specs)
+    if contents.rank_files is None:
+        return files, stored
+    entries = []
+    for key, spec in coverage.specs.items():
+        if key not in stored:
+            name = f"{key.name}/{key.slot}" if key.slot else key.name
+            runs = coverage.runs[key]
+            if key in coverage.dim_orders:  # Files are row-major, so the first rank that has a part reorders all of it.
+                runs = [Run(0, spec.numel, 1, runs[0].first)]
+            stored[key] = StoredTensor(spec, tuple(Extent(run, contents.rank_files, name) for run in runs))
+            entries += [
+                Entry(name, Spec(spec.dtype, (run.length,)), key, run.start + (rank - run.first) * run.length)
+                for run in runs
+                if run.first <= rank < run.first + run.repeat
+            ]
+    if entries:
+        files.append(TensorFile.of(for_rank(contents.rank_files, rank), entries))
+    return files, stored
+
+
+def _held_exactly(files: Sequence[TensorFile], specs: Mapping[Key, Spec]) -> dict[Key, StoredTensor]:
+    """The tensors that can be read back, bit for bit, from the assembled files."""
+    extents: dict[Key, dict[int, Extent]] = defaultdict(dict)
+    for file in files:
+        for item in file.items:
+            if isinstance(item, Entry) and item.spec.dtype == specs[item.key].dtype and item.spec.numel:
+                extent = Extent(Run(item.start, item.spec.numel, 1, 0), file.path, item.name)
+                extents[item.key].setdefault(item.start, extent)
+    ordered = {key: tuple(found[start] for start in sorted(found)) for key, found in extents.items()}
+    return {
+        key: StoredTensor(specs[key], found)
+        for key, found in ordered.items()
+        if tiles((extent.run for extent in found), specs[key].numel)
+    }
+
+
+def is_streamed(item: Item, coverage: Coverage) -> TypeGuard[Entry]:
+    """Whether its bytes go straight to the file. For any other item, the writer first assembles the whole sources."""
+    return isinstance(item, Entry) and item.key not in coverage.dim_orders
+
+
+def wants_of(item: Item, coverage: Coverage, mine: Mapping[Key, Piece], rank: int) -> Iterator[Want]:
+    if is_streamed(item, coverage):
+        needs = [(item.key, item.spec, item.start)]
+    else:
+        needs = [(key, coverage.specs[key], 0) for key in item.sources]
+    for key, spec, start in needs:
+        own, size = mine.get(key), spec.dtype.itemsize
+        for holder, _, low, high in overlaps(coverage.runs[key], start, start + spec.numel):
+            source = rank if own and own.start <= low and high <= own.stop else holder
+            yield Want(source, (key, spec.dtype), low * size, high * size)

@@ -1,0 +1,69 @@
+"""Copies of live pieces in host memory, in buffers that are made once and used for every save."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from trainer_fsdp_fix.messages import logger
+from trainer_fsdp_fix.sharding.shard import Piece
+
+# A cache line, and a multiple of every element size.
+_ALIGNMENT = 64
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def take(self, name: str, pieces: Sequence[Piece]) -> list[Piece]:
+        """Returns when the copies are complete. They last until the next `take` with the same name."""
+        sizes = [-(-piece.data.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in pieces]
+        gpus = {piece.data.device for piece in pieces if piece.data.is_cuda}
+        if name not in self._buffers or len(self._buffers[name]) < sum(sizes):
+            self._buffers.pop(name, None)
+            self._buffers[name] = _allocate(sum(sizes), pinned=bool(gpus))
+        parts = self._buffers[name][: sum(sizes)].split(sizes) if sizes else ()
+        with contextlib.ExitStack() as streams:
+            for gpu in gpus:
+                stream = self._streams.get(gpu) or self._streams.setdefault(gpu, torch.cuda.Stream(gpu))
+                stream.wait_stream(torch.cuda.current_stream(gpu))  # The optimizer's step may still be queued there.
+                streams.callback(stream.synchronize)
+                streams.enter_context(torch.cuda.stream(stream))
+            copies = [
+                part[: piece.data.nbytes]
+                .view(piece.data.dtype)
+                .view(piece.data.shape)
+                .copy_(piece.data, piece.data.is_cuda)
+                for piece, part in zip(pieces, parts, strict=True)
+            ]
+        return [replace(piece, data=copy) for piece, copy in zip(pieces, copies, strict=True)]
+
+
+def _allocate(size: int, *, pinned: bool) -> torch.Tensor:
+    """Not from torch's pinned allocator, which would round a snapshot's size up to a power of two."""
+    memory = mmap.mmap(-1, max(size, _ALIGNMENT), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):  # A data loader's workers would keep the old pages alive.
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(getattr(mmap, advice))
+    buffer = torch.frombuffer(memory, dtype=torch.uint8)
+    if pinned:
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(buffer.data_ptr(), len(buffer), 0)):
+            logger.warning("Host memory could not be pinned, so saves will hold up training for longer.")
+            with contextlib.suppress(RuntimeError):  # CUDA reports that failure once more, at the next kernel.
+                torch.ones(1, device="cuda").add_(1)
+        else:
+            weakref.finalize(buffer, _unpin, os.getpid(), buffer.data_ptr(), memory).atexit = False
+    return buffer
+
+
+def _unpin(process: int, address: int, memory: mmap.mmap) -> None:
+    """`memory` is here to stay mapped until it has been unpinned."""
+    if os.getpid() == process:
+        torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,1 +1,0 @@
-"""Ranks working together: agreement, storage domains and the transfer of bytes."""

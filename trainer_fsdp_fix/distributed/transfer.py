@@ -1,0 +1,137 @@
+"""Moves byte ranges between ranks through a bounded window. It serves assembly, copies and loading alike.
+
+Each rank lists what it wants, in order. The list is cut into rounds of one window each. In a round a rank posts its
+receives before its sends, so no two ranks can wait for each other.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.sharding.region import chunks
+
+# Large enough to hide the cost of a message, small enough that a few windows are nothing beside a model.
+WINDOW = 16 << 20
+# Bounds the receives that are posted at once when the ranges are tiny.
+_MESSAGES_PER_ROUND = 1024
+# Any element type can be viewed at a multiple of this.
+_ALIGNMENT = 16
+
+
+class Want(NamedTuple):
+    """Bytes `start:stop` of something that rank `source` knows as `ref`."""
+
+    source: int
+    ref: Any
+    start: int
+    stop: int
+
+
+Read = Callable[[Any, int, int], torch.Tensor]
+"""Takes `ref`, `start` and `stop`, and returns those bytes in host memory."""
+
+Deliver = Callable[[int, int, torch.Tensor], None]
+"""Takes the index of a want, a byte offset in it, and the bytes there, which are valid only during the call."""
+
+
+class _Slice(NamedTuple):
+    want: int
+    offset: int
+    part: Want
+    place: int
+
+
+class Route:
+    """Who sends what to whom, and in which round. Making one is a collective; it can be run any number of times.
+
+    It may be run on another connection between the same ranks.
+    """
+
+    def __init__(self, ranks: Ranks, wants: Iterable[Want]) -> None:
+        self._rounds = cut_into_rounds(wants)
+        requests = defaultdict(list)
+        for number, slices in enumerate(self._rounds):
+            for tag, (_, _, part, _) in enumerate(slices):
+                if part.source != ranks.rank:
+                    requests[part.source].append((number, tag, part))
+        self._sends: dict[int, list[tuple[int, int, Want]]] = defaultdict(list)
+        for receiver, asked in ranks.exchange("route", requests).items():
+            for number, tag, part in asked:
+                self._sends[number].append((receiver, tag, part))
+
+    def run(self, ranks: Ranks, read: Read, deliver: Deliver) -> None:
+        """Deliver this rank's wants in order, and serve the others'.
+
+        If `read` or `deliver` fails, the rank goes through the remaining rounds empty-handed before it raises,
+        because a message that never comes would cost the others a timeout and the connection.
+        """
+        failures: list[Exception] = []
+
+        def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+            if not failures:
+                try:
+                    return function(*arguments)
+                except Exception as error:
+                    failures.append(error)
+            return None
+
+        window = torch.empty(WINDOW, dtype=torch.uint8, device="cpu")
+        ranks.barrier("transfer")
+        for number in range(max(len(self._rounds), max(self._sends, default=-1) + 1)):
+            slices = self._rounds[number] if number < len(self._rounds) else []
+            arriving = [_receive(ranks, window, tag, piece) for tag, piece in enumerate(slices)]
+            leaving = _send(ranks, self._sends.get(number, []), lambda part: attempt(read, *part[1:]))
+            for piece, (data, work) in zip(slices, arriving, strict=True):
+                if work is None:
+                    data = attempt(read, *piece.part[1:])
+                else:
+                    _wait(ranks, [work])
+                attempt(deliver, piece.want, piece.offset, data)
+            _wait(ranks, leaving)
+        if failures:
+            raise failures[0]
+
+
+def _receive(ranks: Ranks, window: torch.Tensor, tag: int, piece: _Slice) -> tuple[torch.Tensor, Any]:
+    data = window[piece.place : piece.place + piece.part.stop - piece.part.start]
+    if piece.part.source == ranks.rank:
+        return data, None
+    with ranks.connection() as group:
+        return data, group.recv([data], piece.part.source, tag)
+
+
+def _send(ranks: Ranks, sends: list[tuple[int, int, Want]], read: Callable[[Want], torch.Tensor | None]) -> list[Any]:
+    works, pending = list[Any](), 0
+    for receiver, tag, part in sends:
+        if pending > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
+            _wait(ranks, works)
+            works, pending = [], 0
+        data = read(part)
+        if data is None:
+            data = torch.zeros(part.stop - part.start, dtype=torch.uint8, device="cpu")
+        with ranks.connection() as group:
+            works.append(group.send([data], receiver, tag))
+        pending += len(data)
+    return works
+
+
+def _wait(ranks: Ranks, works: list[Any]) -> None:
+    for work in works:
+        with ranks.connection():
+            work.wait()
+
+
+def cut_into_rounds(wants: Iterable[Want]) -> list[list[_Slice]]:
+    rounds: list[list[_Slice]] = []
+    used = WINDOW
+    for index, want in enumerate(wants):
+        for start, stop in chunks(want.start, want.stop, WINDOW):
+            if used + stop - start > WINDOW or len(rounds[-1]) == _MESSAGES_PER_ROUND:
+                rounds.append([])
+                used = 0
+            rounds[-1].append(_Slice(index, start - want.start, want._replace(start=start, stop=stop), used))
+            used += -(-(stop - start) // _ALIGNMENT) * _ALIGNMENT
+    return rounds

@@ -1,0 +1,194 @@
+"""`fsdp_safe.json`: what a checkpoint holds, in which files, with which checksums. See docs/format.md."""
+
+import json
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+
+import xxhash
+
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES, DTYPES
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
+from trainer_fsdp_fix.sharding.region import Run, tiles
+from trainer_fsdp_fix.sharding.shard import Key, Spec
+from trainer_fsdp_fix.storage import files
+from trainer_fsdp_fix.storage.checksum import BLOCK, Digest
+
+FORMAT = 2
+# Over ten times the manifest of a 405B model on 1,024 ranks.
+MAX_BYTES = 64 << 20
+
+T = TypeVar("T")
+Placement = Literal["all", "main", "any"]
+"""Which storage domains must hold a file, besides those that hold its spare copies."""
+
+
+class FileRecord(NamedTuple):
+    digest: Digest
+    placement: Placement
+    hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`created` orders saves. `info` is plain data about the run: step, backend, ranks, batch size."""
+
+    save_id: str
+    created: float
+    info: dict[str, Any]
+    files: dict[str, FileRecord]
+    tensors: dict[Key, StoredTensor]
+    format: int = FORMAT
+    """That of the release which wrote the tensors. Amending a manifest must not raise it."""
+
+    @property
+    def size(self) -> int:
+        return sum(record.digest.size for record in self.files.values())
+
+    def files_of(self, owner: str) -> set[str]:
+        """The files that hold one model or optimizer."""
+        extents = (extent for key, tensor in self.tensors.items() if key.owner == owner for extent in tensor.extents)
+        own_state = {path for path in self.files if path.startswith(f"{owner}_state/")}
+        return own_state | {path for extent in _distinct_holders(extents) for path in extent.paths()}
+
+
+def write(manifest: Manifest, folder: Path) -> None:
+    """Put the manifest in `folder` in one step, durably."""
+    temporary = folder / f".{NAME}.new"
+    files.write_file(temporary, encode(manifest))
+    os.replace(temporary, folder / NAME)
+    files.sync(folder)
+
+
+def read(folder: Path) -> Manifest | None:
+    """The manifest of `folder`, or `None` if it has none."""
+    path = folder / NAME
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise DamagedCheckpointError("it is not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise DamagedCheckpointError(f"it has {status.st_size} bytes, and no manifest has more than {MAX_BYTES}")
+        return decode(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}") from error
+    except CheckpointError as error:
+        raise type(error)(f"{path} is refused: {error}") from None
+
+
+def encode(manifest: Manifest) -> bytes:
+    document = {
+        "format": manifest.format,
+        "save_id": manifest.save_id,
+        "created": manifest.created,
+        "info": manifest.info,
+        "files": {
+            path: {"size": digest.size, "xxh3": digest.checksums, "placement": placement, "hosts": hosts}
+            for path, (digest, placement, hosts) in manifest.files.items()
+        },
+        "tensors": [
+            {
+                **key._asdict(),
+                "dtype": DTYPE_NAMES[spec.dtype],
+                "shape": spec.shape,
+                "ranges": [[*extent.run, extent.file, extent.entry] for extent in extents],
+            }
+            for key, (spec, extents, _) in manifest.tensors.items()
+        ],
+    }
+    return json.dumps({**document, "checksum": checksum(document)}).encode() + b"\n"
+
+
+def checksum(document: dict[str, Any]) -> str:
+    """Of the content, not the spelling, so that a manifest survives being pretty-printed."""
+    return str(xxhash.xxh3_64_hexdigest(json.dumps(document, sort_keys=True, separators=(",", ":")).encode()))
+
+
+def decode(text: bytes) -> Manifest:
+    """Parse and check a manifest. Raises nothing but `CheckpointError`, whatever the text."""
+    try:
+        document = _typed(json.loads(text), dict)
+        version = _count(document["format"])
+        if version > FORMAT:
+            raise NewerFormatError(
+                f"it is in format {version}, newer than this release's {FORMAT}. Upgrade trainer_fsdp_fix."
+            )
+        _require(version > 0, "there is no format 0")
+        expected = document.pop("checksum")
+        records = {_inside(path): _file_record(entry) for path, entry in _typed(document["files"], dict).items()}
+        tensors = dict(_stored_tensor(entry) for entry in _typed(document["tensors"], list))
+        _require(len(tensors) == len(document["tensors"]), "a tensor is listed twice")
+        for extent in _distinct_holders(extent for tensor in tensors.values() for extent in tensor.extents):
+            listed = extent.run.repeat <= len(records) and all(path in records for path in extent.paths())
+            _require(listed, f"{extent.file!r} is not among its files")
+        save_id = _typed(document["save_id"], str)
+        _require(re.fullmatch("[0-9a-f]{16}", save_id), "its save id is not 16 hexadecimal digits")
+        created, info = _typed(document["created"], float), _typed(document["info"], dict)
+        _require(_count(info.get("ranks", 1)), "it was saved by no rank")
+        for name in ("step", "global_batch", "domains"):
+            _count(info.get(name, 0))
+        for owner in _typed(info.get("owners", []), list):
+            _inside(owner)
+        _require(checksum(document) == expected, "its content does not match its checksum")
+    except KeyError as error:
+        raise DamagedCheckpointError(f"it is malformed: {error} is missing or unknown") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"it is malformed: {str(error)[:300]}") from None
+    return Manifest(save_id, created, info, records, tensors, version)
+
+
+def _distinct_holders(extents: Any) -> list[Extent]:
+    """One extent for each set of files, since thousands of tensors lie in the same ones."""
+    return list({(extent.file, extent.run.first, extent.run.repeat): extent for extent in extents}.values())
+
+
+def _file_record(entry: Any) -> FileRecord:
+    size = _count(entry["size"])
+    checksums = tuple(_typed(value, str) for value in _typed(entry["xxh3"], list))
+    _require(len(checksums) == -(-size // BLOCK), "a file has the wrong number of checksums")
+    _require(entry["placement"] in get_args(Placement), "a file has an unknown placement")
+    hosts = tuple(_typed(host, str) for host in _typed(entry["hosts"], list))
+    return FileRecord(Digest(size, checksums), entry["placement"], hosts)
+
+
+def _stored_tensor(entry: Any) -> tuple[Key, StoredTensor]:
+    key = Key(*(_typed(entry[field], str) for field in Key._fields))
+    _require(len(_typed(entry["shape"], list)) <= 64, f"{key} has too many dimensions")
+    spec = Spec(DTYPES[entry["dtype"]], tuple(_count(length) for length in entry["shape"]))
+    extents = []
+    for start, length, repeat, first, file, name in _typed(entry["ranges"], list):
+        run = Run(_count(start), _count(length), _count(repeat), _count(first))
+        _require(run.length and run.repeat, f"{key} has an empty range")
+        extents.append(Extent(run, _inside(file), _typed(name, str)))
+    _require(tiles((extent.run for extent in extents), spec.numel), f"the ranges of {key} do not cover it once")
+    return key, StoredTensor(spec, tuple(extents))
+
+
+def _inside(path: Any) -> str:
+    parts = _typed(path, str).split("/")
+    _require(all(part not in ("", ".", "..") and "\0" not in part for part in parts), f"{path!r} points outside it")
+    os.fsencode(path)
+    return str(path)
+
+
+def _count(value: Any) -> int:
+    _require(0 <= _typed(value, int) < 1 << 63, "a count is out of range")
+    return int(value)
+
+
+def _typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

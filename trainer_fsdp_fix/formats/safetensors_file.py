@@ -1,0 +1,87 @@
+"""The safetensors layout, for files that are written as a stream and read by range.
+
+The safetensors library needs all tensors in memory to write, and cannot read a flat range into an existing buffer.
+"""
+
+import json
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from trainer_fsdp_fix.errors import DamagedCheckpointError
+from trainer_fsdp_fix.sharding.shard import Spec
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MAX_HEADER = 100_000_000  # The safetensors library's own limit.
+
+
+class Located(NamedTuple):
+    """A tensor in a file, and the position of its first byte. `strides` are given if it is not row-major."""
+
+    spec: Spec
+    offset: int
+    strides: tuple[int, ...] | None = None
+    value: torch.Tensor | None = None
+    """That of a tensor without dimensions in a file of `torch.save`, which is often a counter."""
+
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        if self.strides is None:
+            return self.spec.numel
+        return 1 + sum((length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True))
+
+
+def encode_header(specs: Mapping[str, Spec]) -> bytes:
+    """The bytes that precede the data of these tensors, in this order."""
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, spec in specs.items():
+        span = [offset, offset + spec.nbytes]
+        table[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": list(spec.shape), "data_offsets": span}
+        offset += spec.nbytes
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def read_header(path: Path) -> dict[str, Located]:
+    size = path.stat().st_size
+    try:
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            if length > min(size, _MAX_HEADER):
+                raise ValueError("its header is longer than the file")
+            table = json.loads(file.read(length))
+        table.pop("__metadata__", None)
+        located = {}
+        for name, entry in table.items():
+            spec = Spec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
+            start, stop = entry["data_offsets"]
+            if start < 0 or stop - start != spec.nbytes or 8 + length + stop > size:
+                raise ValueError(f"{name} does not fit in it")
+            located[name] = Located(spec, 8 + length + start)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
+        raise DamagedCheckpointError(f"{path} is not a whole safetensors file: {error}") from error
+    return located

@@ -1,0 +1,1 @@
+"""Every change that this package makes to other libraries."""

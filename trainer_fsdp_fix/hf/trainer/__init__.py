@@ -1,0 +1,34 @@
+"""The trainers."""
+
+from typing import Any, Self
+
+from transformers import Seq2SeqTrainer, Trainer
+
+from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.hf.trainer.overrides import layered
+
+
+class FSDPSafeMixin:
+    """Gives any `Trainer` subclass safe checkpoints: `class Mine(FSDPSafeMixin, SFTTrainer): ...`.
+
+    The class then takes `safe_config` beside its own arguments. Its overrides of saving and loading keep working,
+    wherever the mixin stands among its bases.
+    """
+
+    safe_config: FSDPSafeConfig
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return object.__new__(layered(cls))  # type: ignore[arg-type]
+
+    def __init__(self, *args: Any, safe_config: FSDPSafeConfig | None = None, **kwargs: Any) -> None:
+        if safe_config is not None:
+            self.safe_config = safe_config
+        super().__init__(*args, **kwargs)
+
+
+class FSDPSafeTrainer(FSDPSafeMixin, Trainer):
+    """`Trainer`, with checkpoints that are whole, exact and portable. Takes its arguments, plus `safe_config`."""
+
+
+class FSDPSafeSeq2SeqTrainer(FSDPSafeMixin, Seq2SeqTrainer):
+    """`Seq2SeqTrainer`, with the checkpoints of `FSDPSafeTrainer`."""

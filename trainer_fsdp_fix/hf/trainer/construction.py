@@ -1,0 +1,85 @@
+"""What happens around `Trainer.__init__`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS
+from transformers import TrainingArguments
+from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+
+from trainer_fsdp_fix import flags
+from trainer_fsdp_fix.backends import zero
+from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.distributed import registry
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.fallback.apply import fall_back_if_needed
+from trainer_fsdp_fix.hf.patches import version_check
+from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
+from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
+from trainer_fsdp_fix.hf.patches.scoped import replaced
+from trainer_fsdp_fix.hf.trainer.callback import FSDPSafeCallback
+from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
+from trainer_fsdp_fix.storage import folders
+
+
+def settle_config(given: object) -> FSDPSafeConfig:
+    """The script's settings, overridden by any flags."""
+    if not isinstance(given, FSDPSafeConfig | None):
+        raise TypeError(f"safe_config must be an FSDPSafeConfig, not {type(given).__name__}.")
+    flags.note_honoured()
+    return flags.configured(given)
+
+
+@contextlib.contextmanager
+def constructing(run: Run, model: Any, args: TrainingArguments | None) -> Iterator[None]:
+    """Around stock's constructor: choose the backend, lift its refusals of what we can save, and add our callbacks."""
+    version_check.check()
+    if is_torch_xla_available() or is_sagemaker_mp_enabled():
+        raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
+    on_signal = run.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
+    with contextlib.ExitStack() as masks:
+        if args is not None:
+            _choose_backend(run, model, args)
+            # Stock's callback lets each rank decide alone.
+            masks.enter_context(replaced(args, "enable_jit_checkpoint", False))
+            if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
+                masks.enter_context(replaced(args, "save_only_model", True))
+        yield
+    trainer = run.trainer
+    _refuse_parallelism(trainer)
+    callbacks = trainer.callback_handler.callbacks
+    callbacks.insert(0, FSDPSafeCallback(trainer))
+    if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
+        trainer.add_callback(SaveOnSignalCallback(timeout=run.config.timeout))
+    if trainer.args.push_to_hub:  # An upload runs in the background, and may meet the next save's staging.
+        unfinished = [f"{folders.HIDDEN_PREFIX}*", "damaged-checkpoint-*"]
+        DEFAULT_IGNORE_PATTERNS.extend(pattern for pattern in unfinished if pattern not in DEFAULT_IGNORE_PATTERNS)
+
+
+def _choose_backend(run: Run, model: Any, args: TrainingArguments) -> None:
+    shards = (
+        compat.asks_for_fsdp(args) or compat.asks_for_deepspeed(args) or run.config.fallback not in ("auto", "never")
+    )
+    if shards and args.device.type == "cpu" and registry.is_distributed():
+        enable_cpu_sharding()
+    fall_back_if_needed(run.config, model, args, run.ranks)
+    if compat.asks_for_deepspeed(args):
+        keep_triton_cache_local()
+        assert args.deepspeed_plugin
+        zero.refuse_unsupported(args.deepspeed_plugin.deepspeed_config)
+
+
+def _refuse_parallelism(trainer: Any) -> None:
+    configs = (
+        getattr(trainer.accelerator, "parallelism_config", None),
+        getattr(getattr(trainer.model, "config", None), "distributed_config", None),
+        trainer.model,
+    )
+    for size in ("tp_size", "ep_size", "pp_size"):
+        if any((getattr(config, size, None) or 1) > 1 for config in configs):
+            raise UnsupportedSetupError(
+                f"{size} is above 1, and tensor, expert and pipeline parallelism cannot be saved. Use FSDP alone."
+            )

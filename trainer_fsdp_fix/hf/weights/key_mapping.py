@@ -1,0 +1,105 @@
+"""Works out which stored tensor, or which ranges of several, each weight of a live model is made of."""
+
+import functools
+import posixpath
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from trainer_fsdp_fix.checkpoint.save.writes import Entry
+from trainer_fsdp_fix.formats.external.base import Weights
+from trainer_fsdp_fix.formats.external.flat_slices import refuse_slices
+from trainer_fsdp_fix.formats.stored_tensor import Recipe, StoredTensor
+from trainer_fsdp_fix.hf.weights import conversion_rules
+from trainer_fsdp_fix.hf.weights.expected_shapes import slices_for_model
+from trainer_fsdp_fix.hf.weights.hub_files import Layout
+from trainer_fsdp_fix.hf.weights.live_model import LiveModel
+from trainer_fsdp_fix.hf.weights.tracing import trace
+from trainer_fsdp_fix.sharding.region import tiles
+from trainer_fsdp_fix.sharding.shard import Spec
+
+_Stored = dict[str, StoredTensor]
+
+
+class Match(NamedTuple):
+    """`tensors` go by the first name of their weight. `optional` are the weights that a model's files may lack."""
+
+    tensors: _Stored
+    unexpected: list[str]
+    optional: set[str]
+
+
+def match(saved: Weights, model: LiveModel, layout: Layout) -> Match:
+    """Pair stored tensors with a model's weights. `layout` is the one that the model would be exported in."""
+    refuse_slices(saved, slices_for_model(saved, model, layout))
+    first_name = {name: weight.name for weight in model.weights for name in weight.names}
+    left, found = dict(saved.tensors), {}
+    if saved.live_names:
+        found = {name: left.pop(name) for name in list(left) if name in first_name}
+    found |= _as_exported(left, model, layout)
+    twin: Any = model.twin()[0] if isinstance(model.module, PreTrainedModel) else None
+    for conversion in conversion_rules.conversions(twin, list(left), first_name.keys()):
+        found |= _converted(conversion, {name: left.pop(name) for name in conversion.sources})
+    tensors: _Stored = {}
+    for name in sorted(found, key=lambda name: name != first_name.get(name)):
+        tensors.setdefault(first_name.get(name, name), found[name])
+    unexpected = [*left, *(name for name in tensors if name not in first_name)]
+    missing = [weight.name for weight in model.weights if weight.name not in tensors]
+    unexpected, optional = conversion_rules.without_ignored(twin, unexpected, missing)
+    return Match({name: tensor for name, tensor in tensors.items() if name in first_name}, unexpected, optional)
+
+
+def _as_exported(left: _Stored, model: LiveModel, layout: Layout) -> _Stored:
+    """Takes from `left` what an export would have written: adapters, and experts that are ranges of a fused tensor."""
+    entries = defaultdict(list)
+    for file in layout.files:
+        for item in file.items:
+            if isinstance(item, Entry):
+                entries[item.key.name].append((posixpath.join(posixpath.dirname(file.path), item.name), item))
+    shapes, found = {weight.name: weight.spec.shape for weight in model.weights}, {}
+    for name, candidates in entries.items():
+        present = [(path, entry) for path, entry in candidates if path in left]
+        parts = sorted({entry.start: (left[path], entry) for path, entry in present}.items())
+        if not parts or any(tensor.spec.shape != entry.spec.shape for _, (tensor, entry) in parts):
+            continue
+        extents = tuple(
+            extent._replace(run=extent.run._replace(start=extent.run.start + start))
+            for start, (tensor, _) in parts
+            for extent in tensor.extents
+        )
+        dtypes = {tensor.spec.dtype for _, (tensor, _) in parts}
+        spec = Spec(dtypes.pop(), shapes[name])
+        if not dtypes and tiles((extent.run for extent in extents), spec.numel):
+            sources = {str(start): tensor for start, (tensor, _) in parts}
+            is_computed = any(tensor.recipe for tensor in sources.values())
+            recipe = Recipe(sources, functools.partial(_join, spec.shape)) if is_computed else None
+            found[name] = StoredTensor(spec, extents, recipe)
+            for path, _ in present:
+                del left[path]
+    return found
+
+
+def _converted(conversion: conversion_rules.Conversion, sources: _Stored) -> _Stored:
+    if conversion.run is None:
+        return {conversion.target: next(iter(sources.values()))}
+    blanks = {name: torch.empty(s.spec.shape, dtype=s.spec.dtype, device="meta") for name, s in sources.items()}
+    found = {}
+    for name, (spec, used, start) in trace(functools.partial(conversion.run, blanks), blanks).items():
+        whole: Sequence[Any] = sources[min(used)].extents if start is not None else ()
+        if start is not None and len(whole) == 1 and not sources[min(used)].recipe:
+            run = whole[0].run._replace(length=spec.numel)
+            found[name] = StoredTensor(spec, (whole[0]._replace(run=run, skip=whole[0].skip + start),))
+        else:
+            found[name] = StoredTensor(spec, (), Recipe(sources, functools.partial(_pick, conversion, name)))
+    return found
+
+
+def _join(shape: tuple[int, ...], sources: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.view(-1) for tensor in sources.values()]).view(shape)
+
+
+def _pick(conversion: Any, name: str, sources: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return conversion.run(sources)[name]

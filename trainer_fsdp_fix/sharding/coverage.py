@@ -1,0 +1,57 @@
+"""Checks that the ranks' shards cover each tensor once, and chooses who supplies each region."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.sharding.region import Run
+from trainer_fsdp_fix.sharding.shard import Key, Spec
+
+
+def solve(specs: Mapping[Key, Spec], ranges: np.ndarray) -> tuple[dict[Key, list[Run]], np.ndarray]:
+    """From `ranges[tensor, rank] = (start, stop)`, choose one supplier for each range. Replicas share the work.
+
+    Also returns, by tensor and rank, a number for the set of ranks that hold the same range, or 0 if no other does.
+    """
+    runs: dict[Key, list[Run]] = {}
+    replica_sets = np.zeros(ranges.shape[:2], dtype=np.int64)
+    # Their sum identifies a set of ranks.
+    tokens = np.asarray(np.random.default_rng(0).integers(1, 1 << 40, ranges.shape[1]))
+    loads = np.zeros(ranges.shape[1], dtype=np.int64)
+    for row, (key, spec) in enumerate(specs.items()):
+        holders = np.flatnonzero(ranges[row, :, 1] > ranges[row, :, 0])
+        holders = holders[np.lexsort((ranges[row, holders, 1], ranges[row, holders, 0]))]
+        starts, stops = ranges[row, holders].T
+        firsts = np.flatnonzero((np.diff(starts, prepend=-1) != 0) | (np.diff(stops, prepend=-1) != 0))
+        _check_tiling(key, spec, starts[firsts], stops[firsts], holders[firsts])
+        runs[key] = []
+        if not len(firsts):
+            continue
+        counts = np.diff(firsts, append=len(holders))
+        replica_sets[row, holders] = np.repeat(
+            np.where(counts > 1, np.add.reduceat(tokens[holders], firsts), 0), counts
+        )
+        replica = int(loads[: counts.min()].argmin())
+        loads[replica] += spec.nbytes
+        runs[key] = _compress(starts[firsts], stops[firsts] - starts[firsts], holders[firsts + replica])
+    return runs, replica_sets
+
+
+def _check_tiling(key: Key, spec: Spec, starts: np.ndarray, stops: np.ndarray, holders: np.ndarray) -> None:
+    ends, beginnings = np.append(0, stops), np.append(starts, spec.numel)
+    for index in np.flatnonzero(ends != beginnings)[:1]:
+        before = f"rank {holders[index - 1]}'s piece" if index else "the start"
+        after = f"rank {holders[index]}'s piece" if index < len(holders) else "the end"
+        low, high = sorted((ends[index], beginnings[index]))
+        fault = "no rank holds" if ends[index] < beginnings[index] else "pieces overlap in"
+        raise CheckpointError(
+            f"{fault} elements {low}:{high} of {key}, between {before} and {after}. The ranks disagree about how it "
+            "is sharded: look for code that changes parameters or optimizer state on some ranks only."
+        )
+
+
+def _compress(starts: np.ndarray, lengths: np.ndarray, holders: np.ndarray) -> list[Run]:
+    breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(holders, prepend=-2) != 1))
+    columns = starts[breaks], lengths[breaks], np.diff(breaks, append=len(starts)), holders[breaks]
+    return [Run(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]

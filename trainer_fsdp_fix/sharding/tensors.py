@@ -1,0 +1,51 @@
+"""Memory order, bytes and comparisons of plain tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+DimOrder = tuple[int, ...]
+"""A tensor's dimensions as they lie in memory, outermost first: `(0, 2, 3, 1)` is channels-last, `()` row-major."""
+
+
+def dim_order_of(shape: Sequence[int], strides: Sequence[int]) -> DimOrder | None:
+    """How a tensor with these strides lies in memory, or `None` if its elements overlap or have gaps between them."""
+    tensor = torch.empty_strided(shape, strides, device="meta")
+    if tensor.is_contiguous():
+        return ()
+    order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: DimOrder) -> torch.Tensor:
+    """View elements that are listed in `dim_order` as a tensor of this shape."""
+    if not dim_order:
+        return flat.view(tuple(shape))
+    return flat.view([shape[dim] for dim in dim_order]).permute([dim_order.index(dim) for dim in range(len(shape))])
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors of one type are equal, with NaN equal to NaN."""
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors of one type differ by rounding errors at most.
+
+    A value near zero keeps the error that it had when it was larger, so the tensor's typical size counts too.
+    """
+    if not first.is_floating_point():
+        return torch.equal(first, second)
+    limits = torch.finfo(first.dtype)
+    # Rounding errors add up over the steps. 16-bit floats have no precision to spare for that.
+    tolerance = limits.eps * (128 if limits.bits >= 32 else 2)
+    first, second = first.double(), second.double()
+    typical = float(second.nan_to_num(0, 0, 0).abs().mean())
+    return torch.allclose(first, second, rtol=tolerance, atol=tolerance * typical + limits.tiny, equal_nan=True)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements in row-major order, as flat `uint8`. A view, if the tensor is contiguous."""
+    flat = tensor.contiguous().view(-1)
+    # A tensor of one element or none counts as contiguous with any stride, but only stride 1 can be reinterpreted.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

@@ -1,0 +1,55 @@
+"""Checksums of files, one for each block."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+# One checksum for each block, so that several ranks can check one large file. Part of the format.
+BLOCK = 64 << 20
+
+# Small enough to stay in the processor's cache between the read and the checksum.
+_READ_STEP = 1 << 20
+
+
+class Digest(NamedTuple):
+    """A file's size, and the XXH3-64 of each of its blocks."""
+
+    size: int
+    checksums: tuple[str, ...]
+
+
+class Checksums:
+    """Works out the digest of bytes that come in parts of any length."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._hash = xxhash.xxh3_64()
+        self._whole_blocks: list[str] = []
+
+    def update(self, data: memoryview | bytes) -> None:
+        data = memoryview(data)
+        while data:
+            step = data[: BLOCK - self.size % BLOCK]
+            self._hash.update(step)
+            self.size += len(step)
+            data = data[len(step) :]
+            if self.size % BLOCK == 0:
+                self._whole_blocks.append(self._hash.hexdigest())
+                self._hash.reset()
+
+    def digest(self) -> Digest:
+        last = [self._hash.hexdigest()] if self.size % BLOCK else []
+        return Digest(self.size, (*self._whole_blocks, *last))
+
+
+def block_checksum(path: Path, index: int, size: int) -> str:
+    """The checksum of one block of a file of `size` bytes."""
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_READ_STEP, size)))
+    with path.open("rb", buffering=0) as file:
+        file.seek(index * BLOCK)
+        left = min(BLOCK, size - index * BLOCK)
+        while left and (count := file.readinto(buffer[:left])):
+            digest.update(buffer[:count])
+            left -= count
+    return str(digest.hexdigest())

@@ -1,0 +1,1 @@
+"""The logic behind the commands, without parsing or printing."""
