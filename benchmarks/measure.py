@@ -75,7 +75,7 @@ def peak_memory():
 
 def local_state(trainer):
     run = trainer._run
-    return [weight.data for weight in run.model().weights] + [p.data for p in run.optimizer().pieces("optimizer")]
+    return [weight.data for weight in run.model().weights] + [p.data for p in run.optimizer().shards("optimizer")]
 
 
 def copier(trainer):

@@ -23,12 +23,12 @@ from benchmarks.measure import (
 from tests.support import models
 from trainer_fsdp_fix import bundled_config, load_pretrained
 from trainer_fsdp_fix.checkpoint.save import coverage, planner
-from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry
+from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorWrite
 from trainer_fsdp_fix.cli.main import commands
 from trainer_fsdp_fix.distributed.transfer import cut_into_rounds
 from trainer_fsdp_fix.hf.weights.hub_files import MAX_FILE_SIZE, split_into_files
 from trainer_fsdp_fix.sharding.coverage import solve
-from trainer_fsdp_fix.sharding.shard import Key, Spec
+from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 
 
 def save_memory(root, device):
@@ -127,11 +127,13 @@ def planning(ranks=1024):
     sizes = {"vocab_size": 128256, "hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
     with torch.device("meta"):
         model = models.llama(**sizes, num_attention_heads=128, num_key_value_heads=8, tie_word_embeddings=False)
-    weights = {Key("model", name): Spec.of(param) for name, param in model.named_parameters()}
+    weights = {TensorKey("model", name): TensorSpec.of(param) for name, param in model.named_parameters()}
     slots = {
-        Key("optimizer", key.name, slot): spec for key, spec in weights.items() for slot in ("exp_avg", "exp_avg_sq")
+        TensorKey("optimizer", key.name, slot): spec
+        for key, spec in weights.items()
+        for slot in ("exp_avg", "exp_avg_sq")
     }
-    files = split_into_files([Entry(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
+    files = split_into_files([SliceEntry(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
     seconds = 0.0
     for specs, public in ((weights, files), (slots, ())):
         rows = np.array([spec.shape[0] for spec in specs.values()])[:, None]
@@ -140,8 +142,10 @@ def planning(ranks=1024):
         )
         began = time.perf_counter()
         agreed = coverage.Coverage(specs, solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
-        mine = planner.lay_out(Contents("", (), public, "rank-*"), agreed, 0, range(8))[0]
-        cut_into_rounds(want for file in mine for item in file.items for want in planner.wants_of(item, agreed, {}, 0))
+        mine = planner.lay_out(TensorWrite("", (), public, "rank-*"), agreed, 0, range(8))[0]
+        cut_into_rounds(
+            want for file in mine for entry in file.entries for want in planner.requests_for(entry, agreed, {}, 0)
+        )
         seconds += time.perf_counter() - began
     return seconds
 

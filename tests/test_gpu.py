@@ -9,10 +9,10 @@ from accelerate import FullyShardedDataParallelPlugin
 from tests.support import models
 from tests.support.ranks import free_port, run
 from tests.support.training import assert_same, train
-from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
+from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective, drill
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective, run_smoke_test
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
 
@@ -23,10 +23,10 @@ def as_the_only_rank():
 
 def test_a_snapshot_is_pinned_and_waits_for_queued_work():
     def job():
-        tensor, snapshots = torch.zeros(1 << 26, device="cuda"), Snapshots()
+        tensor, snapshots = torch.zeros(1 << 26, device="cuda"), SnapshotBuffers()
         for _ in range(200):
             tensor.add_(1)
-        (copy,) = snapshots.take("model", [Piece(Key("model", "w"), Spec.of(tensor), 0, tensor)])
+        (copy,) = snapshots.take("model", [LocalShard(TensorKey("model", "w"), TensorSpec.of(tensor), 0, tensor)])
         tensor.zero_()
         return copy.data.is_pinned(), bool(copy.data.eq(200).all())
 
@@ -82,6 +82,6 @@ def test_the_drill(version):
     def job():
         as_the_only_rank()
         torch.distributed.init_process_group("nccl")
-        return drill(FullyShardedDataParallelPlugin(fsdp_version=version), torch.device("cuda", 0), Ranks())
+        return run_smoke_test(FullyShardedDataParallelPlugin(fsdp_version=version), torch.device("cuda", 0), Ranks())
 
     assert run(job, 1) == [""]

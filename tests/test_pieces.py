@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from trainer_fsdp_fix import CheckpointError
 from trainer_fsdp_fix.sharding.coverage import solve
 from trainer_fsdp_fix.sharding.region import chunks, overlaps, tiles
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
-KEY = Key("model", "weight")
+KEY = TensorKey("model", "weight")
 LENGTHS = st.lists(st.integers(0, 5), min_size=1, max_size=7)
 
 
@@ -22,7 +22,7 @@ def ranges_of(lengths):
 
 
 def solved(ranges, numel):
-    return solve({KEY: Spec(torch.float32, (numel,))}, np.array([ranges]))[0][KEY]
+    return solve({KEY: TensorSpec(torch.float32, (numel,))}, np.array([ranges]))[0][KEY]
 
 
 @given(LENGTHS, st.integers(1, 3), st.data())
@@ -53,7 +53,7 @@ def test_an_overlap_names_both_ranks():
 
 def test_even_sharding_is_one_run_and_replicas_share_the_work():
     assert len(solved(ranges_of([4] * 100), 400)) == 1
-    specs = {Key("model", name): Spec(torch.float32, (4,)) for name in "abcd"}
+    specs = {TensorKey("model", name): TensorSpec(torch.float32, (4,)) for name in "abcd"}
     runs, _ = solve(specs, np.array([[(0, 4), (0, 4)]] * 4))
     assert sorted(found[0].first for found in runs.values()) == [0, 0, 1, 1]
 
@@ -69,7 +69,7 @@ def test_chunks(start, length, size):
 def test_a_piece_is_row_major_whatever_its_strides(shape, base, data):
     order = data.draw(st.permutations(range(len(shape))))
     tensor = torch.arange(float(np.prod(shape))).view(shape).permute(order)
-    piece, expected = Piece(KEY, Spec.of(tensor), base, tensor), tensor.flatten().clone()
+    piece, expected = LocalShard(KEY, TensorSpec.of(tensor), base, tensor), tensor.flatten().clone()
     start = data.draw(st.integers(0, tensor.numel() - 1))
     stop = data.draw(st.integers(start + 1, tensor.numel()))
     assert torch.equal(piece.read(base + start, base + stop).view(torch.float32), expected[start:stop])

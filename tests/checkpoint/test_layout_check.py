@@ -269,6 +269,6 @@ def test_a_shard_that_no_unit_of_fsdp2_manages_is_checked_too():
         model.own = torch.nn.Parameter(distribute_tensor(torch.zeros(6, 2), mesh, [Shard(0)]))
         view = backend_of(fully_shard(model, mesh=mesh, ignored_params={model.own}))
         check_layout(view, job_ranks(30))
-        return view.describe()
+        return view.label()
 
     assert run(job) == ["FSDP2"] * 2

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from tests.support.faults import assert_all_whole, watch_changes
 from tests.support.ranks import launch, rank, run
 from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_folder, recover_root
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import rotate
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import prune
 from trainer_fsdp_fix.checkpoint.load import opening
 from trainer_fsdp_fix.checkpoint.load.reader import fill
 from trainer_fsdp_fix.checkpoint.save.saver import Saver
-from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry, TensorFile
+from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.distributed.registry import job_ranks
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
-SPEC = Spec(torch.float32, (4,))
-KEYS = (Key("model", "weight"), Key("model", "weight", "moment"))
+SPEC = TensorSpec(torch.float32, (4,))
+KEYS = (TensorKey("model", "weight"), TensorKey("model", "weight", "moment"))
 
 
 def connect():
@@ -29,13 +29,13 @@ def connect():
 
 
 def pieces(value):
-    return [Piece(key, SPEC, 2 * rank(), torch.full((2,), float(value))) for key in KEYS]
+    return [LocalShard(key, SPEC, 2 * rank(), torch.full((2,), float(value))) for key in KEYS]
 
 
 def save(saver, folder, value, **options):
     with saver.checkpoint(folder, **options) as draft:
-        public = [TensorFile("model.safetensors", (Entry("weight", SPEC, KEYS[0]),))]
-        draft.write_tensors(Contents("model", pieces(value), public, "rank-*.safetensors"))
+        public = [TensorFile("model.safetensors", (SliceEntry("weight", SPEC, KEYS[0]),))]
+        draft.write_tensors(TensorWrite("model", pieces(value), public, "rank-*.safetensors"))
 
 
 def values_in(checkpoint):
@@ -99,7 +99,7 @@ def each_kill(disks, order, victim, change):
 def test_save_commit_and_pruning(disks, order, victim, name):
     def change(saver):
         save(saver, disks.here() / name, 2)
-        rotate(disks.here(), 1, [name], (), saver.last.domains, saver.ranks)
+        prune(disks.here(), 1, [name], (), saver.last.topology, saver.ranks)
 
     run(lambda: save(Saver(connect(), 2), disks.here() / "checkpoint-1", 1), **disks.on(*order))
     found = []

@@ -68,7 +68,7 @@ def test_the_estimate_against_measured_state(tmp_path, backend, way):
         run_ = trainer._run
         weights = [weight.data for weight in run_.model().weights]
         halves = [weight.data for weight in run_.model_to_export().weights] if backend.startswith("zero") else []
-        slots = [piece.data for piece in run_.optimizer().pieces("optimizer")]
+        slots = [piece.data for piece in run_.optimizer().shards("optimizer")]
         gradients = sum(tensor.numel() for tensor in weights) * (2 if halves else 4)  # They exist only during a step.
         return sum(tensor.nbytes for tensor in (*weights, *halves, *slots)) + gradients
 

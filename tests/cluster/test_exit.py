@@ -25,7 +25,7 @@ def at_the_end():
     os._exit(0)
 
 import torch.distributed as dist
-from trainer_fsdp_fix.hf.world import job_ranks
+from trainer_fsdp_fix.distributed.registry import job_ranks
 
 dist.init_process_group("gloo")
 default, kept = weakref.ref(dist.group.WORLD), job_ranks(60)
@@ -40,7 +40,7 @@ import atexit, os, signal, sys
 atexit.register(lambda: child == 0 and os._exit(0))  # Runs after ours, and leaves torch's own group alone.
 
 import torch.distributed as dist
-from trainer_fsdp_fix.hf.world import job_ranks
+from trainer_fsdp_fix.distributed.registry import job_ranks
 
 dist.init_process_group("gloo")
 job_ranks(60).barrier("connect")

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from tests.support.ranks import failure, rank, run
 from trainer_fsdp_fix.distributed import transfer
 from trainer_fsdp_fix.distributed.registry import job_ranks
-from trainer_fsdp_fix.distributed.topology import probe
-from trainer_fsdp_fix.distributed.transfer import Route, Want
+from trainer_fsdp_fix.distributed.topology import detect_topology
+from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +28,11 @@ def bytes_of(source):
 def test_every_rank_gets_what_it_wants_in_order_through_a_small_window():
     def job():
         ranks, chance = connect(), random.Random(rank())
-        wants = [Want(chance.randrange(3), None, *sorted(chance.sample(range(500), 2))) for _ in range(20 * rank())]
+        wants = [
+            ReadRequest(chance.randrange(3), None, *sorted(chance.sample(range(500), 2))) for _ in range(20 * rank())
+        ]
         got = []
-        Route(ranks, wants).run(
+        TransferPlan(ranks, wants).run(
             ranks, lambda _, low, high: bytes_of(rank())[low:high], lambda *part: got.append(part[2].tolist())
         )
         assert all(len(part) <= 64 for part in got)
@@ -47,7 +49,7 @@ def test_a_sender_that_fails_does_not_leave_the_receivers_waiting():
     def job():
         ranks = connect()
         with ranks.together("copy"):
-            Route(ranks, [Want(1, None, 0, 500)] * (rank() != 1)).run(ranks, read, lambda *_: None)
+            TransferPlan(ranks, [ReadRequest(1, None, 0, 500)] * (rank() != 1)).run(ranks, read, lambda *_: None)
 
     assert "could not copy: rank 1 on " in failure(job, 3, timeout=20)
 
@@ -66,5 +68,10 @@ def test_collectives_ignore_the_default_device():
 
 
 def test_domains_are_probed(disks, tmp_path):
-    assert run(lambda: probe(disks.here() / "new/folder", connect()).leader_of, 4, **disks.on(0, 1))[3] == (0, 0, 2, 2)
-    assert run(lambda: probe(tmp_path / f"node-{rank() % 2}", connect()).leader_of, 3)[0] == (0, 1, 0)
+    assert run(lambda: detect_topology(disks.here() / "new/folder", connect()).disk_of, 4, **disks.on(0, 1))[3] == (
+        0,
+        0,
+        2,
+        2,
+    )
+    assert run(lambda: detect_topology(tmp_path / f"node-{rank() % 2}", connect()).disk_of, 3)[0] == (0, 1, 0)

@@ -20,7 +20,7 @@ def test_checksums_do_not_depend_on_how_a_file_was_written(tmp_path):
         writer.write(part)
     digest = writer.finish()
     assert len(digest.checksums) == 2
-    assert digest == files.adopt(tmp_path / "file")
+    assert digest == files.sync_and_checksum(tmp_path / "file")
     assert (tmp_path / "file").read_bytes() == data
 
 

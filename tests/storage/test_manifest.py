@@ -12,14 +12,14 @@ from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.formats.filenames import NAME
 from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.sharding.region import Run
-from trainer_fsdp_fix.sharding.shard import Key, Spec
+from trainer_fsdp_fix.sharding.region import ShardSeries
+from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage.checksum import Digest
 
 RECORD = FileRecord(Digest(10, ("0" * 16,)), "any", ("node-a",))
-TENSOR = StoredTensor(Spec(torch.bfloat16, (2, 3)), (Extent(Run(0, 3, 2, 0), "rank-*.safetensors", "w"),))
+TENSOR = StoredTensor(TensorSpec(torch.bfloat16, (2, 3)), (Extent(ShardSeries(0, 3, 2, 0), "rank-*.safetensors", "w"),))
 FILES = {"rank-00000.safetensors": RECORD, "rank-00001.safetensors": RECORD}
-GOOD = Manifest("a" * 16, 1.5, {"step": 3, "ranks": 2, "owners": ["model"]}, FILES, {Key("model", "w"): TENSOR})
+GOOD = Manifest("a" * 16, 1.5, {"step": 3, "ranks": 2, "owners": ["model"]}, FILES, {TensorKey("model", "w"): TENSOR})
 JSON = st.recursive(
     st.none()
     | st.booleans()

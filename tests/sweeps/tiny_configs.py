@@ -29,7 +29,7 @@ _LIMITS = {
 }
 
 
-class Recipe(NamedTuple):
+class LoadTransform(NamedTuple):
     """One way to shrink. Which way suits an architecture is found by trying."""
 
     head_size: int | None = 16
@@ -46,27 +46,27 @@ class Recipe(NamedTuple):
 
 
 RECIPES = [
-    Recipe(),
-    Recipe(passes_all=True),
-    Recipe(fills_gaps=True),
-    Recipe(cuts_unknown=True),
-    Recipe(fills_gaps=True, cuts_unknown=True, passes_all=True),
-    Recipe(head_size=64),
-    Recipe(head_size=128),
-    Recipe(head_size=None),
-    Recipe(head_size=None, fills_gaps=True, passes_all=True),
-    Recipe(layers=None),
-    Recipe(layers=None, fills_gaps=True, cuts_unknown=True, passes_all=True),
-    Recipe(head_size=None, keeps_widths=True, passes_all=True),
+    LoadTransform(),
+    LoadTransform(passes_all=True),
+    LoadTransform(fills_gaps=True),
+    LoadTransform(cuts_unknown=True),
+    LoadTransform(fills_gaps=True, cuts_unknown=True, passes_all=True),
+    LoadTransform(head_size=64),
+    LoadTransform(head_size=128),
+    LoadTransform(head_size=None),
+    LoadTransform(head_size=None, fills_gaps=True, passes_all=True),
+    LoadTransform(layers=None),
+    LoadTransform(layers=None, fills_gaps=True, cuts_unknown=True, passes_all=True),
+    LoadTransform(head_size=None, keeps_widths=True, passes_all=True),
 ]
 
 
-def shrink(config: PretrainedConfig, recipe: Recipe) -> PretrainedConfig:
+def shrink(config: PretrainedConfig, recipe: LoadTransform) -> PretrainedConfig:
     """Return a small config of the same class. The class may reject the recipe with any exception."""
     return type(config)(**_arguments(config, recipe))
 
 
-def _arguments(config: PretrainedConfig, recipe: Recipe) -> dict[str, Any]:
+def _arguments(config: PretrainedConfig, recipe: LoadTransform) -> dict[str, Any]:
     fields = config.to_dict()
     changes = dict(_Shrinker(fields, recipe).changes())
     if fields.get("is_decoder"):
@@ -84,7 +84,7 @@ def _arguments(config: PretrainedConfig, recipe: Recipe) -> dict[str, Any]:
 class _Shrinker:
     """The new values for the fields of one config, without its sub-configs."""
 
-    def __init__(self, fields: dict[str, Any], recipe: Recipe) -> None:
+    def __init__(self, fields: dict[str, Any], recipe: LoadTransform) -> None:
         self._fields, self._recipe = fields, recipe
         self._old_width = self._first(_WIDTH)
         own_head_size = fields.get("head_dim") or (self._old_width or 32) // (self._first(_HEAD_COUNT) or _HEADS)

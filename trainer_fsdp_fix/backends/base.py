@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
 
 GatheredUnit = AbstractContextManager[dict[str, torch.Tensor]]
@@ -21,7 +21,7 @@ class Weight:
     """This rank's part of a parameter or persistent buffer. Tied weights are one `Weight` with several names."""
 
     names: tuple[str, ...]
-    spec: Spec
+    spec: TensorSpec
     start: int
     data: torch.Tensor
     trainable: bool
@@ -32,8 +32,8 @@ class Weight:
     def name(self) -> str:
         return self.names[0]
 
-    def piece(self, owner: str) -> Piece:
-        return Piece(Key(owner, self.name), self.spec, self.start, self.data, dim_order=self.dim_order)
+    def shard(self, item: str) -> LocalShard:
+        return LocalShard(TensorKey(item, self.name), self.spec, self.start, self.data, dim_order=self.dim_order)
 
 
 class Segment(NamedTuple):
@@ -48,7 +48,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Holder:
+class OptimizerParam:
     """A tensor that an optimizer steps and keys its state by: a parameter, or a flat buffer of several."""
 
     param: torch.Tensor
@@ -56,7 +56,7 @@ class Holder:
 
 
 class Backend(ABC):
-    """A live model, seen as pieces. Only `refresh` and the methods that say so may be collectives."""
+    """A live model, seen as pieces. Only `sync_compute_weights` and the methods that say so may be collectives."""
 
     sharded: bool
     has_masters = False
@@ -68,7 +68,7 @@ class Backend(ABC):
         self.model = model
 
     @abstractmethod
-    def describe(self) -> str:
+    def label(self) -> str:
         """The live backend and strategy, such as `FSDP1 HYBRID_SHARD`."""
 
     def for_export(self, dtype: torch.dtype | None = None) -> "Backend":
@@ -83,18 +83,18 @@ class Backend(ABC):
         """The trainable parameters whose gradients nothing averages over the ranks."""
         return []
 
-    def settle(self) -> None:  # noqa: B027
+    def reshard(self) -> None:  # noqa: B027
         """Return to the sharded state. An evaluation leaves gathered copies behind, which would hide a fill."""
 
     @abstractmethod
     def weights(self) -> list[Weight]:
-        """Views of live memory, in the same order on every rank. Call `settle` first."""
+        """Views of live memory, in the same order on every rank. Call `reshard` first."""
 
     @abstractmethod
-    def holders(self) -> list[Holder]:
+    def optimizer_params(self) -> list[OptimizerParam]:
         """Every tensor of this model that an optimizer might step."""
 
-    def refresh(self) -> None:  # noqa: B027
+    def sync_compute_weights(self) -> None:  # noqa: B027
         """Pass filled weights on to any copy of them that the forward pass uses."""
 
     def has_diverged(self) -> bool:
@@ -115,7 +115,7 @@ class Backend(ABC):
     def gathered_units(self) -> Iterator[GatheredUnit]:
         """The parameters as a forward pass sees them, a unit at a time. Call it inside `probing`.
 
-        `weights` and `holders` are checked against these, so all offsets must be left to the backend's own code.
+        `weights` and `optimizer_params` are checked against these, so it must use the backend's own offsets.
         """
         return iter(())
 
@@ -123,12 +123,12 @@ class Backend(ABC):
 def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
     """A tensor that this rank holds all of."""
     is_buffer = not isinstance(tensor, nn.Parameter)
-    return Weight(names, Spec.of(tensor), 0, tensor.detach(), tensor.requires_grad and not is_buffer, is_buffer)
+    return Weight(names, TensorSpec.of(tensor), 0, tensor.detach(), tensor.requires_grad and not is_buffer, is_buffer)
 
 
-def holder_of(param: torch.Tensor, weight: Weight) -> Holder:
+def optimizer_param_of(param: torch.Tensor, weight: Weight) -> OptimizerParam:
     """For a parameter that is one weight."""
     stop = weight.start + weight.data.numel()
     # Under FSDP1's NO_SHARD the parameter keeps its shape, and then so does its optimizer state.
     dim_order = weight.dim_order if param.ndim == 1 else ()
-    return Holder(param, (Segment(weight.name, weight.spec.shape, weight.start, stop, 0, dim_order),))
+    return OptimizerParam(param, (Segment(weight.name, weight.spec.shape, weight.start, stop, 0, dim_order),))

@@ -12,7 +12,7 @@ from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.fsdp2 import FSDP2Backend
 from trainer_fsdp_fix.backends.modules import is_engine
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
-from trainer_fsdp_fix.backends.replicated import PlainBackend
+from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.backends.zero import ZeROBackend, ZeROOptimizer, is_partitioned, is_zero_optimizer
 
 
@@ -25,12 +25,12 @@ def backend_of(model: nn.Module) -> Backend:
         return FSDP1Backend(model)
     if any(isinstance(module, FSDPModule) for module in modules) or any(isinstance(one, DTensor) for one in params):
         return FSDP2Backend(model)
-    return PlainBackend(model)
+    return ReplicatedBackend(model)
 
 
 def live_optimizer(optimizer: Any, models: Mapping[str, nn.Module]) -> LiveOptimizer:
     """`models` are those whose parameters it may step, by the prefix for their names."""
     backends = {prefix: backend_of(model) for prefix, model in models.items()}
     for backend in backends.values():
-        backend.settle()
+        backend.reshard()
     return (ZeROOptimizer if is_zero_optimizer(optimizer) else LiveOptimizer)(optimizer, backends)

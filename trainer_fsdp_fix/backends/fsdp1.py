@@ -10,10 +10,18 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.base import Backend, GatheredUnit, Holder, Segment, Weight, holder_of, whole_weight
+from trainer_fsdp_fix.backends.base import (
+    Backend,
+    GatheredUnit,
+    OptimizerParam,
+    Segment,
+    Weight,
+    optimizer_param_of,
+    whole_weight,
+)
 from trainer_fsdp_fix.backends.modules import group_ties, module_prefixes, named_modules, named_tensors
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder, dim_order_of
 
 
@@ -29,7 +37,7 @@ class FSDP1Backend(Backend):
     sharded = True
 
     @override
-    def describe(self) -> str:
+    def label(self) -> str:
         return f"FSDP1 {self._root.sharding_strategy.name}"
 
     @override
@@ -41,7 +49,7 @@ class FSDP1Backend(Backend):
         return [names[0] for names, tensor in self._unmanaged() if tensor.requires_grad]
 
     @override
-    def settle(self) -> None:
+    def reshard(self) -> None:
         for handle in self._handles():
             flat = handle.flat_param
             if handle.uses_sharded_strategy and hasattr(flat, "_local_shard") and not handle.needs_unshard():
@@ -67,12 +75,16 @@ class FSDP1Backend(Backend):
         return sorted(flattened + unmanaged, key=lambda weight: order[weight.name[: weight.name.rfind(".") + 1]])
 
     @override
-    def holders(self) -> list[Holder]:
-        holders = [holder_of(tensor, whole_weight(names, tensor)) for names, tensor in self._unmanaged()]
+    def optimizer_params(self) -> list[OptimizerParam]:
+        optimizer_params = [
+            optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in self._unmanaged()
+        ]
         for flat, members in self._members():
-            holders.append(Holder(flat, tuple(member.segment for member in members)))
-            holders += [holder_of(member.original, member.weight) for member in members if member.original is not None]
-        return holders
+            optimizer_params.append(OptimizerParam(flat, tuple(member.segment for member in members)))
+            optimizer_params += [
+                optimizer_param_of(member.original, member.weight) for member in members if member.original is not None
+            ]
+        return optimizer_params
 
     @override
     def gathered_units(self) -> Iterator[GatheredUnit]:
@@ -97,7 +109,9 @@ class FSDP1Backend(Backend):
         prefixes, order = module_prefixes(self.model), self._module_order()
         for handle in self._handles():
             flat = handle.flat_param
-            shard = getattr(flat, "_local_shard", flat).detach()  # The attribute appears at the first forward pass.
+            local_shard = getattr(
+                flat, "_local_shard", flat
+            ).detach()  # The attribute appears at the first forward pass.
             ties = defaultdict(list)
             for tie in flat._shared_param_infos:
                 ties[id(tie.prim_module), tie.prim_param_name].append(tie)
@@ -115,8 +129,10 @@ class FSDP1Backend(Backend):
                 original = None if flat._params is None else flat._params[index]
                 trainable = (flat if original is None else original).requires_grad
                 dim_order = () if flat._contiguities[index] else _dim_order(names[0], shape, flat._strides[index])
-                data = shard[offset : offset + length]
-                weight = Weight(names, Spec(shard.dtype, shape), start, data, trainable, dim_order=dim_order)
+                data = local_shard[offset : offset + length]
+                weight = Weight(
+                    names, TensorSpec(local_shard.dtype, shape), start, data, trainable, dim_order=dim_order
+                )
                 segment = Segment(names[0], shape, start, start + length, offset, dim_order)
                 members.append(_Member(weight, segment, original))
             yield flat, members
@@ -150,10 +166,10 @@ def _gathered(handle: Any, prefixes: dict[int, list[str]]) -> Iterator[dict[str,
     could no longer upcast the parameters.
     """
     flat = handle.flat_param
-    whole = shard = flat.detach().to(handle.device)
+    whole = local_shard = flat.detach().to(handle.device)
     if handle.uses_sharded_strategy:
-        whole = shard.new_empty(handle.world_size * len(shard))
-        dist.all_gather_into_tensor(whole, shard, group=handle.process_group)
+        whole = local_shard.new_empty(handle.world_size * len(local_shard))
+        dist.all_gather_into_tensor(whole, local_shard, group=handle.process_group)
     views = handle._get_unflat_views(whole[: flat._unpadded_unsharded_size.numel()])
     yield {prefixes[id(info.module)][0] + info.param_name: v for info, v in zip(flat._param_infos, views, strict=True)}
 
@@ -168,8 +184,8 @@ def _dim_order(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> D
     return dim_order
 
 
-def _is_copy(flat: torch.Tensor, shard: torch.Tensor) -> bool:
-    return Spec.of(flat) == Spec.of(shard) and flat.data_ptr() != shard.data_ptr()
+def _is_copy(flat: torch.Tensor, local_shard: torch.Tensor) -> bool:
+    return TensorSpec.of(flat) == TensorSpec.of(local_shard) and flat.data_ptr() != local_shard.data_ptr()
 
 
 def _is_view(param: torch.Tensor, flat: torch.Tensor) -> bool:

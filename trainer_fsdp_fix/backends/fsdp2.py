@@ -13,16 +13,16 @@ from typing_extensions import override
 from trainer_fsdp_fix.backends.base import GatheredUnit, Weight, whole_weight
 from trainer_fsdp_fix.backends.dtensor import _local_range, local
 from trainer_fsdp_fix.backends.modules import module_prefixes
-from trainer_fsdp_fix.backends.replicated import PlainBackend
+from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 
-class FSDP2Backend(PlainBackend):
+class FSDP2Backend(ReplicatedBackend):
     sharded = True
 
     @override
-    def describe(self) -> str:
+    def label(self) -> str:
         shards = (param.sharded_param for param in fsdp_params(self.model))
         cuts = {(shard.device_mesh, shard.placements) for shard in shards}
         hybrid = any(cut.is_replicate() and mesh.size(axis) > 1 for mesh, one in cuts for axis, cut in enumerate(one))
@@ -39,7 +39,7 @@ class FSDP2Backend(PlainBackend):
         ]
 
     @override
-    def settle(self) -> None:
+    def reshard(self) -> None:
         units = _units(self.model)
         for unit in units:
             unit.reshard()
@@ -53,7 +53,7 @@ class FSDP2Backend(PlainBackend):
         untouched = [group for group in groups if not any(param.all_gather_outputs for param in group.fsdp_params)]
         for group in untouched:
             group.lazy_init()  # It may move the shards, to pad or pin them.
-        self.settle()
+        self.reshard()
         try:
             yield
         finally:
@@ -78,7 +78,7 @@ class FSDP2Backend(PlainBackend):
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
         if not isinstance(tensor, DTensor):
             return whole_weight(names, tensor)
-        spec, data = Spec.of(tensor), local(tensor)
+        spec, data = TensorSpec.of(tensor), local(tensor)
         start, stop = _local_range(names[0], spec.shape, tensor.device_mesh, tensor.placements)
         if data.numel() != stop - start:
             raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {stop - start} belong.")
@@ -132,8 +132,8 @@ def _share_tied_shards(params: list[Any]) -> None:
     """
     first: dict[int, Any] = {}
     for param in params:
-        owner = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
-        if owner is not param:
+        first_use = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
+        if first_use is not param:
             with torch.no_grad():
-                owner.reset_sharded_param()
-            param._sharded_param_data = owner._sharded_param_data
+                first_use.reset_sharded_param()
+            param._sharded_param_data = first_use._sharded_param_data

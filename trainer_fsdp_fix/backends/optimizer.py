@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.fsdp import FlatParameter
 
-from trainer_fsdp_fix.backends.base import Backend, Holder, Segment
+from trainer_fsdp_fix.backends.base import Backend, OptimizerParam, Segment
 from trainer_fsdp_fix.backends.dtensor import local
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 # For a parameter without dimensions, these have its shape and yet are counters.
 _COUNTER_SLOTS = {"step", "mu_product", "eta", "mu"}
@@ -21,7 +21,7 @@ DEEPSPEED_ADAMS = {"FusedAdam", "DeepSpeedCPUAdam"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-class Counter(NamedTuple):
+class ScalarState(NamedTuple):
     """State that is one number for a whole parameter, such as `step`. `dtype` is `None` for a Python number."""
 
     value: float | int | None
@@ -34,11 +34,11 @@ class Group:
     """A parameter group. `options` is the live dictionary."""
 
     options: dict[str, Any]
-    holders: list[Holder]
+    optimizer_params: list[OptimizerParam]
 
     @property
     def names(self) -> list[str]:
-        return [segment.name for holder in self.holders for segment in holder.segments]
+        return [segment.name for optimized in self.optimizer_params for segment in optimized.segments]
 
 
 class LiveOptimizer:
@@ -48,15 +48,17 @@ class LiveOptimizer:
         self.optimizer = optimizer
         self.kind = type(optimizer).__name__
         known = {
-            id(holder.param): Holder(holder.param, tuple(s._replace(name=prefix + s.name) for s in holder.segments))
+            id(optimized.param): OptimizerParam(
+                optimized.param, tuple(s._replace(name=prefix + s.name) for s in optimized.segments)
+            )
             for prefix, backend in models.items()
-            for holder in backend.holders()
+            for optimized in backend.optimizer_params()
         }
         self._in_models = set(known)
         params = [param for group in optimizer.param_groups for param in group["params"]]
-        self.outsiders = [param for param in params if id(param) not in known]
+        self.params_outside_model = [param for param in params if id(param) not in known]
         """Parameters that belong to no model, such as a learnt temperature in a loss."""
-        if len(self.outsiders) == len(params):
+        if len(self.params_outside_model) == len(params):
             raise UnsupportedSetupError(
                 f"the optimizer ({self.kind}) holds none of the model's parameters, so its state cannot be saved. "
                 "Create it after the model is wrapped, and do not use a layer-wise optimizer."
@@ -69,7 +71,7 @@ class LiveOptimizer:
     @property
     def keeps_order(self) -> bool:
         """Whether its groups list parameters as the script gave them, which FSDP1's flat parameters do not."""
-        return not any(isinstance(holder.param, FlatParameter) for holder in self.holders)
+        return not any(isinstance(optimized.param, FlatParameter) for optimized in self.optimizer_params)
 
     @property
     def names(self) -> set[str]:
@@ -82,8 +84,8 @@ class LiveOptimizer:
         return False
 
     @property
-    def holders(self) -> Iterator[Holder]:
-        return (holder for group in self.groups for holder in group.holders)
+    def optimizer_params(self) -> Iterator[OptimizerParam]:
+        return (optimized for group in self.groups for optimized in group.optimizer_params)
 
     def params_in_groups(self) -> AbstractContextManager[None]:
         """Inside this block the optimizer's groups list their parameters, as they always do outside DeepSpeed."""
@@ -98,12 +100,12 @@ class LiveOptimizer:
 
     def is_elementwise(self) -> bool:
         """Whether this rank's state is nothing but counters and tensors with one value for each weight."""
-        stock = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
-        if self.outsiders or not stock or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
+        upstream = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
+        if self.params_outside_model or not upstream or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
             return False
         if any(is_keyed_by_parameter(option) for group in self.groups for option in group.options.values()):
             return False
-        params = {id(holder.param) for holder in self.holders}
+        params = {id(optimized.param) for optimized in self.optimizer_params}
         return all(
             id(param) in params
             and all(
@@ -115,34 +117,40 @@ class LiveOptimizer:
             if id(param) in self._in_models or not isinstance(param, torch.Tensor)
         )
 
-    def pieces(self, owner: str, slots_of: Callable[[torch.Tensor], Mapping[str, Any]] | None = None) -> list[Piece]:
+    def shards(
+        self, item: str, slots_of: Callable[[torch.Tensor], Mapping[str, Any]] | None = None
+    ) -> list[LocalShard]:
         """This rank's part of each slot. `slots_of` gives other slots for a parameter than those in the state."""
-        pieces = []
-        for holder in self.holders:
-            slots = slots_of(holder.param) if slots_of else self.optimizer.state.get(holder.param, {})
+        shards = []
+        for optimized in self.optimizer_params:
+            slots = slots_of(optimized.param) if slots_of else self.optimizer.state.get(optimized.param, {})
             for slot, value in slots.items():
-                if not _is_counter(slot, value, holder.param):
+                if not _is_counter(slot, value, optimized.param):
                     data = local(value)
-                    for segment in holder.segments:
-                        key, spec = Key(owner, segment.name, slot), Spec(value.dtype, segment.shape)
+                    for segment in optimized.segments:
+                        key, spec = TensorKey(item, segment.name, slot), TensorSpec(value.dtype, segment.shape)
                         part = _part(data, segment)
-                        pieces.append(Piece(key, spec, segment.start, part, dim_order=segment.dim_order))
-        return pieces
+                        shards.append(LocalShard(key, spec, segment.start, part, dim_order=segment.dim_order))
+        return shards
 
-    def counters(self) -> dict[str, dict[str, Counter]]:
+    def counters(self) -> dict[str, dict[str, ScalarState]]:
         """By parameter name and slot. Parameters of which this rank holds nothing are left out."""
         counters = {}
-        for holder in self.holders:
-            if state := self.optimizer.state.get(holder.param):
-                found = {slot: _counter(v) for slot, v in state.items() if _is_counter(slot, v, holder.param)}
-                counters.update({segment.name: found for segment in holder.segments if segment.stop > segment.start})
+        for optimized in self.optimizer_params:
+            if state := self.optimizer.state.get(optimized.param):
+                found = {slot: _counter(v) for slot, v in state.items() if _is_counter(slot, v, optimized.param)}
+                counters.update({segment.name: found for segment in optimized.segments if segment.stop > segment.start})
         return counters
 
     def allocate(
-        self, group: Group, holder: Holder, slots: Mapping[str, torch.dtype], counters: Mapping[str, Counter]
+        self,
+        group: Group,
+        optimized: OptimizerParam,
+        slots: Mapping[str, torch.dtype],
+        counters: Mapping[str, ScalarState],
     ) -> None:
         """Give one parameter zeroed slots to be filled, in the memory of any that it has. It takes no step."""
-        param = holder.param
+        param = optimized.param
         if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
             return
         old = self.optimizer.state.pop(param, {})
@@ -161,16 +169,16 @@ class LiveOptimizer:
                 state[slot] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
         self.optimizer.state[param] = state
 
-    def _as_step(self, step: Counter, group: Group) -> Counter:
+    def _as_step(self, step: ScalarState, group: Group) -> ScalarState:
         """A run may move between torch's Adam, which counts in a tensor, and DeepSpeed's, which count in an int.
 
         Any other optimizer gets its count back as it was saved.
         """
         on_device = bool(group.options.get("fused") or group.options.get("capturable"))
         if self.kind in DEEPSPEED_ADAMS:
-            return Counter(int(step.value or 0))
+            return ScalarState(int(step.value or 0))
         if type(self.optimizer).__module__.startswith("torch."):
-            return Counter(step.value, step.dtype or torch.float32, on_device)
+            return ScalarState(step.value, step.dtype or torch.float32, on_device)
         return step._replace(on_device=step.on_device or on_device)
 
 
@@ -198,7 +206,7 @@ def _is_slot(value: object, param: torch.Tensor) -> bool:
     return same_cut and ordinary and (value.is_floating_point() or value.is_complex())
 
 
-def _counter(value: Any) -> Counter:
+def _counter(value: Any) -> ScalarState:
     if isinstance(value, torch.Tensor):
-        return Counter(value.item(), value.dtype, value.device.type != "cpu")
-    return Counter(value)
+        return ScalarState(value.item(), value.dtype, value.device.type != "cpu")
+    return ScalarState(value)

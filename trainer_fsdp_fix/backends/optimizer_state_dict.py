@@ -30,7 +30,7 @@ def get_state(live: LiveOptimizer) -> dict[str, Any]:
         "state_dict": {**state, "state": slots} if slots else state,
         "cuts": cuts,
         "in_groups": in_groups,
-        "outsiders": [local(param) for param in live.outsiders],
+        "outsiders": [local(param) for param in live.params_outside_model],
     }
 
 
@@ -51,7 +51,7 @@ def set_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
                 state[slot] = value.to(state[slot].device)
     for (number, option), values in saved.get("in_groups", {}).items():
         live.optimizer.param_groups[number][option] = {params[index]: value for index, value in values.items()}
-    for param, value in zip(live.outsiders, saved["outsiders"], strict=True):
+    for param, value in zip(live.params_outside_model, saved["outsiders"], strict=True):
         local(param).copy_(value)
 
 

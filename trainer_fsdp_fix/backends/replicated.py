@@ -3,14 +3,14 @@
 import torch
 from torch import nn
 
-from trainer_fsdp_fix.backends.base import Backend, Holder, Weight, holder_of, whole_weight
+from trainer_fsdp_fix.backends.base import Backend, OptimizerParam, Weight, optimizer_param_of, whole_weight
 from trainer_fsdp_fix.backends.modules import group_ties, named_tensors
 
 
-class PlainBackend(Backend):
+class ReplicatedBackend(Backend):
     sharded = False
 
-    def describe(self) -> str:
+    def label(self) -> str:
         replicated = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
         return "DDP" if replicated else "unsharded"
 
@@ -24,8 +24,8 @@ class PlainBackend(Backend):
     def weights(self) -> list[Weight]:
         return [self._weight(names, tensor) for names, tensor in self._tensors()]
 
-    def holders(self) -> list[Holder]:
-        return [holder_of(tensor, self._weight(names, tensor)) for names, tensor in self._tensors()]
+    def optimizer_params(self) -> list[OptimizerParam]:
+        return [optimizer_param_of(tensor, self._weight(names, tensor)) for names, tensor in self._tensors()]
 
     def _tensors(self) -> list[tuple[tuple[str, ...], torch.Tensor]]:
         return group_ties((name, tensor) for name, _, _, tensor in named_tensors(self.model))

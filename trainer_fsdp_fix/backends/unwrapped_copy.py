@@ -23,14 +23,14 @@ _BOOKKEEPING = {
 }
 
 
-def skeleton(
+def unwrapped_copy(
     model: nn.Module, weights: Iterable[Weight], values: Mapping[str, torch.Tensor]
 ) -> tuple[nn.Module, dict[str, torch.Tensor]]:
     """The model as it was before any wrapping, made of the whole tensors in `values`, and those under all their names.
 
     Configs and other attributes are shared with `model`.
     """
-    twin = _copy_tree(model, {})
+    unwrapped = _copy_tree(model, {})
     tensors: dict[str, torch.Tensor] = {}
     for weight in weights:
         tensor = values[weight.name]
@@ -38,11 +38,11 @@ def skeleton(
             tensor = nn.Parameter(tensor, requires_grad=weight.trainable)
         for name in weight.names:
             path, _, attribute = name.rpartition(".")
-            module = twin.get_submodule(path)
+            module = unwrapped.get_submodule(path)
             vars(module).pop(attribute, None)  # FSDP1 leaves views here, which would hide the parameter.
             (module._buffers if weight.is_buffer else module._parameters)[attribute] = tensor  # type: ignore[assignment,index]
             tensors[name] = tensor
-    return twin, tensors
+    return unwrapped, tensors
 
 
 @contextlib.contextmanager
@@ -67,13 +67,13 @@ def calls_redirected(model: nn.Module, **methods: Callable[..., Any]) -> Iterato
 def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
     module = unwrap(module)
     if id(module) not in copies:
-        twin = copies[id(module)] = object.__new__(original_class(module))
-        attributes = vars(twin)
+        unwrapped = copies[id(module)] = object.__new__(original_class(module))
+        attributes = vars(unwrapped)
         attributes.update(vars(module), **{name: vars(module)[name].copy() for name in _BOOKKEEPING})
         attributes.pop("_compiled_call_impl", None)
         for name, value in vars(module).items():
             if type(value) is MethodType and value.__self__ is module:
-                attributes[name] = MethodType(value.__func__, twin)
+                attributes[name] = MethodType(value.__func__, unwrapped)
                 if name != "forward" and isinstance(module, FSDPModule):  # FSDP2 wraps `generate` to gather first.
                     del attributes[name]
         attributes.update(

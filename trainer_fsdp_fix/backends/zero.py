@@ -12,12 +12,19 @@ from torch import nn
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends import zero_buffers
-from trainer_fsdp_fix.backends.base import Backend, GatheredUnit, Holder, Weight, holder_of, whole_weight
+from trainer_fsdp_fix.backends.base import (
+    Backend,
+    GatheredUnit,
+    OptimizerParam,
+    Weight,
+    optimizer_param_of,
+    whole_weight,
+)
 from trainer_fsdp_fix.backends.modules import group_ties, is_engine, named_modules, named_tensors
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
-from trainer_fsdp_fix.backends.replicated import PlainBackend
+from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _INFERENCE_ONLY = "DeepSpeedZeRoOffload"
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -58,16 +65,16 @@ class ZeROBackend(Backend):
         self.sharded = self.stage > 0
         self._zero: Any = self.engine.optimizer if self.engine else None
         self._use_masters = use_masters
-        self.has_masters = use_masters and type(self._zero).__name__ in zero_buffers.LAYOUTS
+        self.has_masters = use_masters and type(self._zero).__name__ in zero_buffers.OPTIMIZER_ATTRIBUTES
 
     @override
-    def describe(self) -> str:
+    def label(self) -> str:
         return f"ZeRO-{self.stage}"
 
     @override
     def for_export(self, dtype: torch.dtype | None = None) -> Backend:
         if self.stage < 3:
-            return PlainBackend(self.model)
+            return ReplicatedBackend(self.model)
         return ZeROBackend(self.model, use_masters=dtype == torch.float32)
 
     @override
@@ -98,7 +105,7 @@ class ZeROBackend(Backend):
     @override
     def weights(self) -> list[Weight]:
         tensors = self._tensors()
-        masters = {s.name: (holder.param, s) for holder in self._masters(tensors) for s in holder.segments}
+        masters = {s.name: (optimized.param, s) for optimized in self._masters(tensors) for s in optimized.segments}
         weights = []
         for names, tensor in tensors:
             if names[0] in masters:
@@ -115,18 +122,18 @@ class ZeROBackend(Backend):
             else:
                 weights.append(whole_weight(names, tensor))
                 continue
-            weights.append(Weight(names, Spec(data.dtype, shape), start, data, tensor.requires_grad))
+            weights.append(Weight(names, TensorSpec(data.dtype, shape), start, data, tensor.requires_grad))
         return weights
 
     @override
-    def holders(self) -> list[Holder]:
+    def optimizer_params(self) -> list[OptimizerParam]:
         tensors = self._tensors()
         if self.stage == 0:
-            return [holder_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
+            return [optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
         return self._masters(tensors)
 
     @override
-    def refresh(self) -> None:
+    def sync_compute_weights(self) -> None:
         zero = self._zero
         if self.stage < 3:
             if self.has_masters:
@@ -148,7 +155,7 @@ class ZeROBackend(Backend):
     @override
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
-        """`refresh` overwrites the forward pass's copy. Where that had diverged, it returns by way of the masters."""
+        """`sync_compute_weights` overwrites the compute weights, so any that had diverged are restored afterwards."""
         diverged = [
             (group.master.data, _on_host(group.partition))
             for group in (self._groups() if self.has_masters else ())
@@ -163,7 +170,7 @@ class ZeROBackend(Backend):
                 for master, computed in diverged:
                     restore.callback(master.copy_, _on_host(master))
                     master.copy_(computed)
-                self.refresh()
+                self.sync_compute_weights()
             for tensor, values in gathered:
                 if self._stays_gathered(tensor):
                     tensor.data.copy_(values)
@@ -199,7 +206,7 @@ class ZeROBackend(Backend):
             return []
         refuse_unsupported(self.engine.config)
         unsupported = {
-            kind: kind not in zero_buffers.LAYOUTS,
+            kind: kind not in zero_buffers.OPTIMIZER_ATTRIBUTES,
             "own MoE layers": self.engine.has_moe_layers,
             "ZenFlow": getattr(zero, "zenflow", False),  # It keeps part of the state in a second optimizer.
         }
@@ -209,7 +216,7 @@ class ZeROBackend(Backend):
             )
         return zero_buffers.groups_of(zero, self.stage)
 
-    def _masters(self, tensors: list[tuple[tuple[str, ...], Any]]) -> list[Holder]:
+    def _masters(self, tensors: list[tuple[tuple[str, ...], Any]]) -> list[OptimizerParam]:
         if self.stage == 3 and not self._use_masters:
             return []
         names, groups = {id(tensor): found[0] for found, tensor in tensors}, self._groups()
@@ -219,7 +226,7 @@ class ZeROBackend(Backend):
             )
         cut = zero_buffers.stage_3_segments if self.stage == 3 else zero_buffers.stage_1_segments
         with self._params_in_buffer():
-            return [Holder(group.master, tuple(cut(group, names))) for group in groups]
+            return [OptimizerParam(group.master, tuple(cut(group, names))) for group in groups]
 
     @contextlib.contextmanager
     def _params_in_buffer(self) -> Iterator[None]:
@@ -265,8 +272,10 @@ class ZeROOptimizer(LiveOptimizer):
         is_plain = type(self._zero).__name__ == "DeepSpeedZeroOptimizer" and not self._zero.cpu_offload
         if not (is_plain and "muon" in self.kind.lower()):
             return False
-        holders = (holder for group in self.groups if group.options.get("use_muon") for holder in group.holders)
-        return not all(map(zero_buffers.has_whole_tensors_only, holders))
+        optimizer_params = (
+            optimized for group in self.groups if group.options.get("use_muon") for optimized in group.optimizer_params
+        )
+        return not all(map(zero_buffers.has_whole_tensors_only, optimizer_params))
 
     @override
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from trainer_fsdp_fix.backends.base import Holder, Segment
+from trainer_fsdp_fix.backends.base import OptimizerParam, Segment
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.region import chunks
 from trainer_fsdp_fix.sharding.tensors import same_values
@@ -22,7 +22,7 @@ class _Attributes(NamedTuple):
     """The copy of the masters that the forward pass uses: this rank's at stage 3, otherwise a list of every rank's."""
 
 
-LAYOUTS = {
+OPTIMIZER_ATTRIBUTES = {
     "DeepSpeedZeroOptimizer": _Attributes(
         "bit16_groups", "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups"
     ),
@@ -44,8 +44,8 @@ class Group(NamedTuple):
 
 
 def groups_of(zero: Any, stage: int) -> list[Group]:
-    """`zero` is one of the optimizers in `LAYOUTS`."""
-    params, masters, partitions = (getattr(zero, attribute) for attribute in LAYOUTS[type(zero).__name__])
+    """`zero` is one of the optimizers in `OPTIMIZER_ATTRIBUTES`."""
+    params, masters, partitions = (getattr(zero, attribute) for attribute in OPTIMIZER_ATTRIBUTES[type(zero).__name__])
     if stage < 3:
         partitions = [
             every[dist.get_rank(ranks)] for every, ranks in zip(partitions, zero.real_dp_process_group, strict=True)
@@ -85,9 +85,9 @@ def stage_1_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment
         yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
 
 
-def has_whole_tensors_only(holder: Holder) -> bool:
+def has_whole_tensors_only(optimized: OptimizerParam) -> bool:
     """Whether its segments are whole tensors that follow each other without a gap."""
-    segments = [segment for segment in holder.segments if segment.stop > segment.start]
+    segments = [segment for segment in optimized.segments if segment.stop > segment.start]
     end = max((segment.offset + segment.stop for segment in segments), default=0)
     is_whole = all(segment.stop - segment.start == math.prod(segment.shape) for segment in segments)
     return is_whole and end == sum(segment.stop for segment in segments)

@@ -23,10 +23,10 @@ from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.region import chunks
-from trainer_fsdp_fix.sharding.shard import Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard
 from trainer_fsdp_fix.sharding.tensors import as_bytes, same_values
 
-_MARKS_PER_PIECE = 64
+_MARKS_PER_SHARD = 64
 _ACTION = "check the layout of the shards"
 
 
@@ -43,7 +43,7 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
     if not backend.sharded:  # The pieces are the parameters themselves.
         return
     with ranks.together(_ACTION):
-        backend.settle()
+        backend.reshard()
         if any(ranks.gather("meta weights", any(weight.data.is_meta for weight in backend.weights()))):
             return
     # Undoing the marks takes a collective of the backend's, so a failure must have reached all ranks before that.
@@ -52,35 +52,35 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
         weights = [weight for weight in backend.weights() if holds_data(weight.data) and not weight.is_buffer]
         for weight in weights:
             undo.enter_context(_marked(weight))
-        pieces = _pieces_by_name(weights, optimizers, prefix)
+        shards = _shards_by_name(weights, optimizers, prefix)
         ranks.barrier("marked")
-        backend.refresh()
+        backend.sync_compute_weights()
         wrong, seen = [], set[str]()
         for unit in backend.gathered_units():
             ranks.barrier("next unit")  # The backend's gather would wait for ever for a rank that has failed.
             with unit as gathered:
-                wrong += [piece for name in gathered for piece in pieces[name] if not _matches(piece, gathered[name])]
+                wrong += [shard for name in gathered for shard in shards[name] if not _matches(shard, gathered[name])]
                 seen.update(gathered)
             del gathered  # Or it would stay in memory while the next unit is gathered.
-        shards = [weight for weight in weights if weight.data.numel() < weight.spec.numel]
-        wrong += [weight.piece("model") for weight in shards if seen.isdisjoint(weight.names)]
+        sharded_weights = [weight for weight in weights if weight.data.numel() < weight.spec.numel]
+        wrong += [weight.shard("model") for weight in sharded_weights if seen.isdisjoint(weight.names)]
         _raise_for(wrong, backend, ranks)
 
 
-def _pieces_by_name(
+def _shards_by_name(
     weights: Sequence[Weight], optimizers: Sequence[LiveOptimizer], prefix: str
-) -> dict[str, list[Piece]]:
+) -> dict[str, list[LocalShard]]:
     """Under each name of a weight: its piece, and the piece that each optimizer's state for it would be cut like."""
     slots = defaultdict(list)
     for optimizer in optimizers:
         # A slot has one value for each element of the tensor that the optimizer steps, so that tensor can stand in.
-        for piece in optimizer.pieces("optimizer", slots_of=lambda param: {"slots": param}):
-            slots[piece.key.name].append(piece)
-    pieces = defaultdict(list)
+        for shard in optimizer.shards("optimizer", slots_of=lambda param: {"slots": param}):
+            slots[shard.key.name].append(shard)
+    shards = defaultdict(list)
     for weight in weights:
         for name in weight.names:
-            pieces[name] = [weight.piece("model"), *slots[prefix + weight.name]]
-    return pieces
+            shards[name] = [weight.shard("model"), *slots[prefix + weight.name]]
+    return shards
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ def _marked(weight: Weight) -> Iterator[None]:
         yield
         return
     generator = np.random.default_rng(xxhash.xxh3_64_intdigest(f"{weight.name} {weight.start}".encode()))
-    chosen = np.unique([0, count - 1, *generator.choice(count, min(count, _MARKS_PER_PIECE), replace=False)])
+    chosen = np.unique([0, count - 1, *generator.choice(count, min(count, _MARKS_PER_SHARD), replace=False)])
     marks = torch.from_numpy(generator.integers(2, 128, len(chosen))).to(weight.data.device, weight.data.dtype)
     positions = torch.from_numpy(chosen).to(weight.data.device)
     elements = as_bytes(weight.data.data).view(count, -1)  # Through `.data`, autograd does not count it as a change.
@@ -103,24 +103,24 @@ def _marked(weight: Weight) -> Iterator[None]:
         elements[positions] = originals
 
 
-def _matches(piece: Piece, gathered: torch.Tensor) -> bool:
+def _matches(shard: LocalShard, gathered: torch.Tensor) -> bool:
     """Under mixed precision `gathered` has been rounded, and with offloading it is on another device."""
     whole = local(gathered)
-    if tuple(whole.shape) != piece.spec.shape or piece.stop > whole.numel():
+    if tuple(whole.shape) != shard.spec.shape or shard.stop > whole.numel():
         return False
-    ours, theirs = piece.data.reshape(-1), piece.part_of(whole)
+    ours, theirs = shard.data.reshape(-1), shard.part_of(whole)
     return all(
         same_values(ours[start:stop].to(theirs.device).to(theirs.dtype), theirs[start:stop])
-        for start, stop in chunks(0, len(ours), WINDOW // piece.data.dtype.itemsize)
+        for start, stop in chunks(0, len(ours), WINDOW // shard.data.dtype.itemsize)
     )
 
 
-def _raise_for(wrong: Sequence[Piece], backend: Backend, ranks: Ranks) -> None:
-    mine = [f"the optimizer state of {piece.key.name}" if piece.key.slot else piece.key.name for piece in wrong]
+def _raise_for(wrong: Sequence[LocalShard], backend: Backend, ranks: Ranks) -> None:
+    mine = [f"the optimizer state of {shard.key.name}" if shard.key.slot else shard.key.name for shard in wrong]
     names = dict.fromkeys(name for report in ranks.gather_distinct("mismatches", mine).values() for name in report)
     if names:
         raise UnsupportedSetupError(
-            f"{backend.describe()} does not keep {listing(names, 6)} where trainer_fsdp_fix would read and write it, "
+            f"{backend.label()} does not keep {listing(names, 6)} where trainer_fsdp_fix would read and write it, "
             "so a checkpoint would hold wrong values. Nothing was saved. Leave out any unusual FSDP or ZeRO option, "
             "and please report this set-up. If you are sure that the alarm is false, set check_layout=False "
             "(--fsdp_safe_check_layout false), and open a checkpoint with from_pretrained to see that it is right."

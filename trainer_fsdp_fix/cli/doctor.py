@@ -14,10 +14,10 @@ from trainer_fsdp_fix.cli.output import json_option, plain_errors, print_json, p
 @click.pass_context
 def doctor(context: click.Context, output_dir: Path, timeout: float, as_json: bool) -> None:
     """Check versions, GPUs, collectives, disks and FSDP. Run it alone, or under the launcher that you train with."""
-    from trainer_fsdp_fix.tools.diagnostics import check_up
+    from trainer_fsdp_fix.tools.diagnostics import diagnose
 
     with plain_errors():
-        findings, is_main = check_up(output_dir.expanduser(), timeout)
+        findings, is_main = diagnose(output_dir.expanduser(), timeout)
     problems = [finding.check for finding in findings if not finding.ok]
     verdict = f"not ready: see {', '.join(dict.fromkeys(problems))}" if problems else "ready"
     if is_main and as_json:

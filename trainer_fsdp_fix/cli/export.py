@@ -82,9 +82,9 @@ def export(
     if as_json:
         print_json({"checkpoint": found.name, "source": source, "out": out, "size": size, "notes": notes})
     else:
-        origin = found.name if source == found.name else f"{source} in {found.name}"
+        provenance = found.name if source == found.name else f"{source} in {found.name}"
         click.echo(
-            "\n".join([f"Wrote {out} ({readable_size(size)}) from {origin}.", *(f"Note: {note}" for note in notes)])
+            "\n".join([f"Wrote {out} ({readable_size(size)}) from {provenance}.", *(f"Note: {note}" for note in notes)])
         )
 
 

@@ -52,7 +52,7 @@ def _describe(found: "Found", *, is_best: bool) -> dict[str, Any]:
         "kind": found.kind,
         "backend": info.get("backend"),
         "ranks": info.get("ranks"),
-        "size": sum(found.shelf.sizes.values()),
+        "size": sum(found.file_set.sizes.values()),
         "best": is_best,
         "state": _state(found),
         "problems": found.problems,
@@ -74,6 +74,6 @@ def _rescue(found: "Found") -> str:
     if not found.can_read("model"):
         return "No whole weights are in it. Add the folders of any other nodes, or use an earlier checkpoint."
     assert found.checkpoint
-    source = f" in {found.checkpoint.foreign.weights['model'].source}" if found.checkpoint.foreign else ""
+    source = f" in {found.checkpoint.external.weights['model'].source}" if found.checkpoint.external else ""
     state = "So is the optimizer's state." if found.can_read("optimizer") else "The optimizer's state is not there."
     return f"The weights are whole{source}: trainer-fsdp-fix export makes a model of them. {state}"

@@ -42,18 +42,18 @@ def plan(
         raise MisuseError(f"{gpus} GPUs do not divide among {nodes} nodes. --gpus counts all of them.")
     hardware = Hardware((name,), int((gpu_memory or _GPUS[name]) * 1e9), int(host_memory * 1e9), gpus, gpus // nodes)
     sizes = _sizes(model, lora_rank)
-    uses = {use: _plan_for(use, size, hardware) for use, size in sizes.items()}
+    workloads = {workload: _plan_for(workload, size, hardware) for workload, size in sizes.items()}
     if as_json:
-        print_json({"model": model, "parameters": sizes["full tuning"].total, "uses": uses})
+        print_json({"model": model, "parameters": sizes["full tuning"].total, "uses": workloads})
         return
     click.echo(f"{model}: {sizes['full tuning'].total:,} parameters in bf16, on {gpus} x {name}.")
     click.echo(f"A way fits if its state leaves {1 - memory_estimate.GPU_SHARE:.0%} of each GPU to activations.")
-    for use, found in uses.items():
+    for workload, found in workloads.items():
         saves = f" (checkpoints of {readable_size(found['checkpoint'])})" if found["checkpoint"] else ""
-        click.echo(f"\nFor {use}{saves}:")
+        click.echo(f"\nFor {workload}{saves}:")
         rows = [
-            (way, readable_size(o["gpu"]), readable_size(o["host"]), "yes" if o["fits"] else "no")
-            for way, o in found["ways"].items()
+            (strategy, readable_size(o["gpu"]), readable_size(o["host"]), "yes" if o["fits"] else "no")
+            for strategy, o in found["ways"].items()
         ]
         print_table(("way", "each GPU", "each host", "fits"), rows)
         click.echo(f"Use {found['choice']}: {found['launch']}" if found["choice"] else "Nothing fits: add GPUs.")
@@ -61,11 +61,11 @@ def plan(
 
 def _sizes(name: str, lora_rank: int) -> dict[str, ModelSize]:
     from trainer_fsdp_fix.hf.fallback.hardware import describe_model
-    from trainer_fsdp_fix.hf.weights.from_config import blank_model
+    from trainer_fsdp_fix.hf.weights.from_config import meta_model
     from trainer_fsdp_fix.tools.plan import lora_parameters
 
     try:
-        model = blank_model(name)
+        model = meta_model(name)
     except (OSError, ValueError) as error:
         raise MisuseError(f"no model config can be read from {name}: {str(error).splitlines()[0]}") from error
     full, added = describe_model(model, 2), lora_parameters(model, lora_rank)
@@ -76,26 +76,31 @@ def _sizes(name: str, lora_rank: int) -> dict[str, ModelSize]:
     }
 
 
-def _plan_for(use: str, size: ModelSize, hardware: Hardware) -> dict[str, Any]:
-    estimates = {way: memory_estimate.estimate(way, size, hardware) for way in memory_estimate.STRATEGIES}
-    ways = {way: {"gpu": int(e.gpu), "host": int(e.host), "fits": e.fits(hardware)} for way, e in estimates.items()}
-    choice = next((way for way, found in ways.items() if found["fits"]), None)
-    checkpoint = memory_estimate.checkpoint_size(size, adapters_only=use == "LoRA") if size.trainable else 0
+def _plan_for(workload: str, size: ModelSize, hardware: Hardware) -> dict[str, Any]:
+    estimates = {
+        strategy: memory_estimate.estimate(strategy, size, hardware) for strategy in memory_estimate.STRATEGIES
+    }
+    strategies = {
+        strategy: {"gpu": int(e.gpu), "host": int(e.host), "fits": e.fits(hardware)}
+        for strategy, e in estimates.items()
+    }
+    choice = next((strategy for strategy, found in strategies.items() if found["fits"]), None)
+    checkpoint = memory_estimate.checkpoint_size(size, adapters_only=workload == "LoRA") if size.trainable else 0
     return {
         "checkpoint": checkpoint,
-        "ways": ways,
+        "ways": strategies,
         "choice": choice,
         "launch": choice and _launch_line(choice, hardware),
     }
 
 
-def _launch_line(way: str, hardware: Hardware) -> str:
+def _launch_line(strategy: str, hardware: Hardware) -> str:
     nodes = hardware.ranks // hardware.ranks_per_node
     script = "-m trainer_fsdp_fix run train.py ... --bf16 --fsdp_safe"
-    if way == "fsdp":
+    if strategy == "fsdp":
         config = bundled_config("fsdp_multi_node" if nodes > 1 else "fsdp_one_node")
         where = f" --num_machines {nodes} --machine_rank RANK --main_process_ip HOST" * (nodes > 1)
         return f"accelerate launch --config_file {config} --num_processes {hardware.ranks}{where} {script}"
     where = f" --nnodes {nodes} --node-rank RANK --master-addr HOST" * (nodes > 1)
-    zero = "" if way == "ddp" else f" --deepspeed {bundled_config(way)}"
+    zero = "" if strategy == "ddp" else f" --deepspeed {bundled_config(strategy)}"
     return f"torchrun --nproc-per-node {hardware.ranks_per_node}{where} {script}{zero}"

@@ -74,9 +74,9 @@ def _route_to(host: str) -> str:
     """The local address of the route to `host`, or nothing. Connecting a datagram socket sends no packet."""
     with contextlib.suppress(OSError):
         family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
+        with socket.socket(family, kind) as detect_topology:
+            detect_topology.connect(target)
+            return str(detect_topology.getsockname()[0])
     return ""
 
 

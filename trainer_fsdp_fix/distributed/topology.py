@@ -11,43 +11,43 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Domains:
+class DiskTopology:
     """The storage domain of each rank. A domain goes by its lowest rank, its leader; the main domain is 0."""
 
     rank: int
-    leader_of: tuple[int, ...]
+    disk_of: tuple[int, ...]
     hosts: tuple[str, ...]
 
     @property
-    def mine(self) -> int:
-        return self.leader_of[self.rank]
+    def my_disk(self) -> int:
+        return self.disk_of[self.rank]
 
     @property
-    def is_leader(self) -> bool:
-        return self.mine == self.rank
+    def is_first_on_disk(self) -> bool:
+        return self.my_disk == self.rank
 
     @cached_property
-    def members(self) -> dict[int, list[int]]:
+    def ranks_on(self) -> dict[int, list[int]]:
         """The ranks of each domain, by leader."""
-        members: dict[int, list[int]] = {}
-        for rank, leader in enumerate(self.leader_of):
-            members.setdefault(leader, []).append(rank)
-        return members
+        ranks_on: dict[int, list[int]] = {}
+        for rank, leader in enumerate(self.disk_of):
+            ranks_on.setdefault(leader, []).append(rank)
+        return ranks_on
 
-    def member(self, domain: int, turn: int) -> int:
-        """The ranks of `domain` in turn, for dealing out work."""
-        ranks = self.members[domain]
+    def rank_on(self, disk: int, turn: int) -> int:
+        """The ranks of `disk` in turn, for dealing out work."""
+        ranks = self.ranks_on[disk]
         return ranks[turn % len(ranks)]
 
 
-def probe(folder: Path, ranks: Ranks, *, must_write: bool = True) -> Domains:
+def detect_topology(folder: Path, ranks: Ranks, *, must_write: bool = True) -> DiskTopology:
     """Group the ranks by whether their `folder`, which need not exist, is the same one.
 
     Each rank leaves a marker with a new random name, which no client of a network filesystem can have cached as absent.
     Without `must_write`, a rank that cannot leave one is grouped only with ranks of its host that see the same inode.
     """
     if ranks.size == 1:
-        return Domains(0, (0,), (ranks.host,))
+        return DiskTopology(0, (0,), (ranks.host,))
     folder = folder.resolve()
     anchor = next(path for path in (folder, *folder.parents) if path.is_dir())
     marker: Path | None = anchor / f".fsdp_safe-probe-{secrets.token_hex(8)}"
@@ -78,4 +78,4 @@ def probe(folder: Path, ranks: Ranks, *, must_write: bool = True) -> Domains:
                 marker.unlink()
     for rank, leader in enumerate(leaders):
         leaders[rank] = leaders[leader]
-    return Domains(ranks.rank, tuple(leaders), tuple(host for _, _, (host, _, _) in seen))
+    return DiskTopology(ranks.rank, tuple(leaders), tuple(host for _, _, (host, _, _) in seen))

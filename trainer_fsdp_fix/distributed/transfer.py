@@ -21,7 +21,7 @@ _MESSAGES_PER_ROUND = 1024
 _ALIGNMENT = 16
 
 
-class Want(NamedTuple):
+class ReadRequest(NamedTuple):
     """Bytes `start:stop` of something that rank `source` knows as `ref`."""
 
     source: int
@@ -38,26 +38,26 @@ Deliver = Callable[[int, int, torch.Tensor], None]
 
 
 class _Slice(NamedTuple):
-    want: int
+    request: int
     offset: int
-    part: Want
+    part: ReadRequest
     place: int
 
 
-class Route:
+class TransferPlan:
     """Who sends what to whom, and in which round. Making one is a collective; it can be run any number of times.
 
     It may be run on another connection between the same ranks.
     """
 
-    def __init__(self, ranks: Ranks, wants: Iterable[Want]) -> None:
+    def __init__(self, ranks: Ranks, wants: Iterable[ReadRequest]) -> None:
         self._rounds = cut_into_rounds(wants)
         requests = defaultdict(list)
         for number, slices in enumerate(self._rounds):
             for tag, (_, _, part, _) in enumerate(slices):
                 if part.source != ranks.rank:
                     requests[part.source].append((number, tag, part))
-        self._sends: dict[int, list[tuple[int, int, Want]]] = defaultdict(list)
+        self._sends: dict[int, list[tuple[int, int, ReadRequest]]] = defaultdict(list)
         for receiver, asked in ranks.exchange("route", requests).items():
             for number, tag, part in asked:
                 self._sends[number].append((receiver, tag, part))
@@ -82,28 +82,30 @@ class Route:
         ranks.barrier("transfer")
         for number in range(max(len(self._rounds), max(self._sends, default=-1) + 1)):
             slices = self._rounds[number] if number < len(self._rounds) else []
-            arriving = [_receive(ranks, window, tag, piece) for tag, piece in enumerate(slices)]
+            arriving = [_receive(ranks, window, tag, planned) for tag, planned in enumerate(slices)]
             leaving = _send(ranks, self._sends.get(number, []), lambda part: attempt(read, *part[1:]))
-            for piece, (data, work) in zip(slices, arriving, strict=True):
+            for planned, (data, work) in zip(slices, arriving, strict=True):
                 if work is None:
-                    data = attempt(read, *piece.part[1:])
+                    data = attempt(read, *planned.part[1:])
                 else:
                     _wait(ranks, [work])
-                attempt(deliver, piece.want, piece.offset, data)
+                attempt(deliver, planned.request, planned.offset, data)
             _wait(ranks, leaving)
         if failures:
             raise failures[0]
 
 
-def _receive(ranks: Ranks, window: torch.Tensor, tag: int, piece: _Slice) -> tuple[torch.Tensor, Any]:
-    data = window[piece.place : piece.place + piece.part.stop - piece.part.start]
-    if piece.part.source == ranks.rank:
+def _receive(ranks: Ranks, window: torch.Tensor, tag: int, planned: _Slice) -> tuple[torch.Tensor, Any]:
+    data = window[planned.place : planned.place + planned.part.stop - planned.part.start]
+    if planned.part.source == ranks.rank:
         return data, None
     with ranks.connection() as group:
-        return data, group.recv([data], piece.part.source, tag)
+        return data, group.recv([data], planned.part.source, tag)
 
 
-def _send(ranks: Ranks, sends: list[tuple[int, int, Want]], read: Callable[[Want], torch.Tensor | None]) -> list[Any]:
+def _send(
+    ranks: Ranks, sends: list[tuple[int, int, ReadRequest]], read: Callable[[ReadRequest], torch.Tensor | None]
+) -> list[Any]:
     works, pending = list[Any](), 0
     for receiver, tag, part in sends:
         if pending > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
@@ -124,14 +126,14 @@ def _wait(ranks: Ranks, works: list[Any]) -> None:
             work.wait()
 
 
-def cut_into_rounds(wants: Iterable[Want]) -> list[list[_Slice]]:
+def cut_into_rounds(wants: Iterable[ReadRequest]) -> list[list[_Slice]]:
     rounds: list[list[_Slice]] = []
     used = WINDOW
-    for index, want in enumerate(wants):
-        for start, stop in chunks(want.start, want.stop, WINDOW):
+    for index, request in enumerate(wants):
+        for start, stop in chunks(request.start, request.stop, WINDOW):
             if used + stop - start > WINDOW or len(rounds[-1]) == _MESSAGES_PER_ROUND:
                 rounds.append([])
                 used = 0
-            rounds[-1].append(_Slice(index, start - want.start, want._replace(start=start, stop=stop), used))
+            rounds[-1].append(_Slice(index, start - request.start, request._replace(start=start, stop=stop), used))
             used += -(-(stop - start) // _ALIGNMENT) * _ALIGNMENT
     return rounds

@@ -14,14 +14,16 @@ from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, New
 from trainer_fsdp_fix.formats.filenames import NAME
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES, DTYPES
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.sharding.region import Run, tiles
-from trainer_fsdp_fix.sharding.shard import Key, Spec
+from trainer_fsdp_fix.sharding.region import ShardSeries, tiles
+from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import BLOCK, Digest
 
 FORMAT = 2
 # Over ten times the manifest of a 405B model on 1,024 ranks.
 MAX_BYTES = 64 << 20
+
+_KEY_FIELDS = ("owner", "name", "slot")
 
 T = TypeVar("T")
 Placement = Literal["all", "main", "any"]
@@ -42,7 +44,7 @@ class Manifest:
     created: float
     info: dict[str, Any]
     files: dict[str, FileRecord]
-    tensors: dict[Key, StoredTensor]
+    tensors: dict[TensorKey, StoredTensor]
     format: int = FORMAT
     """That of the release which wrote the tensors. Amending a manifest must not raise it."""
 
@@ -50,11 +52,11 @@ class Manifest:
     def size(self) -> int:
         return sum(record.digest.size for record in self.files.values())
 
-    def files_of(self, owner: str) -> set[str]:
+    def files_of(self, item: str) -> set[str]:
         """The files that hold one model or optimizer."""
-        extents = (extent for key, tensor in self.tensors.items() if key.owner == owner for extent in tensor.extents)
-        own_state = {path for path in self.files if path.startswith(f"{owner}_state/")}
-        return own_state | {path for extent in _distinct_holders(extents) for path in extent.paths()}
+        extents = (extent for key, tensor in self.tensors.items() if key.item == item for extent in tensor.extents)
+        own_state = {path for path in self.files if path.startswith(f"{item}_state/")}
+        return own_state | {path for extent in _one_for_each_file(extents) for path in extent.paths()}
 
 
 def write(manifest: Manifest, folder: Path) -> None:
@@ -95,7 +97,7 @@ def encode(manifest: Manifest) -> bytes:
         },
         "tensors": [
             {
-                **key._asdict(),
+                **dict(zip(_KEY_FIELDS, key, strict=True)),
                 "dtype": DTYPE_NAMES[spec.dtype],
                 "shape": spec.shape,
                 "ranges": [[*extent.run, extent.file, extent.entry] for extent in extents],
@@ -125,7 +127,7 @@ def decode(text: bytes) -> Manifest:
         records = {_inside(path): _file_record(entry) for path, entry in _typed(document["files"], dict).items()}
         tensors = dict(_stored_tensor(entry) for entry in _typed(document["tensors"], list))
         _require(len(tensors) == len(document["tensors"]), "a tensor is listed twice")
-        for extent in _distinct_holders(extent for tensor in tensors.values() for extent in tensor.extents):
+        for extent in _one_for_each_file(extent for tensor in tensors.values() for extent in tensor.extents):
             listed = extent.run.repeat <= len(records) and all(path in records for path in extent.paths())
             _require(listed, f"{extent.file!r} is not among its files")
         save_id = _typed(document["save_id"], str)
@@ -134,8 +136,8 @@ def decode(text: bytes) -> Manifest:
         _require(_count(info.get("ranks", 1)), "it was saved by no rank")
         for name in ("step", "global_batch", "domains"):
             _count(info.get(name, 0))
-        for owner in _typed(info.get("owners", []), list):
-            _inside(owner)
+        for item in _typed(info.get("owners", []), list):
+            _inside(item)
         _require(checksum(document) == expected, "its content does not match its checksum")
     except KeyError as error:
         raise DamagedCheckpointError(f"it is malformed: {error} is missing or unknown") from None
@@ -144,7 +146,7 @@ def decode(text: bytes) -> Manifest:
     return Manifest(save_id, created, info, records, tensors, version)
 
 
-def _distinct_holders(extents: Any) -> list[Extent]:
+def _one_for_each_file(extents: Any) -> list[Extent]:
     """One extent for each set of files, since thousands of tensors lie in the same ones."""
     return list({(extent.file, extent.run.first, extent.run.repeat): extent for extent in extents}.values())
 
@@ -158,13 +160,13 @@ def _file_record(entry: Any) -> FileRecord:
     return FileRecord(Digest(size, checksums), entry["placement"], hosts)
 
 
-def _stored_tensor(entry: Any) -> tuple[Key, StoredTensor]:
-    key = Key(*(_typed(entry[field], str) for field in Key._fields))
+def _stored_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
+    key = TensorKey(*(_typed(entry[field], str) for field in _KEY_FIELDS))
     _require(len(_typed(entry["shape"], list)) <= 64, f"{key} has too many dimensions")
-    spec = Spec(DTYPES[entry["dtype"]], tuple(_count(length) for length in entry["shape"]))
+    spec = TensorSpec(DTYPES[entry["dtype"]], tuple(_count(length) for length in entry["shape"]))
     extents = []
     for start, length, repeat, first, file, name in _typed(entry["ranges"], list):
-        run = Run(_count(start), _count(length), _count(repeat), _count(first))
+        run = ShardSeries(_count(start), _count(length), _count(repeat), _count(first))
         _require(run.length and run.repeat, f"{key} has an empty range")
         extents.append(Extent(run, _inside(file), _typed(name, str)))
     _require(tiles((extent.run for extent in extents), spec.numel), f"the ranges of {key} do not cover it once")

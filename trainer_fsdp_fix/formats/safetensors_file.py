@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -36,10 +36,10 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MAX_HEADER = 100_000_000  # The safetensors library's own limit.
 
 
-class Located(NamedTuple):
+class TensorInFile(NamedTuple):
     """A tensor in a file, and the position of its first byte. `strides` are given if it is not row-major."""
 
-    spec: Spec
+    spec: TensorSpec
     offset: int
     strides: tuple[int, ...] | None = None
     value: torch.Tensor | None = None
@@ -53,7 +53,7 @@ class Located(NamedTuple):
         return 1 + sum((length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True))
 
 
-def encode_header(specs: Mapping[str, Spec]) -> bytes:
+def encode_header(specs: Mapping[str, TensorSpec]) -> bytes:
     """The bytes that precede the data of these tensors, in this order."""
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -66,7 +66,7 @@ def encode_header(specs: Mapping[str, Spec]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
-def read_header(path: Path) -> dict[str, Located]:
+def read_header(path: Path) -> dict[str, TensorInFile]:
     size = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -77,11 +77,11 @@ def read_header(path: Path) -> dict[str, Located]:
         table.pop("__metadata__", None)
         located = {}
         for name, entry in table.items():
-            spec = Spec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
+            spec = TensorSpec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
             start, stop = entry["data_offsets"]
             if start < 0 or stop - start != spec.nbytes or 8 + length + stop > size:
                 raise ValueError(f"{name} does not fit in it")
-            located[name] = Located(spec, 8 + length + start)
+            located[name] = TensorInFile(spec, 8 + length + start)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
         raise DamagedCheckpointError(f"{path} is not a whole safetensors file: {error}") from error
     return located

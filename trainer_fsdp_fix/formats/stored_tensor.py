@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer_fsdp_fix.formats.filenames import for_rank
-from trainer_fsdp_fix.formats.safetensors_file import Located
-from trainer_fsdp_fix.sharding.region import Run
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
+from trainer_fsdp_fix.sharding.region import ShardSeries
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 
 class Extent(NamedTuple):
@@ -17,20 +17,20 @@ class Extent(NamedTuple):
     In a foreign checkpoint there is one piece, which is the tensor at `place` from its element `skip` on.
     """
 
-    run: Run
+    run: ShardSeries
     file: str
     entry: str
-    place: Located | None = None
+    place: TensorInFile | None = None
     skip: int = 0
 
-    def path(self, holder: int) -> str:
-        return self.file if self.place else for_rank(self.file, holder)
+    def path(self, rank: int) -> str:
+        return self.file if self.place else for_rank(self.file, rank)
 
     def paths(self) -> list[str]:
         return [self.path(self.run.first + index) for index in range(self.run.repeat)]
 
 
-class Recipe(NamedTuple):
+class LoadTransform(NamedTuple):
     """How to compute a tensor from whole stored ones."""
 
     sources: Mapping[str, Any]
@@ -38,8 +38,8 @@ class Recipe(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
-    """A `recipe` overrides the extents. It converts a foreign tensor or repairs an old one, and is never written."""
+    """A `transform` overrides the extents. It converts a foreign tensor or repairs an old one, and is never written."""
 
-    spec: Spec
+    spec: TensorSpec
     extents: tuple[Extent, ...]
-    recipe: Recipe | None = None
+    transform: LoadTransform | None = None

@@ -1,7 +1,7 @@
 """Reads what `torch.save` wrote without loading its tensors and without running its code.
 
 Tensors come back as places in the file. Only the names on an allow-list are resolved; any other class or function
-becomes an `Inert` record of its arguments, so a checkpoint of DeepSpeed's can be read where DeepSpeed is not installed.
+becomes a `Placeholder` that records its arguments, so DeepSpeed's checkpoints can be read without DeepSpeed.
 """
 
 import collections
@@ -17,8 +17,8 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError
-from trainer_fsdp_fix.formats.safetensors_file import Located
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _STORAGE_TYPES = {
     "FloatStorage": torch.float32,
@@ -37,14 +37,14 @@ _STORAGE_TYPES = {
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
-class Inert:
+class Placeholder:
     """An object whose class is not on the allow-list. `state` is what it would have been given."""
 
     name = ""
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *args: Any, **_: Any) -> "Inert":
+    def __new__(cls, *args: Any, **_: Any) -> "Placeholder":
         made = super().__new__(cls)
         made.args = args
         return made
@@ -66,8 +66,8 @@ class _Unresolved(type):
     """So that a class which is named as a value can be sent to another rank."""
 
 
-def _inert(name: str, args: tuple[Any, ...] = (), state: Any = None) -> Inert:
-    made = Inert(*args)
+def _inert(name: str, args: tuple[Any, ...] = (), state: Any = None) -> Placeholder:
+    made = Placeholder(*args)
     made.name, made.state = name, state
     return made
 
@@ -79,7 +79,7 @@ class _Storage(NamedTuple):
 
 
 def read(path: Path, start: int = 0, length: int | None = None) -> Any:
-    """The object in a file or in a part of one. Each tensor in it is `Located`."""
+    """The object in a file or in a part of one. Each tensor in it is `TensorInFile`."""
     try:
         with path.open("rb") as file:
             window = _Window(file, start, path.stat().st_size - start if length is None else length)
@@ -160,7 +160,9 @@ class _Unpickler(pickle.Unpickler):
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
             "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, args, __: rebuild(*args),
         }
-        return allowed.get(f"{module}.{name}") or _Unresolved("Inert", (Inert,), {"name": f"{module}.{name}"})
+        return allowed.get(f"{module}.{name}") or _Unresolved(
+            "Placeholder", (Placeholder,), {"name": f"{module}.{name}"}
+        )
 
     def persistent_load(self, saved: Any) -> _Storage:
         _, dtype, key, _, count, *_ = saved
@@ -169,9 +171,9 @@ class _Unpickler(pickle.Unpickler):
         return _Storage(dtype, *self._locate(key))
 
     def _tensor(self, storage: _Storage, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        spec, size = Spec(storage.dtype, tuple(shape)), storage.dtype.itemsize
+        spec, size = TensorSpec(storage.dtype, tuple(shape)), storage.dtype.itemsize
         plain = torch.empty_strided(shape, strides, device="meta").is_contiguous()
-        located = Located(spec, storage.offset + first * size, None if plain else tuple(strides))
+        located = TensorInFile(spec, storage.offset + first * size, None if plain else tuple(strides))
         if spec.numel and (first < 0 or (first + located.span) * size > storage.size):
             raise ValueError("a tensor lies outside its storage")
         if self._window is None:

@@ -60,23 +60,27 @@ def _patch_harness(module: Any) -> None:
 
 def _patch_parser(module: Any) -> None:
     parser_class = module.HfArgumentParser
-    stock_init, stock_parse, stock_dict = parser_class.__init__, parser_class.parse_known_args, parser_class.parse_dict
+    upstream_init, upstream_parse, upstream_parse_dict = (
+        parser_class.__init__,
+        parser_class.parse_known_args,
+        parser_class.parse_dict,
+    )
 
     def declared(parser: Any) -> set[str]:
         return {name for kind in parser.dataclass_types for name in kind.__dataclass_fields__}
 
-    @functools.wraps(stock_init)
+    @functools.wraps(upstream_init)
     def init(parser: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(parser, *args, **kwargs)
+        upstream_init(parser, *args, **kwargs)
         group = parser.add_argument_group("trainer_fsdp_fix")
         for name in (name for name in flags.HELP if name not in declared(parser)):
             value: Any = {"nargs": "?", "const": True} if name in flags.SWITCHES else {}
             spellings = (f"--{name}", f"--{name.replace('_', '-')}")
             group.add_argument(*spellings, default=argparse.SUPPRESS, metavar="VALUE", help=flags.HELP[name], **value)
 
-    @functools.wraps(stock_parse)
+    @functools.wraps(upstream_parse)
     def parse_known_args(parser: Any, *args: Any, **kwargs: Any) -> Any:
-        namespace, rest = stock_parse(parser, *args, **kwargs)
+        namespace, rest = upstream_parse(parser, *args, **kwargs)
         flags.record(
             {name: vars(namespace).pop(name) for name in flags.HELP.keys() & vars(namespace).keys() - declared(parser)}
         )
@@ -86,11 +90,11 @@ def _patch_parser(module: Any) -> None:
         flags.record(found)
         return namespace, rest
 
-    @functools.wraps(stock_dict)
+    @functools.wraps(upstream_parse_dict)
     def parse_dict(parser: Any, args: Mapping[str, Any], *others: Any, **kwargs: Any) -> Any:
         flags.record(args)
         theirs = {key: value for key, value in args.items() if key in declared(parser) or not flags.is_ours(key)}
-        return stock_dict(parser, theirs, *others, **kwargs)
+        return upstream_parse_dict(parser, theirs, *others, **kwargs)
 
     parser_class.__init__, parser_class.parse_known_args, parser_class.parse_dict = init, parse_known_args, parse_dict
 

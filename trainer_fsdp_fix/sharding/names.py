@@ -3,9 +3,9 @@
 from typing import Any
 
 
-def prefix_of(owner: str) -> str:
+def prefix_of(item: str) -> str:
     """Tells one model's parameters from another's in an optimizer."""
-    return "" if owner == "model" else f"{owner}:"
+    return "" if item == "model" else f"{item}:"
 
 
 MODEL, OPTIMIZER = "model", "optimizer"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 
-class Run(NamedTuple):
+class ShardSeries(NamedTuple):
     """`repeat` adjacent pieces of `length` elements each, held by consecutive holders from `first` on.
 
     Even sharding is one run however many ranks there are, which keeps plans and manifests small.
@@ -23,15 +23,15 @@ class Run(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """The part `start:stop` of a wanted range that lies in `holder`'s piece, which itself begins at `base`."""
+    """The part `start:stop` of a wanted range that lies in `rank`'s piece, which itself begins at `base`."""
 
-    holder: int
+    rank: int
     base: int
     start: int
     stop: int
 
 
-def overlaps(runs: Iterable[Run], start: int, stop: int) -> Iterator[Overlap]:
+def overlaps(runs: Iterable[ShardSeries], start: int, stop: int) -> Iterator[Overlap]:
     """Cut `start:stop` at the borders of the pieces in `runs`."""
     for run in runs:
         low, high = max(start, run.start), min(stop, run.stop)
@@ -43,7 +43,7 @@ def overlaps(runs: Iterable[Run], start: int, stop: int) -> Iterator[Overlap]:
             low = end
 
 
-def tiles(runs: Iterable[Run], numel: int) -> bool:
+def tiles(runs: Iterable[ShardSeries], numel: int) -> bool:
     """Whether `runs`, in their order, cover `numel` elements exactly once."""
     position = 0
     for run in runs:

@@ -14,25 +14,25 @@ from trainer_fsdp_fix.sharding.region import _views
 from trainer_fsdp_fix.sharding.tensors import DimOrder, as_bytes
 
 
-class Key(NamedTuple):
+class TensorKey(NamedTuple):
     """Names a tensor: a weight of a model, or one slot (`exp_avg`) of an optimizer's state for a weight."""
 
-    owner: str
+    item: str
     name: str
     slot: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.owner} state {self.slot})" if self.slot else self.name
+        return f"{self.name} ({self.item} state {self.slot})" if self.slot else self.name
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """The type and shape of a whole tensor."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Spec":
+    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
         return cls(tensor.dtype, tuple(tensor.shape))
 
     @property
@@ -48,11 +48,11 @@ class Spec(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class LocalShard:
     """A view of live memory that holds elements `start` onwards of a tensor. It may be empty, and on any device."""
 
-    key: Key
-    spec: Spec
+    key: TensorKey
+    spec: TensorSpec
     start: int
     data: torch.Tensor
     dim_order: DimOrder = field(default=(), kw_only=True)

@@ -106,7 +106,7 @@ def fault_in(path: Path, digest: Digest, blocks: Iterable[int]) -> str:
     return ""
 
 
-def adopt(path: Path) -> Digest:
+def sync_and_checksum(path: Path) -> Digest:
     """Checksum a file that other code wrote, and make it durable."""
     sync(path)
     size = path.stat().st_size
@@ -116,7 +116,7 @@ def adopt(path: Path) -> Digest:
 def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
     """Give a file a second name, or copy it where that is not possible. Damage is not handed on."""
     try:
-        if adopt(source) != digest:
+        if sync_and_checksum(source) != digest:
             return False
     except OSError:
         return False

@@ -72,7 +72,7 @@ def merge(staged: Path, target: Path, *, last: Iterable[str] = (), obsolete: Ite
         files.sync(parent)
 
 
-def retire(folder: Path, save_id: str | None = None) -> Path:
+def move_to_trash(folder: Path, save_id: str | None = None) -> Path:
     """Take a checkpoint's name away, so that it is never seen half deleted. Returns what to `remove`."""
     trash = hidden(folder.parent, "trash", save_id or new_id())
     remove(trash)
@@ -81,7 +81,7 @@ def retire(folder: Path, save_id: str | None = None) -> Path:
     return trash
 
 
-def set_aside(folder: Path, tag: str) -> Path:
+def quarantine(folder: Path, tag: str) -> Path:
     """Keep a damaged checkpoint under a name that neither a resume nor rotation looks at."""
     kept = folder.with_name(f"damaged-{folder.name}-{tag[:8]}")
     os.rename(folder, kept)
@@ -98,17 +98,17 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def discard(staging: Path) -> None:
+def discard(temp_dir: Path) -> None:
     """Delete staging, and the hidden folder around it unless another domain on the same disk still uses that.
 
     It is renamed first. A job that is still writing it then either publishes all of it, or finds all of it gone.
     """
-    rubbish = hidden(staging.parent.parent, "scratch", new_id())
+    rubbish = hidden(temp_dir.parent.parent, "scratch", new_id())
     with contextlib.suppress(OSError):
-        os.rename(staging, rubbish)
+        os.rename(temp_dir, rubbish)
     remove(rubbish)
     with contextlib.suppress(OSError):
-        staging.parent.rmdir()
+        temp_dir.parent.rmdir()
 
 
 def _children(folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import probe
+from trainer_fsdp_fix.distributed.topology import detect_topology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf.fallback import smoke_test
 from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware
@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     result: str
 
 
-def check_up(output_dir: Path, timeout: float) -> tuple[list[Finding], bool]:
+def diagnose(output_dir: Path, timeout: float) -> tuple[list[Finding], bool]:
     """A collective, which starts torch.distributed. Returns the findings, and whether this rank should print them."""
     device = _start(timeout)
     ranks, findings = registry.job_ranks(timeout), []
@@ -98,10 +98,10 @@ def _gpus(device: torch.device, ranks: Ranks) -> str:
 
 
 def _disks(output_dir: Path, ranks: Ranks) -> str:
-    domains = probe(output_dir, ranks)
+    topology = detect_topology(output_dir, ranks)
     home = next(path for path in (output_dir, *output_dir.absolute().parents) if path.is_dir())
     report = ""
-    if domains.is_leader:
+    if topology.is_first_on_disk:
         path, sample = folders.hidden(home, "scratch", folders.new_id()), os.urandom(_SAMPLE)
         began = time.perf_counter()
         try:
@@ -109,8 +109,8 @@ def _disks(output_dir: Path, ranks: Ranks) -> str:
             speed = readable_size(_SAMPLE / (time.perf_counter() - began))
         finally:
             folders.remove(path)
-        members = domains.members[domains.mine]
-        hosts = listing(dict.fromkeys(domains.hosts[rank] for rank in members))
+        members = topology.ranks_on[topology.my_disk]
+        hosts = listing(dict.fromkeys(topology.hosts[rank] for rank in members))
         report = (
             f"ranks {listing(members)} on {hosts}: {readable_size(shutil.disk_usage(home).free)} free, writes {speed}/s"
         )
@@ -121,6 +121,6 @@ def _disks(output_dir: Path, ranks: Ranks) -> str:
 def _drill(device: torch.device, ranks: Ranks) -> str:
     """Under `accelerate launch`, with the FSDP settings of its config file."""
     plugin = FullyShardedDataParallelPlugin(fsdp_version=int(os.environ.get("FSDP_VERSION", 2)))
-    if failure := smoke_test.drill(plugin, device, ranks):
+    if failure := smoke_test.run_smoke_test(plugin, device, ranks):
         raise CheckpointError(failure)
     return f"a tiny model took a step under FSDP{plugin.fsdp_version}, saved, loaded and went on exactly"

@@ -14,26 +14,26 @@ import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.replicated import PlainBackend
+from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.checkpoint.load import migration
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import Reader
 from trainer_fsdp_fix.checkpoint.save.planner import Planner
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
-from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry, Item, TensorFile
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
-from trainer_fsdp_fix.formats.external import detect as foreign_folder
-from trainer_fsdp_fix.formats.external.base import Weights
+from trainer_fsdp_fix.formats.external import detect as detect
+from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.filenames import NON_ADAPTER_FILE
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
-from trainer_fsdp_fix.hf.weights.from_config import blank_model_or_none
-from trainer_fsdp_fix.hf.weights.hub_files import Layouts, split_into_files
+from trainer_fsdp_fix.hf.weights.from_config import meta_model_or_none
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache, split_into_files
 from trainer_fsdp_fix.hf.weights.key_mapping import match
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, cast_spec
 from trainer_fsdp_fix.hf.weights.load_pretrained import weights_in
 from trainer_fsdp_fix.messages import listing, progress
 from trainer_fsdp_fix.sharding.names import MODEL
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
 from trainer_fsdp_fix.tools.inspection import Found, all_tensors
 
@@ -43,34 +43,36 @@ _IS_STATE = re.compile(r".*\.index\.json|(fsdp_safe|trainer_state|.*_results)\.j
 
 
 @dataclass(frozen=True, eq=False)
-class _PieceOnDisk(Piece):
+class _ShardOnDisk(LocalShard):
     """A whole tensor that is read from its checkpoint as it is asked for."""
 
-    fetch: Callable[[Piece], None]
+    fetch: Callable[[LocalShard], None]
 
     @override
     def read(self, start: int, stop: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         values = torch.empty(stop - start, dtype=dtype or self.spec.dtype, device="cpu")
-        self.fetch(Piece(self.key, self.spec, start, values))
+        self.fetch(LocalShard(self.key, self.spec, start, values))
         return as_bytes(values)
 
 
-def stream(checkpoint: Checkpoint, tensors: Mapping[Key, StoredTensor], files: list[TensorFile], folder: Path) -> None:
+def stream(
+    checkpoint: Checkpoint, tensors: Mapping[TensorKey, StoredTensor], files: list[TensorFile], folder: Path
+) -> None:
     reader = Reader(checkpoint, quiet=True)
     total = sum(spec.nbytes for file in files for spec in file.specs.values())
     with progress(f"Writing {files[0].path}", total) as advance:
 
-        def fetch(piece: Piece) -> None:
-            reader.fill([piece], tensors)
-            advance(piece.data.nbytes)
+        def fetch(shard: LocalShard) -> None:
+            reader.fill([shard], tensors)
+            advance(shard.data.nbytes)
 
-        pieces = {
-            key: _PieceOnDisk(key, tensor.spec, 0, torch.empty(tensor.spec.shape, device="meta"), fetch)
+        shards = {
+            key: _ShardOnDisk(key, tensor.spec, 0, torch.empty(tensor.spec.shape, device="meta"), fetch)
             for key, tensor in tensors.items()
         }
         write_files(
-            Planner(checkpoint.ranks).plan(Contents("export", list(pieces.values()), files), [0]),
-            pieces,
+            Planner(checkpoint.ranks).plan(TensorWrite("export", list(shards.values()), files), [0]),
+            shards,
             folder,
             checkpoint.ranks,
         )
@@ -88,45 +90,49 @@ def write_model(
     assert found.checkpoint
     migration.migrate(found.checkpoint)
     saved = weights_in(found.checkpoint)
-    is_adapter = ADAPTER_CONFIG_NAME in found.shelf.sizes or any("lora_" in name for name in saved.tensors)
+    is_adapter = ADAPTER_CONFIG_NAME in found.file_set.sizes or any("lora_" in name for name in saved.tensors)
     _copy_description(found, base, folder)
     model = None if is_adapter else _blank(folder)
     indexes: Mapping[str, bytes] = {}
     if is_adapter:
         beside = _trained_beside_adapter(found.checkpoint, saved, folder)
         saved = _adapter_weights(found, saved, folder)
-        tensors, by_file = saved.tensors | beside, dict[str, list[Item]]()
+        tensors, by_file = saved.tensors | beside, dict[str, list[FileEntry]]()
         for name, tensor in tensors.items():
-            entry = Entry(posixpath.basename(name), cast_spec(tensor.spec, dtype), Key(MODEL, name))
+            entry = SliceEntry(posixpath.basename(name), cast_spec(tensor.spec, dtype), TensorKey(MODEL, name))
             is_beside = name in beside or any(extent.file == NON_ADAPTER_FILE for extent in tensor.extents)
             file = NON_ADAPTER_FILE if is_beside else ADAPTER_SAFE_WEIGHTS_NAME
             by_file.setdefault(posixpath.join(posixpath.dirname(name), file), []).append(entry)
-        files = [TensorFile.of(path, items) for path, items in by_file.items()]
+        files = [TensorFile.of(path, entries) for path, entries in by_file.items()]
     else:
-        if model is None and not found.checkpoint.foreign:  # The public file has each name of a tied weight.
+        if model is None and not found.checkpoint.external:  # The public file has each name of a tied weight.
             saved = _public_weights(found) or saved
         tensors = _by_live_name(saved, model, found.checkpoint) if model else saved.tensors
-        layout = None
+        model_files = None
         if model and not live_names:  # There are no weights in memory to call a class's own `save_pretrained` on.
-            layout = Layouts().of(model, found.checkpoint.ranks, dtype=dtype, hub=True, ignore_own_saver=True)
-        items: list[Item] = [Entry(name, cast_spec(t.spec, dtype), Key(MODEL, name)) for name, t in tensors.items()]
-        if layout and layout.streamable:
-            items = [
-                item
-                for file in layout.files
-                for item in file.items
-                if not isinstance(item, Entry) or item.key.name in tensors
+            model_files = ModelFilesCache().of(
+                model, found.checkpoint.ranks, dtype=dtype, hub=True, ignore_own_saver=True
+            )
+        entries: list[FileEntry] = [
+            SliceEntry(name, cast_spec(t.spec, dtype), TensorKey(MODEL, name)) for name, t in tensors.items()
+        ]
+        if model_files and model_files.streamable:
+            entries = [
+                entry
+                for file in model_files.files
+                for entry in file.entries
+                if not isinstance(entry, SliceEntry) or entry.key.name in tensors
             ]
-        files, indexes = split_into_files(items, limit)
-        _state_dtype(folder, items)
-    stream(found.checkpoint, {Key(MODEL, name): tensor for name, tensor in tensors.items()}, files, folder)
+        files, indexes = split_into_files(entries, limit)
+        _state_dtype(folder, entries)
+    stream(found.checkpoint, {TensorKey(MODEL, name): tensor for name, tensor in tensors.items()}, files, folder)
     for name, text in indexes.items():
         (folder / name).write_bytes(text)
     return saved.source, model
 
 
 def _copy_description(found: Found, base: str | None, folder: Path) -> None:
-    sources = dict(found.shelf.locations)
+    sources = dict(found.file_set.paths)
     if base is not None:
         root = Path(base).expanduser()
         try:
@@ -147,13 +153,13 @@ def _copy_description(found: Found, base: str | None, folder: Path) -> None:
 
 def _blank(folder: Path) -> LiveModel | None:
     """Without a model, the names stay as they are."""
-    model = blank_model_or_none(folder)
-    return None if model is None else LiveModel(PlainBackend(model))
+    model = meta_model_or_none(folder)
+    return None if model is None else LiveModel(ReplicatedBackend(model))
 
 
-def _by_live_name(saved: Weights, model: LiveModel, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+def _by_live_name(saved: StoredWeights, model: LiveModel, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Also gives the model's weights the stored types."""
-    tensors, unexpected, optional = match(saved, model, Layouts().of(model, checkpoint.ranks, hub=True))
+    tensors, unexpected, optional = match(saved, model, ModelFilesCache().of(model, checkpoint.ranks, hub=True))
     problems = [f"{name} is not in the model" for name in unexpected]
     for weight in model.weights:
         if weight.name not in tensors:
@@ -173,19 +179,19 @@ def _by_live_name(saved: Weights, model: LiveModel, checkpoint: Checkpoint) -> d
     return tensors
 
 
-def _public_weights(found: Found) -> Weights | None:
+def _public_weights(found: Found) -> StoredWeights | None:
     if found.is_scrambled:
         return None
-    for name in foreign_folder.public_files(found.shelf)[:1]:
-        shelf = found.shelf
+    for name in detect.public_files(found.file_set)[:1]:
+        file_set = found.file_set
         assert found.checkpoint
-        shelf.locations |= found.checkpoint.locations  # The copies that have passed their checksums.
-        with foreign_folder.reading(name, []):
-            return None if name in found.bad_files else foreign_folder.read_public(shelf, name)
+        file_set.paths |= found.checkpoint.paths  # The copies that have passed their checksums.
+        with detect.reading(name, []):
+            return None if name in found.bad_files else detect.read_public(file_set, name)
     return None
 
 
-def _trained_beside_adapter(checkpoint: Checkpoint, saved: Weights, folder: Path) -> dict[str, StoredTensor]:
+def _trained_beside_adapter(checkpoint: Checkpoint, saved: StoredWeights, folder: Path) -> dict[str, StoredTensor]:
     """For checkpoints that have no file of such weights, their optimizer state gives them away."""
     adapters = {"default", *(path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG_NAME}"))}
     trained = {key.name for key in all_tensors(checkpoint) if key.slot}
@@ -198,7 +204,7 @@ def _trained_beside_adapter(checkpoint: Checkpoint, saved: Weights, folder: Path
     }
 
 
-def _adapter_weights(found: Found, saved: Weights, folder: Path) -> Weights:
+def _adapter_weights(found: Found, saved: StoredWeights, folder: Path) -> StoredWeights:
     if not (folder / ADAPTER_CONFIG_NAME).exists():
         raise CheckpointError(
             f"{found.name} holds a PEFT adapter and no {ADAPTER_CONFIG_NAME}. Give --base a folder with it."
@@ -208,10 +214,13 @@ def _adapter_weights(found: Found, saved: Weights, folder: Path) -> Weights:
     return _public_weights(found) or dataclasses.replace(saved, tensors=tensors)
 
 
-def _state_dtype(folder: Path, items: list[Item]) -> None:
+def _state_dtype(folder: Path, entries: list[FileEntry]) -> None:
     """Make the config agree with the widest weights, and drop the prefix that FSDP2 puts on the class."""
     specs = [
-        spec for item in items for spec in item.outputs.values() if spec.dtype.is_floating_point and len(spec.shape) > 1
+        spec
+        for entry in entries
+        for spec in entry.outputs.values()
+        if spec.dtype.is_floating_point and len(spec.shape) > 1
     ]
     if not (specs and (folder / CONFIG_NAME).exists()):
         return

@@ -11,7 +11,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TR
 
 from trainer_fsdp_fix.checkpoint.load import external
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.checkpoint.save.writes import Entry, TensorFile
+from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile
 from trainer_fsdp_fix.checkpoint.state import param_groups, rng
 from trainer_fsdp_fix.checkpoint.state.master_weights import has_masters
 from trainer_fsdp_fix.errors import DamagedCheckpointError, OptimizerMismatchError
@@ -39,9 +39,9 @@ def write_training_state(found: Found, model: LiveModel | None, folder: Path) ->
             f"the optimizer's state in {found.name} goes with master weights that differ from the model's, and stock "
             "Trainer cannot keep both in one process. Leave out --resumable, or resume with this package."
         )
-    if checkpoint.foreign:
-        checkpoint.objects.update(external.small_state(checkpoint.foreign, found.shelf))
-    if checkpoint.foreign and OPTIMIZER_NAME in found.shelf.sizes:
+    if checkpoint.external:
+        checkpoint.objects.update(external.small_state(checkpoint.external, found.file_set))
+    if checkpoint.external and OPTIMIZER_NAME in found.file_set.sizes:
         shutil.copyfile(checkpoint.path_of(OPTIMIZER_NAME), folder / OPTIMIZER_NAME)
         matches = []
     else:
@@ -63,15 +63,15 @@ def write_training_state(found: Found, model: LiveModel | None, folder: Path) ->
 
 def _write_optimizer(checkpoint: Checkpoint, model: LiveModel | None, folder: Path) -> list[int]:
     """The slots pass through a mapped file, since `torch.save` wants them all at once. Returns each group's origin."""
-    if checkpoint.foreign:
-        saved = checkpoint.foreign.optimizers[OPTIMIZER]
+    if checkpoint.external:
+        saved = checkpoint.external.optimizers[OPTIMIZER]
         shapes = {
             name: t.spec.shape for name, slots in saved.state.items() for t in slots.values() if hasattr(t, "spec")
         }
         summary, slots = external.named_optimizer(saved, OPTIMIZER, shapes, ())
     else:
         summary = checkpoint.read(f"{OPTIMIZER}/state.pt")
-        slots = {key: tensor for key, tensor in checkpoint.manifest.tensors.items() if key.owner == OPTIMIZER}
+        slots = {key: tensor for key, tensor in checkpoint.manifest.tensors.items() if key.item == OPTIMIZER}
     if "opaque" in summary:
         raise OptimizerMismatchError(f"the state of {summary['class']} is not element-wise. Leave out --resumable.")
     names = _stock_groups([group["names"] for group in summary["groups"]], model)
@@ -85,7 +85,7 @@ def _write_optimizer(checkpoint: Checkpoint, model: LiveModel | None, folder: Pa
         for name, counters in summary["counters"].items()
     }
     scratch = folder / "slots.safetensors"
-    entries = [Entry(f"{key.name}/{key.slot}", tensor.spec, key) for key, tensor in slots.items()]
+    entries = [SliceEntry(f"{key.name}/{key.slot}", tensor.spec, key) for key, tensor in slots.items()]
     stream(checkpoint, slots, [TensorFile.of(scratch.name, entries)], folder)
     for entry, tensor in safetensors.torch.load_file(scratch).items():
         name, _, slot = entry.rpartition("/")

@@ -13,22 +13,22 @@ import torch
 from trainer_fsdp_fix.checkpoint.lifecycle import transaction
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import looks_ours
 from trainer_fsdp_fix.checkpoint.load import external, migration
-from trainer_fsdp_fix.checkpoint.load.file_sets import FolderShelf
+from trainer_fsdp_fix.checkpoint.load.file_sets import FolderFileSet
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import Reader
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError, NoCheckpointError
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.external import detect as foreign_folder
+from trainer_fsdp_fix.formats.external import detect as detect
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, likely_slices
 from trainer_fsdp_fix.formats.filenames import NAME, TRAINER_STATE
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing, progress
 from trainer_fsdp_fix.sharding.region import chunks
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.storage import files, folders
 
 
@@ -38,7 +38,7 @@ class Found:
 
     name: str
     sources: list[Path]
-    shelf: FolderShelf
+    file_set: FolderFileSet
     checkpoint: Checkpoint | None = None
     kind: str = "other"
     problems: list[str] = field(default_factory=list)
@@ -51,13 +51,13 @@ class Found:
     @property
     def trainer_state(self) -> dict[str, Any]:
         with contextlib.suppress(KeyError, OSError, ValueError, TypeError):
-            return dict(json.loads(self.shelf.locations[TRAINER_STATE].read_bytes()))
+            return dict(json.loads(self.file_set.paths[TRAINER_STATE].read_bytes()))
         return {}
 
-    def can_read(self, owner: str) -> bool:
+    def can_read(self, item: str) -> bool:
         """Whether one model or optimizer is there, in files that are not known to be bad."""
         checkpoint = self.checkpoint
-        return bool(checkpoint and checkpoint.holds(owner) and not self.bad_files & checkpoint.manifest.files_of(owner))
+        return bool(checkpoint and checkpoint.holds(item) and not self.bad_files & checkpoint.manifest.files_of(item))
 
 
 def discover(paths: Sequence[Path]) -> dict[str, list[Path]]:
@@ -84,7 +84,7 @@ def examine(
 
     `slice_finder` is given the `config.json` of a checkpoint that another program wrote, and judges its shapes.
     """
-    found = Found(name, sources, FolderShelf(sources))
+    found = Found(name, sources, FolderFileSet(sources))
     records, unreadable = [], []
     for source in sources:
         try:
@@ -102,7 +102,7 @@ def examine(
         found.kind, found.half_written = "fsdp_safe", True
         found.problems.append("a half-written save that never got its name. The next run in this folder removes it.")
     else:
-        config = found.shelf.locations.get("config.json")
+        config = found.file_set.paths.get("config.json")
         _examine_foreign(found, slice_finder(config) if slice_finder and config else likely_slices, checksums=checksums)
         if any(map(looks_ours, sources)):
             found.kind = "fsdp_safe"
@@ -129,28 +129,32 @@ def non_finite(found: Found) -> Iterator[str]:
                     stop - start,
                     dtype=torch.promote_types(torch.float32, spec.dtype) if spec.dtype.itemsize > 1 else torch.float32,
                 )
-                reader.fill([Piece(key, spec, start, values)], tensors)
+                reader.fill([LocalShard(key, spec, start, values)], tensors)
                 count += int((values.isnan() if "mask" in key.name else ~values.isfinite()).sum())
                 advance((stop - start) * spec.dtype.itemsize)
             if count:
                 yield f"{key} has {count} values that are not finite."
 
 
-def all_tensors(checkpoint: Checkpoint) -> dict[Key, StoredTensor]:
+def all_tensors(checkpoint: Checkpoint) -> dict[TensorKey, StoredTensor]:
     """Those of a foreign checkpoint go by the names, or the indices, that it has for them."""
-    if checkpoint.foreign is None:
+    if checkpoint.external is None:
         return checkpoint.manifest.tensors
     tensors = {
-        Key(owner, name): t for owner, saved in checkpoint.foreign.weights.items() for name, t in saved.tensors.items()
+        TensorKey(item, name): t
+        for item, saved in checkpoint.external.weights.items()
+        for name, t in saved.tensors.items()
     }
-    for owner, optimizer in checkpoint.foreign.optimizers.items():
+    for item, optimizer in checkpoint.external.optimizers.items():
         for param, slots in optimizer.state.items():
-            tensors |= {Key(owner, str(param), slot): t for slot, t in slots.items() if isinstance(t, StoredTensor)}
+            tensors |= {
+                TensorKey(item, str(param), slot): t for slot, t in slots.items() if isinstance(t, StoredTensor)
+            }
     return tensors
 
 
 def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checksums: bool) -> None:
-    found.kind, locations = "fsdp_safe", {}
+    found.kind, paths = "fsdp_safe", {}
     with progress(f"Checking {found.name}", record.size) as advance:
         for path, (digest, _, hosts) in record.files.items():
             blocks = range(len(digest.checksums) if checksums else 0)
@@ -161,26 +165,26 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
             }
             advance(digest.size)
             if good := [place for place, fault in faults.items() if not fault]:
-                locations[path] = good[0]
+                paths[path] = good[0]
             else:
                 found.bad_files.add(path)
             found.problems += [
                 f"{place} {fault}{'; a copy is good' * bool(good)}." for place, fault in faults.items() if fault
             ]
             found.problems += [] if faults else [f"{path} is missing (written on {listing(dict.fromkeys(hosts), 3)})."]
-    found.checkpoint = _alone(found, record, locations)
+    found.checkpoint = _alone(found, record, paths)
     found.is_scrambled = migration.is_scrambled(found.checkpoint)
     if found.is_scrambled:
         found.problems.append(migration.SCRAMBLED)
 
 
 def _examine_foreign(found: Found, find_slices: SliceFinder, *, checksums: bool) -> None:
-    shelf = found.shelf
-    contents = foreign_folder.read(shelf, find_slices=find_slices)
+    file_set = found.file_set
+    contents = detect.read(file_set, find_slices=find_slices)
     problems = list(contents.problems)
-    for name in foreign_folder.public_files(shelf)[:1]:  # A resume would not need it, but `from_pretrained` does.
-        with foreign_folder.reading(name, problems):
-            foreign_folder.read_public(shelf, name, find_slices)
+    for name in detect.public_files(file_set)[:1]:  # A resume would not need it, but `from_pretrained` does.
+        with detect.reading(name, problems):
+            detect.read_public(file_set, name, find_slices)
     found.problems += dict.fromkeys(map(str, problems))
     is_trainers = folders.step_of(found.name) is not None
     if not (contents.weights or found.problems or is_trainers):
@@ -190,15 +194,19 @@ def _examine_foreign(found: Found, find_slices: SliceFinder, *, checksums: bool)
     if is_trainers and not found.trainer_state:
         found.half_written = True
         found.problems.append(f"a half-written save: {TRAINER_STATE}, which is written last, is missing or cut short.")
-    for path, place in shelf.locations.items() if checksums else ():
+    for path, place in file_set.paths.items() if checksums else ():
         if path.endswith((".pt", ".pth", ".bin")) and zipfile.is_zipfile(place) and not _crc_matches(place):
             found.problems.append(f"{path} does not match its checksum.")
-    is_accelerates = any(path.startswith("random_states") for path in shelf.sizes)
+    is_accelerates = any(path.startswith("random_states") for path in file_set.sizes)
     found.kind = (
-        "stock Trainer" if TRAINER_STATE in shelf.sizes or is_trainers else "accelerate" if is_accelerates else "model"
+        "stock Trainer"
+        if TRAINER_STATE in file_set.sizes or is_trainers
+        else "accelerate"
+        if is_accelerates
+        else "model"
     )
-    found.checkpoint = _alone(found, external.manifest_of(contents, shelf), shelf.locations)
-    found.checkpoint.foreign = contents
+    found.checkpoint = _alone(found, external.manifest_of(contents, file_set), file_set.paths)
+    found.checkpoint.external = contents
 
 
 def _crc_matches(path: Path) -> bool:
@@ -210,7 +218,7 @@ def _crc_matches(path: Path) -> bool:
         return False
 
 
-def _alone(found: Found, record: Manifest, locations: dict[str, Path]) -> Checkpoint:
+def _alone(found: Found, record: Manifest, paths: dict[str, Path]) -> Checkpoint:
     ranks = Ranks()
-    holders = {path: [0] for path in locations}
-    return Checkpoint(found.sources[0], record, holders, Domains(0, (0,), (ranks.host,)), ranks, 0, locations=locations)
+    locations = {path: [0] for path in paths}
+    return Checkpoint(found.sources[0], record, locations, DiskTopology(0, (0,), (ranks.host,)), ranks, 0, paths=paths)

@@ -13,7 +13,7 @@ from tests.support.backends import live_backend, zero_config
 from tests.support.ranks import failure, rank, run
 from tests.support.training import assert_close, assert_same, make_trainer, train, trained
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.hf.fallback.smoke_test import COLLECTIVE_LENGTH, drill
+from trainer_fsdp_fix.hf.fallback.smoke_test import COLLECTIVE_LENGTH, run_smoke_test
 
 AUTO = {"fallback": "auto"}
 
@@ -30,9 +30,9 @@ def test_the_drill_draws_no_random_number(tmp_path):
         expected = torch.get_rng_state()
         trainer = make_trainer(tmp_path, "fsdp2")
         set_seed(3)
-        return drill(compat.fsdp_plugin_of(trainer.args), torch.device("cpu"), trainer._run.ranks), torch.equal(
-            expected, torch.get_rng_state()
-        )
+        return run_smoke_test(
+            compat.fsdp_plugin_of(trainer.args), torch.device("cpu"), trainer._run.ranks
+        ), torch.equal(expected, torch.get_rng_state())
 
     assert run(job) == [("", True)] * 2
 

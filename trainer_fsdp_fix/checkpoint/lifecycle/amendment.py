@@ -34,7 +34,11 @@ def accept_edits(folder: Path) -> list[str]:
         for path, (digest, placement, _) in record.files.items()
         if placement == "all"
         and not path.endswith((".safetensors", ".pt"))
-        and (files.adopt(folder / path) != digest if (folder / path).is_file() else path != "trainer_state.json")
+        and (
+            files.sync_and_checksum(folder / path) != digest
+            if (folder / path).is_file()
+            else path != "trainer_state.json"
+        )
     ]
     if edited:
         manifest.write(with_changes(record, folder, edited), folder)

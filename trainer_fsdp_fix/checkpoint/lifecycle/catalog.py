@@ -49,7 +49,9 @@ def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False, st
         return looks_ours(folder) and not is_newer(folder)
     for path, (digest, _, hosts) in record.files.items():
         try:
-            if (folder / path).stat().st_size != digest.size or not (quick or files.adopt(folder / path) == digest):
+            if (folder / path).stat().st_size != digest.size or not (
+                quick or files.sync_and_checksum(folder / path) == digest
+            ):
                 return True
         except FileNotFoundError:
             if len(hosts) == record.info.get("domains"):  # Otherwise it may belong to other domains.

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
-from trainer_fsdp_fix.distributed.transfer import Route, Want
+from trainer_fsdp_fix.distributed.topology import DiskTopology
+from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.manifest import FileRecord
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
-Holders = dict[str, list[int]]
+FileLocations = dict[str, list[int]]
 """For each file, the domains that have a good copy."""
 
 
@@ -25,19 +25,19 @@ class Copy(NamedTuple):
 
 
 def missing_copies(
-    records: Mapping[str, FileRecord], holders: Holders, domains: Collection[int], copies: int
+    records: Mapping[str, FileRecord], locations: FileLocations, topology: Collection[int], copies: int
 ) -> list[Copy]:
     """The copies that satisfy each file's placement and make up its number. Spares go to the emptiest domain."""
-    loads = dict.fromkeys(domains, 0)
+    loads = dict.fromkeys(topology, 0)
     for path, record in records.items():
-        for domain in holders[path]:
-            loads[domain] += record.digest.size
+        for disk in locations[path]:
+            loads[disk] += record.digest.size
     needed = []
     for path, record in sorted(records.items(), key=lambda item: (-item[1].digest.size, item[0])):
-        have = holders[path]
-        required = {"all": domains, "main": [0], "any": []}[record.placement]
-        targets = [domain for domain in required if domain not in have]
-        others = sorted((domain for domain in domains if domain not in have + targets), key=loads.__getitem__)
+        have = locations[path]
+        required = {"all": topology, "main": [0], "any": []}[record.placement]
+        targets = [disk for disk in required if disk not in have]
+        others = sorted((disk for disk in topology if disk not in have + targets), key=loads.__getitem__)
         targets += others[: max(0, copies - len(have) - len(targets))]
         for index, target in enumerate(targets):
             loads[target] += record.digest.size
@@ -45,8 +45,8 @@ def missing_copies(
     return needed
 
 
-def with_copies(holders: Holders, made: Sequence[Copy]) -> Holders:
-    result = {path: list(domains) for path, domains in holders.items()}
+def with_copies(locations: FileLocations, made: Sequence[Copy]) -> FileLocations:
+    result = {path: list(topology) for path, topology in locations.items()}
     for copy in made:
         result[copy.path].append(copy.target)
     return result
@@ -57,17 +57,18 @@ def copy_files(
     records: Mapping[str, FileRecord],
     source: Path,
     target: Path,
-    domains: Domains,
+    topology: DiskTopology,
     ranks: Ranks,
 ) -> None:
     """A collective: read under each sender's `source`, write under each receiver's `target`, and check on arrival."""
     if not needed:
         return
-    mine = [(turn, copy) for turn, copy in enumerate(needed) if domains.member(copy.target, turn) == ranks.rank]
+    mine = [(turn, copy) for turn, copy in enumerate(needed) if topology.rank_on(copy.target, turn) == ranks.rank]
     wants = [
-        Want(domains.member(copy.source, turn), copy.path, 0, records[copy.path].digest.size) for turn, copy in mine
+        ReadRequest(topology.rank_on(copy.source, turn), copy.path, 0, records[copy.path].digest.size)
+        for turn, copy in mine
     ]
-    route = Route(ranks, wants)
+    route = TransferPlan(ranks, wants)
 
     def read(path: str, start: int, stop: int) -> torch.Tensor:
         data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import is_damaged, is_newer, looks_ours, peek
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.storage import folders
 
@@ -17,14 +17,14 @@ class _Seen(NamedTuple):
     damaged: bool
 
 
-def rotate(
-    root: Path, limit: int | None, keep: Collection[str], damaged: Collection[str], domains: Domains, ranks: Ranks
+def prune(
+    root: Path, limit: int | None, keep: Collection[str], damaged: Collection[str], topology: DiskTopology, ranks: Ranks
 ) -> None:
     """A collective. Damaged checkpoints do not count towards `limit`, and are set aside instead of being deleted."""
     if not limit or limit < 0:
         return
     with ranks.together("delete old checkpoints"):
-        paths = folders.checkpoints_in(root) if domains.is_leader else []
+        paths = folders.checkpoints_in(root) if topology.is_first_on_disk else []
         mine = {path.name: seen for path in paths if (seen := _look_at(path))}
         created: dict[str, float] = {}
         bad = set(damaged)
@@ -36,10 +36,10 @@ def rotate(
         oldest_first = sorted(created.keys() - bad, key=lambda name: (created[name], folders.step_of(name)))
         for name in bad & mine.keys():
             logger.warning(
-                "%s is damaged. It is kept as %s.", root / name, folders.set_aside(root / name, folders.new_id())
+                "%s is damaged. It is kept as %s.", root / name, folders.quarantine(root / name, folders.new_id())
             )
         old = expired(oldest_first, limit, keep)
-        trash = [folders.retire(root / name, mine[name].save_id) for name in old if name in mine]
+        trash = [folders.move_to_trash(root / name, mine[name].save_id) for name in old if name in mine]
         ranks.barrier("retired")  # Trash tells the next run to finish this pruning, so it stays until all have renamed.
         for path in trash:
             folders.remove(path)

@@ -12,12 +12,12 @@ import torch
 from trainer_fsdp_fix.checkpoint.state.param_groups import NOT_STATE
 from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.formats import safe_pickle, torch_save
-from trainer_fsdp_fix.formats.external.base import Optimizer, Shelf
-from trainer_fsdp_fix.formats.external.detect import Foreign
+from trainer_fsdp_fix.formats.external.base import FileSet, StoredOptimizer
+from trainer_fsdp_fix.formats.external.detect import ExternalContents
 from trainer_fsdp_fix.formats.filenames import for_rank
 from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
-from trainer_fsdp_fix.sharding.shard import Key
+from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
@@ -27,22 +27,22 @@ _RANDOM_STATE = re.compile(r"(?:rng_state|random_states)(?:_(\d+))?\.(?:pth|pkl)
 Groups = Sequence[Sequence[str]]
 
 
-def manifest_of(found: Foreign, shelf: Shelf) -> Manifest:
+def manifest_of(found: ExternalContents, file_set: FileSet) -> Manifest:
     """It lists no tensor yet: their names depend on the model that they are loaded into."""
     info = {"backend": found.backend, "ranks": found.ranks, "owners": [*found.weights, *found.optimizers]}
     with contextlib.suppress(CheckpointError, AttributeError, KeyError, TypeError):
-        args = shelf.read(torch_save.read, [("training_args.bin",)])[0].state
+        args = file_set.read(torch_save.read, [("training_args.bin",)])[0].state
         per_rank = args["per_device_train_batch_size"] * max(1, args["_n_gpu"]) * args["gradient_accumulation_steps"]
         info["global_batch"] = per_rank * found.ranks
-    records = {path: FileRecord(Digest(size, ()), "any") for path, size in shelf.sizes.items()}
+    records = {path: FileRecord(Digest(size, ()), "any") for path, size in file_set.sizes.items()}
     return Manifest("", 0, info, records, {})
 
 
-def small_state(found: Foreign, shelf: Shelf) -> dict[str, Any]:
+def small_state(found: ExternalContents, file_set: FileSet) -> dict[str, Any]:
     """Schedulers, scaler and registered objects under their own names, and random states under ours."""
-    paths = [path for path in shelf.sizes if _SMALL_STATE.fullmatch(path) or _RANDOM_STATE.fullmatch(path)]
+    paths = [path for path in file_set.sizes if _SMALL_STATE.fullmatch(path) or _RANDOM_STATE.fullmatch(path)]
     objects = {"scheduler.pt": found.scheduler} if found.scheduler else {}
-    for path, value in zip(paths, shelf.read(safe_pickle.load, [(path,) for path in paths]), strict=True):
+    for path, value in zip(paths, file_set.read(safe_pickle.load, [(path,) for path in paths]), strict=True):
         if match := _RANDOM_STATE.fullmatch(path):
             objects[for_rank("rng/rank-*.pt", int(match[1] or 0))] = _random_state(value, int(match[1] or 0))
         else:
@@ -51,8 +51,8 @@ def small_state(found: Foreign, shelf: Shelf) -> dict[str, Any]:
 
 
 def named_optimizer(
-    saved: Optimizer, owner: str, shapes: Mapping[str, tuple[int, ...]], orders: Iterable[Groups], prefix: str = ""
-) -> tuple[dict[str, Any], dict[Key, StoredTensor]]:
+    saved: StoredOptimizer, item: str, shapes: Mapping[str, tuple[int, ...]], orders: Iterable[Groups], prefix: str = ""
+) -> tuple[dict[str, Any], dict[TensorKey, StoredTensor]]:
     """The summary and slots, as we store them. `orders` are the groups that indices may refer to, likeliest first."""
     params = [param for group in saved.groups for param in group["params"]]
     if all(isinstance(param, str) for param in params):
@@ -69,7 +69,9 @@ def named_optimizer(
             "parameter groups that saved it, or set allow_fresh_optimizer=True to start a new optimizer."
         )
     slots = {
-        Key(owner, names[param], slot): value for param, state in saved.state.items() for slot, value in state.items()
+        TensorKey(item, names[param], slot): value
+        for param, state in saved.state.items()
+        for slot, value in state.items()
     }
     tensors = {key: value for key, value in slots.items() if isinstance(value, StoredTensor)}
     counters: dict[str, dict[str, Any]] = {}
@@ -84,11 +86,11 @@ def named_optimizer(
     return {"class": None, "groups": groups, "extra": saved.extra, "dtypes": dtypes, "counters": counters}, tensors
 
 
-def share_file(name: str, folder: Path, shelf: Shelf, *, is_leader: bool) -> None:
+def share_file(name: str, folder: Path, file_set: FileSet, *, is_first_on_disk: bool) -> None:
     """A collective: put a small file on the nodes that lack it, for code that reads it by path on every rank."""
-    if name in shelf.sizes:
-        (data,) = shelf.read(Path.read_bytes, [(name,)])
-        if is_leader and not (folder / name).exists():
+    if name in file_set.sizes:
+        (data,) = file_set.read(Path.read_bytes, [(name,)])
+        if is_first_on_disk and not (folder / name).exists():
             files.write_file(folder / name, data)
 
 
@@ -97,7 +99,7 @@ def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, "value", value) for name, value in options.items()}
 
 
-def _is_elementwise(saved: Optimizer, names: Mapping[Any, str], shapes: Mapping[str, tuple[int, ...]]) -> bool:
+def _is_elementwise(saved: StoredOptimizer, names: Mapping[Any, str], shapes: Mapping[str, tuple[int, ...]]) -> bool:
     def fits(value: Any, shape: tuple[int, ...] | None) -> bool:
         if isinstance(value, StoredTensor):
             return value.spec.shape == shape and value.spec.dtype.is_floating_point

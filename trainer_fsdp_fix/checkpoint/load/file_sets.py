@@ -6,39 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.storage import folders
 
 
-class ClusterShelf:
+class ClusterFileSet:
     """Making one is a collective, and so is `read`. With `only`, it holds that one file."""
 
-    def __init__(self, folder: Path, domains: Domains, ranks: Ranks, only: str | None = None) -> None:
-        self.folder, self.domains, self.ranks = folder, domains, ranks
-        mine = _sizes_in(folder, only) if domains.is_leader else {}
-        self.sizes, self.holders = _largest(enumerate(ranks.gather("files", mine)))
+    def __init__(self, folder: Path, topology: DiskTopology, ranks: Ranks, only: str | None = None) -> None:
+        self.folder, self.topology, self.ranks = folder, topology, ranks
+        mine = _sizes_in(folder, only) if topology.is_first_on_disk else {}
+        self.sizes, self.locations = _largest(enumerate(ranks.gather("files", mine)))
 
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
         results = {
             turn: _attempt(reader, self.folder / name, rest)
             for turn, (name, *rest) in enumerate(requests)
-            if self.domains.member(self.holders[name][0], turn) == self.ranks.rank
+            if self.topology.rank_on(self.locations[name][0], turn) == self.ranks.rank
         }
         for report in self.ranks.gather("file contents", results):
             results.update(report)
         return _raised([results[turn] for turn in range(len(requests))])
 
 
-class FolderShelf:
-    """`locations` says which of the folders each file is taken from."""
+class FolderFileSet:
+    """`paths` says which of the folders each file is taken from."""
 
     def __init__(self, sources: Sequence[Path]) -> None:
-        self.sizes, holders = _largest(enumerate(map(_sizes_in, sources)))
-        self.locations = {name: sources[found[0]] / name for name, found in holders.items()}
+        self.sizes, locations = _largest(enumerate(map(_sizes_in, sources)))
+        self.paths = {name: sources[found[0]] / name for name, found in locations.items()}
 
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return _raised([_attempt(reader, self.locations[name], rest) for name, *rest in requests])
+        return _raised([_attempt(reader, self.paths[name], rest) for name, *rest in requests])
 
 
 def _sizes_in(folder: Path, only: str | None = None) -> dict[str, int]:
@@ -51,14 +51,14 @@ def _sizes_in(folder: Path, only: str | None = None) -> dict[str, int]:
 def _largest(reports: Iterable[tuple[int, dict[str, int]]]) -> tuple[dict[str, int], dict[str, list[int]]]:
     """Where nodes have files of one name and different sizes, the shorter ones are empty or unfinished."""
     sizes: dict[str, int] = {}
-    holders: dict[str, list[int]] = {}
+    locations: dict[str, list[int]] = {}
     for place, report in reports:
         for name, size in report.items():
             if size > sizes.get(name, -1):
-                sizes[name], holders[name] = size, []
+                sizes[name], locations[name] = size, []
             if size == sizes[name]:
-                holders[name].append(place)
-    return sizes, holders
+                locations[name].append(place)
+    return sizes, locations
 
 
 def _attempt(reader: Callable[..., Any], path: Path, rest: Sequence[Any]) -> Any:

@@ -16,16 +16,16 @@ from typing import Any
 
 import torch
 
-from trainer_fsdp_fix.backends.base import Backend, Holder, Segment
+from trainer_fsdp_fix.backends.base import Backend, OptimizerParam, Segment
 from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.zero import ZeROBackend
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import safe_pickle, torch_save
-from trainer_fsdp_fix.formats.stored_tensor import Recipe, StoredTensor
+from trainer_fsdp_fix.formats.stored_tensor import LoadTransform, StoredTensor
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.sharding.names import prefix_of
-from trainer_fsdp_fix.sharding.shard import Key
+from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.sharding.tensors import DimOrder, dim_order_of, unflatten
 from trainer_fsdp_fix.storage import files
 
@@ -46,13 +46,13 @@ def migrate(checkpoint: Checkpoint, backends: Mapping[str, Backend] | None = Non
         return
     checkpoint.reordered = set()
     models: Mapping[str, Backend | None] = backends or {"model": None}
-    for owner, backend in models.items():
+    for item, backend in models.items():
         if _was_saved_by(checkpoint, "ZeRO-1", "ZeRO-2"):
-            _undo_round_robin(checkpoint, owner, backend)
+            _undo_round_robin(checkpoint, item, backend)
         elif isinstance(backend, FSDP1Backend) and _was_saved_by(checkpoint, "FSDP1"):
-            _undo_memory_order(checkpoint, owner, backend)
+            _undo_memory_order(checkpoint, item, backend)
         elif backend:
-            refuse_unknown_memory_format(checkpoint, owner, backend)
+            refuse_unknown_memory_format(checkpoint, item, backend)
     if backends and not checkpoint.reordered and (doubt := doubt_about(checkpoint)) and checkpoint.ranks.is_main:
         logger.warning("%s", doubt)
 
@@ -78,11 +78,11 @@ def doubt_about(checkpoint: Checkpoint) -> str | None:
     return f"{checkpoint.folder.name} is in format 1. If {cause} when it was saved, its weights are scrambled. {_SEE}"
 
 
-def refuse_unknown_memory_format(checkpoint: Checkpoint, owner: str, backend: Backend) -> None:
+def refuse_unknown_memory_format(checkpoint: Checkpoint, item: str, backend: Backend) -> None:
     """Raise if FSDP1 saved format 1, and a model that it does not wrap has parameters that are not row-major."""
     if not _was_saved_by(checkpoint, "FSDP1"):
         return
-    stored = {key.name for key in checkpoint.manifest.tensors if key.owner == owner}
+    stored = {key.name for key in checkpoint.manifest.tensors if key.item == item}
     names = [
         weight.name
         for weight in backend.weights()
@@ -96,35 +96,35 @@ def refuse_unknown_memory_format(checkpoint: Checkpoint, owner: str, backend: Ba
         )
 
 
-def segments_as_saved(checkpoint: Checkpoint, holder: Holder) -> Sequence[Segment] | None:
+def segments_as_saved(checkpoint: Checkpoint, optimized: OptimizerParam) -> Sequence[Segment] | None:
     """How the release that wrote a checkpoint described this tensor, or `None` if its state lay in another order."""
     if checkpoint.manifest.format > 1:
-        return holder.segments
+        return optimized.segments
     if not _was_saved_by(checkpoint, "ZeRO-1", "ZeRO-2") or not checkpoint.reordered:
-        return [segment._replace(dim_order=()) for segment in holder.segments]
-    if not checkpoint.reordered.intersection(segment.name for segment in holder.segments):
-        return holder.segments
-    size = holder.param.numel()
+        return [segment._replace(dim_order=()) for segment in optimized.segments]
+    if not checkpoint.reordered.intersection(segment.name for segment in optimized.segments):
+        return optimized.segments
+    size = optimized.param.numel()
     cut = functools.partial(_cut, first=checkpoint.ranks.rank * size, size=size)
-    if set(cut(_round_robin(holder.segments, checkpoint))) != set(holder.segments):
+    if set(cut(_round_robin(optimized.segments, checkpoint))) != set(optimized.segments):
         return None
-    return list(cut(holder.segments))
+    return list(cut(optimized.segments))
 
 
 def _was_saved_by(checkpoint: Checkpoint, *backends: str) -> bool:
     return checkpoint.manifest.format == 1 and str(checkpoint.manifest.info.get("backend")).startswith(backends)
 
 
-def _undo_memory_order(checkpoint: Checkpoint, owner: str, backend: FSDP1Backend) -> None:
-    orders = {prefix_of(owner) + name: weight.dim_order for weight in backend.weights() for name in weight.names}
+def _undo_memory_order(checkpoint: Checkpoint, item: str, backend: FSDP1Backend) -> None:
+    orders = {prefix_of(item) + name: weight.dim_order for weight in backend.weights() for name in weight.names}
     # Under NO_SHARD the original parameters keep their shapes, and their optimizer state was stored correctly.
     slots_are_right = _was_saved_by(checkpoint, "FSDP1 NO_SHARD") and backend.uses_original_parameters
     tensors, repaired = checkpoint.manifest.tensors, set()
     for key, tensor in tensors.items():
-        name = key.name if key.slot else prefix_of(key.owner) + key.name
+        name = key.name if key.slot else prefix_of(key.item) + key.name
         if len(orders.get(name, ())) == len(tensor.spec.shape) > 0 and not (key.slot and slots_are_right):
-            recipe = Recipe({"stored": tensor}, functools.partial(_reorder, orders[name]))
-            tensors[key] = tensor._replace(recipe=recipe)
+            transform = LoadTransform({"stored": tensor}, functools.partial(_reorder, orders[name]))
+            tensors[key] = tensor._replace(transform=transform)
             repaired.add(name)
     _note_repair(checkpoint, repaired, "its memory format was then as it is now")
 
@@ -133,36 +133,38 @@ def _reorder(dim_order: DimOrder, sources: Mapping[str, torch.Tensor]) -> torch.
     return unflatten(sources["stored"].view(-1), sources["stored"].shape, dim_order).contiguous()
 
 
-def _undo_round_robin(checkpoint: Checkpoint, owner: str, backend: Backend | None) -> None:
+def _undo_round_robin(checkpoint: Checkpoint, item: str, backend: Backend | None) -> None:
     live = backend if isinstance(backend, ZeROBackend) and backend.has_masters and backend.stage < 3 else None
     saved_config = _saved_zero_config(checkpoint)
     config = saved_config or (live.engine.config if live else None)
     if config is None or not _uses_round_robin(config, checkpoint):
         return
-    groups = _saved_groups(checkpoint) if owner == "model" else None
+    groups = _saved_groups(checkpoint) if item == "model" else None
     if groups is None and live:
-        groups = [[segment.name for segment in holder.segments] for holder in live.holders()]
+        groups = [[segment.name for segment in optimized.segments] for optimized in live.optimizer_params()]
     tensors = checkpoint.manifest.tensors
-    if groups is None or any(Key(owner, name) not in tensors for group in groups for name in group):
+    if groups is None or any(TensorKey(item, name) not in tensors for group in groups for name in group):
         raise CheckpointError(
             "it was saved in format 1 with round_robin_gradients, so its weights are scrambled, and it lacks the "
             "optimizer's parameter groups that would put them in order. Load it with the script and the DeepSpeed "
             f"config that saved it, and save again. {_SEE}"
         )
-    slots = {(key.owner, key.slot) for key in tensors if key.slot}
-    prefix, repaired = prefix_of(owner), set[str]()
+    slots = {(key.item, key.slot) for key in tensors if key.slot}
+    prefix, repaired = prefix_of(item), set[str]()
     for group in groups:
-        if _was_reordered(owner, group, config, checkpoint):
+        if _was_reordered(item, group, config, checkpoint):
             repaired.update(prefix + name for name in group)
-            weights = [Key(owner, name) for name in group]
-            states = [[Key(optimizer, prefix + name, slot) for name in group] for optimizer, slot in slots]
+            weights = [TensorKey(item, name) for name in group]
+            states = [[TensorKey(optimizer, prefix + name, slot) for name in group] for optimizer, slot in slots]
             for keys in (weights, *states):
                 if keys[0] in tensors:
                     tensors.update(_cut_anew({key: tensors[key] for key in keys}, _round_robin(keys, checkpoint)))
     _note_repair(checkpoint, repaired, "" if saved_config else "round_robin_gradients was set then as it is now")
 
 
-def _cut_anew(stored: Mapping[Key, StoredTensor], true_order: Sequence[Key]) -> dict[Key, StoredTensor]:
+def _cut_anew(
+    stored: Mapping[TensorKey, StoredTensor], true_order: Sequence[TensorKey]
+) -> dict[TensorKey, StoredTensor]:
     """Lay the stored tensors end to end, and take the same number of elements for each in its true place."""
     segments = [Segment(key.name, tensor.spec.shape, 0, 0) for key, tensor in stored.items()]
     by_name = {key.name: tensor for key, tensor in stored.items()}
@@ -172,7 +174,9 @@ def _cut_anew(stored: Mapping[Key, StoredTensor], true_order: Sequence[Key]) -> 
         parts = [part for part in _cut(segments, first, spec.numel) if part.stop > part.start]
         if parts:
             sources = {part.name: by_name[part.name] for part in parts}
-            repaired[key] = stored[key]._replace(recipe=Recipe(sources, functools.partial(_join, parts, spec.shape)))
+            repaired[key] = stored[key]._replace(
+                transform=LoadTransform(sources, functools.partial(_join, parts, spec.shape))
+            )
         first += spec.numel
     return repaired
 
@@ -205,12 +209,12 @@ def _uses_round_robin(config: _Config, checkpoint: Checkpoint) -> bool:
     return _is_on(zero.get("round_robin_gradients")) and checkpoint.manifest.info.get("ranks", 1) > 1
 
 
-def _was_reordered(owner: str, group: Sequence[str], config: _Config, checkpoint: Checkpoint) -> bool:
+def _was_reordered(item: str, group: Sequence[str], config: _Config, checkpoint: Checkpoint) -> bool:
     """In a group that `parameter_alignment` had padded, DeepSpeed gave the true places."""
     order, tensors = _round_robin(group, checkpoint), checkpoint.manifest.tensors
     if _is_on(config["zero_optimization"].get("parameter_alignment")):
         multiple = 8 if _is_enabled(config, "bf16") or _is_enabled(config, "fp16") else 4  # 16 bytes.
-        if any(tensors[key].spec.numel % multiple for name in order[:-1] if (key := Key(owner, name)) in tensors):
+        if any(tensors[key].spec.numel % multiple for name in order[:-1] if (key := TensorKey(item, name)) in tensors):
             return False
     return order != list(group)
 
@@ -241,7 +245,12 @@ def _saved_groups(checkpoint: Checkpoint) -> list[list[str]] | None:
 def _read_on_any_node(checkpoint: Checkpoint, name: str, read: Callable[[Path], Any]) -> Any:
     """A load of the weights alone has not checked these files, and must work without them."""
     record, path, value = checkpoint.manifest.files.get(name), checkpoint.path_of(name), None
-    if record and checkpoint.domains.is_leader and path.is_file() and files.adopt(path) == record.digest:
+    if (
+        record
+        and checkpoint.topology.is_first_on_disk
+        and path.is_file()
+        and files.sync_and_checksum(path) == record.digest
+    ):
         with contextlib.suppress(AttributeError, KeyError, TypeError):  # A subclass may have pickled something else.
             value = read(path)
     return next((one for one in checkpoint.ranks.gather_distinct(name, value).values() if one is not None), None)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.distributed.transfer import WINDOW, Route, Want
+from trainer_fsdp_fix.distributed.transfer import WINDOW, ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.formats import safetensors_file
-from trainer_fsdp_fix.formats.safetensors_file import Located
+from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import progress
 from trainer_fsdp_fix.sharding.region import chunks, overlaps
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
 from trainer_fsdp_fix.storage import files
 
@@ -26,22 +26,22 @@ class _Stored(NamedTuple):
     entry: str
     dtype: torch.dtype
     numel: int
-    place: Located | None
+    place: TensorInFile | None
 
 
-class _Need(NamedTuple):
-    """Elements `start:stop` of `piece`, which lie in `stored` from element `skip` on."""
+class _ReadItem(NamedTuple):
+    """Elements `start:stop` of `shard`, which lie in `stored` from element `skip` on."""
 
-    piece: Piece
+    shard: LocalShard
     start: int
     stop: int
     stored: _Stored
     skip: int
 
 
-def fill(pieces: Sequence[Piece], checkpoint: Checkpoint) -> None:
+def fill(shards: Sequence[LocalShard], checkpoint: Checkpoint) -> None:
     """A collective."""
-    Reader(checkpoint).fill(pieces)
+    Reader(checkpoint).fill(shards)
 
 
 class Reader:
@@ -53,21 +53,21 @@ class Reader:
         self._row_major = functools.lru_cache(1)(self._read_strided)
         self._last_whole: tuple[StoredTensor, torch.Tensor] | None = None
 
-    def fill(self, pieces: Sequence[Piece], tensors: Mapping[Key, StoredTensor] | None = None) -> None:
+    def fill(self, shards: Sequence[LocalShard], tensors: Mapping[TensorKey, StoredTensor] | None = None) -> None:
         """A collective. `tensors` are the manifest's, unless given."""
         tensors = self._checkpoint.manifest.tensors if tensors is None else tensors
-        needs, indirect = list[_Need](), []
-        for piece in pieces:
-            if not (piece.dim_order or tensors[piece.key].recipe):
-                needs += _needs(piece, tensors[piece.key])
-            elif piece.stop > piece.start:
-                indirect.append(piece)
+        needs, indirect = list[_ReadItem](), []
+        for shard in shards:
+            if not (shard.dim_order or tensors[shard.key].transform):
+                needs += _needs(shard, tensors[shard.key])
+            elif shard.stop > shard.start:
+                indirect.append(shard)
         self._fill_ranges(needs)
         turns = len(indirect)
-        if len(self._checkpoint.domains.members) > 1:  # A rank that is done must go on sending what the others lack.
+        if len(self._checkpoint.topology.ranks_on) > 1:  # A rank that is done must go on sending what the others lack.
             turns = max(self._checkpoint.ranks.gather_counts("whole tensors", turns))
-        for piece in indirect:
-            piece.write(piece.start, piece.part_of(self.read_whole(tensors[piece.key])))
+        for shard in indirect:
+            shard.write(shard.start, shard.part_of(self.read_whole(tensors[shard.key])))
         for _ in range(turns - len(indirect)):
             self._fill_ranges([])
 
@@ -79,46 +79,46 @@ class Reader:
         if self._last_whole and self._last_whole[0] is tensor and self._checkpoint.ranks.size == 1:
             return self._last_whole[1]
         self._last_whole = None
-        needs = list[_Need]()
+        needs = list[_ReadItem]()
         compute = _plan_whole(tensor, needs)
         self._fill_ranges(needs)
         self._last_whole = (tensor, compute())
         return self._last_whole[1]
 
-    def _fill_ranges(self, needs: list[_Need]) -> None:
+    def _fill_ranges(self, needs: list[_ReadItem]) -> None:
         checkpoint = self._checkpoint
-        domains, holders = checkpoint.domains, checkpoint.holders
+        topology, locations = checkpoint.topology, checkpoint.locations
         remote, wants = [], []
         total = sum((need.stop - need.start) * need.stored.dtype.itemsize for need in needs)
         with progress(f"Loading {checkpoint.folder.name}", total, shown=self._shows_progress) as advance:
             for need in needs:
-                size, length, found = need.stored.dtype.itemsize, need.stop - need.start, holders[need.stored.path]
-                if domains.mine in found:
+                size, length, found = need.stored.dtype.itemsize, need.stop - need.start, locations[need.stored.path]
+                if topology.my_disk in found:
                     self._fill_from_disk(need)
                     advance(length * size)
                 else:
-                    source = domains.member(found[domains.rank % len(found)], domains.rank)
+                    source = topology.rank_on(found[topology.rank % len(found)], topology.rank)
                     remote.append(need)
-                    wants.append(Want(source, need.stored, need.skip * size, (need.skip + length) * size))
+                    wants.append(ReadRequest(source, need.stored, need.skip * size, (need.skip + length) * size))
 
             def deliver(index: int, offset: int, data: torch.Tensor) -> None:
-                piece, start, _, stored, _ = remote[index]
-                piece.write(start + offset // stored.dtype.itemsize, data.view(stored.dtype))
+                shard, start, _, stored, _ = remote[index]
+                shard.write(start + offset // stored.dtype.itemsize, data.view(stored.dtype))
                 advance(len(data))
 
-            if len(domains.members) > 1:
-                Route(checkpoint.ranks, wants).run(checkpoint.ranks, self._read, deliver)
+            if len(topology.ranks_on) > 1:
+                TransferPlan(checkpoint.ranks, wants).run(checkpoint.ranks, self._read, deliver)
 
-    def _fill_from_disk(self, need: _Need) -> None:
-        piece, start, stop, stored, skip = need
+    def _fill_from_disk(self, need: _ReadItem) -> None:
+        shard, start, stop, stored, skip = need
         size = stored.dtype.itemsize
-        if piece.data.is_cpu and piece.data.is_contiguous() and piece.data.dtype == stored.dtype:
+        if shard.data.is_cpu and shard.data.is_contiguous() and shard.data.dtype == stored.dtype:
             self._read_into(
-                stored, skip * size, as_bytes(piece.data.view(-1)[start - piece.start : stop - piece.start])
+                stored, skip * size, as_bytes(shard.data.view(-1)[start - shard.start : stop - shard.start])
             )
             return
         for low, high in chunks(0, stop - start, WINDOW // size):
-            piece.write(start + low, self._read(stored, (skip + low) * size, (skip + high) * size).view(stored.dtype))
+            shard.write(start + low, self._read(stored, (skip + low) * size, (skip + high) * size).view(stored.dtype))
 
     def _read(self, stored: _Stored, start: int, stop: int) -> torch.Tensor:
         return self._read_into(stored, start, torch.empty(stop - start, dtype=torch.uint8, device="cpu"))
@@ -132,25 +132,25 @@ class Reader:
         files.read_into(self._checkpoint.path_of(stored.path), place.offset + start, buffer.numpy().data)
         return buffer
 
-    def _read_strided(self, path: str, place: Located) -> torch.Tensor:
+    def _read_strided(self, path: str, place: TensorInFile) -> torch.Tensor:
         """`torch.save` keeps a transposed tensor as it lay in memory."""
         raw = torch.empty(place.span, dtype=place.spec.dtype, device="cpu")
         files.read_into(self._checkpoint.path_of(path), place.offset, as_bytes(raw).numpy().data)
         return as_bytes(raw.as_strided(place.spec.shape, place.strides or ()))
 
 
-def _plan_whole(tensor: StoredTensor, needs: list[_Need]) -> Callable[[], torch.Tensor]:
+def _plan_whole(tensor: StoredTensor, needs: list[_ReadItem]) -> Callable[[], torch.Tensor]:
     """Add to `needs` all that must be read. Once it has been, the function that is returned gives the tensor."""
-    if recipe := tensor.recipe:  # Its sources may have recipes too: a repaired tensor can also need converting.
-        sources = {name: _plan_whole(source, needs) for name, source in recipe.sources.items()}
-        return lambda: recipe.make({name: compute() for name, compute in sources.items()})
+    if transform := tensor.transform:  # Its sources may have recipes too: a repaired tensor can also need converting.
+        sources = {name: _plan_whole(source, needs) for name, source in transform.sources.items()}
+        return lambda: transform.make({name: compute() for name, compute in sources.items()})
     value = torch.empty(tensor.spec.shape, dtype=tensor.spec.dtype, device="cpu")
-    needs.extend(_needs(Piece(Key("source", ""), tensor.spec, 0, value), tensor))
+    needs.extend(_needs(LocalShard(TensorKey("source", ""), tensor.spec, 0, value), tensor))
     return lambda: value
 
 
-def _needs(piece: Piece, tensor: StoredTensor) -> Iterator[_Need]:
+def _needs(shard: LocalShard, tensor: StoredTensor) -> Iterator[_ReadItem]:
     for extent in tensor.extents:
-        for holder, base, start, stop in overlaps([extent.run], piece.start, piece.stop):
-            stored = _Stored(extent.path(holder), extent.entry, tensor.spec.dtype, extent.run.length, extent.place)
-            yield _Need(piece, start, stop, stored, extent.skip + start - base)
+        for supplier, base, start, stop in overlaps([extent.run], shard.start, shard.stop):
+            stored = _Stored(extent.path(supplier), extent.entry, tensor.spec.dtype, extent.run.length, extent.place)
+            yield _ReadItem(shard, start, stop, stored, extent.skip + start - base)

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import Holders
+from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import files
@@ -20,49 +20,56 @@ Faults = dict[str, dict[int, str]]
 
 
 def survey(
-    folder: Path, record: Manifest, paths: Collection[str], present: Collection[int], domains: Domains, ranks: Ranks
-) -> tuple[Holders, Faults]:
+    folder: Path,
+    record: Manifest,
+    paths: Collection[str],
+    present: Collection[int],
+    topology: DiskTopology,
+    ranks: Ranks,
+) -> tuple[FileLocations, Faults]:
     """A collective. `present` are the domains whose `folder` belongs to this save."""
-    mine = _check(folder, record, paths, domains) if domains.mine in present else {}
-    holders: Holders = {path: list(present) for path in paths}
+    mine = _check(folder, record, paths, topology) if topology.my_disk in present else {}
+    locations: FileLocations = {path: list(present) for path in paths}
     faults: Faults = {}
     for rank, report in enumerate(ranks.gather("faults", mine)):
-        domain = domains.leader_of[rank]
+        disk = topology.disk_of[rank]
         for path, fault in report.items():
-            if domain in holders[path]:
-                holders[path].remove(domain)
+            if disk in locations[path]:
+                locations[path].remove(disk)
             if fault != files.MISSING:
-                faults.setdefault(path, {})[domain] = fault
-    return holders, faults
+                faults.setdefault(path, {})[disk] = fault
+    return locations, faults
 
 
-def describe_losses(record: Manifest, holders: Holders, faults: Faults, domains: Domains) -> str:
+def describe_losses(record: Manifest, locations: FileLocations, faults: Faults, topology: DiskTopology) -> str:
     """The files without a good copy, or nothing."""
     losses = [
-        describe_fault(path, faults[path], domains)
+        describe_fault(path, faults[path], topology)
         if path in faults
         else f"{path} {files.MISSING} (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})"
-        for path, found in holders.items()
+        for path, found in locations.items()
         if not found
     ]
     return listing(losses, 12, "; ")
 
 
-def describe_fault(path: str, faults: dict[int, str], domains: Domains) -> str:
-    return f"{path} " + " and ".join(f"{fault} on {domains.hosts[domain]}" for domain, fault in faults.items())
+def describe_fault(path: str, faults: dict[int, str], topology: DiskTopology) -> str:
+    return f"{path} " + " and ".join(f"{fault} on {topology.hosts[disk]}" for disk, fault in faults.items())
 
 
-def _check(folder: Path, record: Manifest, paths: Collection[str], domains: Domains) -> dict[str, str]:
+def _check(folder: Path, record: Manifest, paths: Collection[str], topology: DiskTopology) -> dict[str, str]:
     blocks = [(path, block) for path in sorted(paths) for block in range(len(record.files[path].digest.checksums) or 1)]
-    mine = [(path, block) for turn, (path, block) in enumerate(blocks) if _reader(path, turn, domains) == domains.rank]
+    mine = [
+        (path, block) for turn, (path, block) in enumerate(blocks) if _reader(path, turn, topology) == topology.rank
+    ]
     with ThreadPoolExecutor(_READERS) as pool:
         results = pool.map(lambda job: files.fault_in(folder / job[0], record.files[job[0]].digest, [job[1]]), mine)
         return {path: fault for (path, _), fault in zip(mine, results, strict=True) if fault}
 
 
-def _reader(path: str, turn: int, domains: Domains) -> int:
+def _reader(path: str, turn: int, topology: DiskTopology) -> int:
     """A rank checks its own file where it can: the fill then finds it in that node's page cache."""
-    owner = re.search(r"rank-(\d+)\.", path)
-    if owner and int(owner[1]) < len(domains.leader_of) and domains.leader_of[int(owner[1])] == domains.mine:
-        return int(owner[1])
-    return domains.member(domains.mine, turn)
+    writer = re.search(r"rank-(\d+)\.", path)
+    if writer and int(writer[1]) < len(topology.disk_of) and topology.disk_of[int(writer[1])] == topology.my_disk:
+        return int(writer[1])
+    return topology.rank_on(topology.my_disk, turn)

@@ -13,8 +13,8 @@ from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.coverage import solve
-from trainer_fsdp_fix.sharding.region import Run, chunks
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.region import ShardSeries, chunks
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
 
 
@@ -22,25 +22,25 @@ from trainer_fsdp_fix.sharding.tensors import DimOrder
 class Coverage:
     """`runs` says which rank supplies each range. `replicated` lists this rank's pieces by who else holds them."""
 
-    specs: dict[Key, Spec]
-    runs: dict[Key, list[Run]]
-    replicated: dict[int, list[Key]]
-    dim_orders: dict[Key, DimOrder] = field(default_factory=dict)
+    specs: dict[TensorKey, TensorSpec]
+    runs: dict[TensorKey, list[ShardSeries]]
+    replicated: dict[int, list[TensorKey]]
+    dim_orders: dict[TensorKey, DimOrder] = field(default_factory=dict)
     """Of the tensors whose ranges are not counted in row-major order."""
 
 
-def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
+def agree(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
     """Pool descriptions of the pieces, not their data, and settle who supplies what."""
-    mine = {piece.key: piece for piece in pieces}
-    if len(mine) != len(pieces):
-        seen: set[Key] = set()
-        twice = [piece.key for piece in pieces if piece.key in seen or seen.add(piece.key)]  # type: ignore[func-returns-value]
+    mine = {shard.key: shard for shard in shards}
+    if len(mine) != len(shards):
+        seen: set[TensorKey] = set()
+        twice = [shard.key for shard in shards if shard.key in seen or seen.add(shard.key)]  # type: ignore[func-returns-value]
         raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
-    tables = ranks.gather_distinct("specs", {key: (piece.spec, piece.dim_order) for key, piece in mine.items()})
+    tables = ranks.gather_distinct("specs", {key: (shard.spec, shard.dim_order) for key, shard in mine.items()})
     specs, dim_orders = _merge(tables)
     ranges = np.array([(mine[key].start, mine[key].stop) if key in mine else (0, 0) for key in specs], dtype=np.int64)
     reports = ranks.exchange("ranges", {0: ranges.reshape(-1, 2)})
-    runs: dict[Key, list[Run]] = {}
+    runs: dict[TensorKey, list[ShardSeries]] = {}
     replica_sets = {}
     if ranks.is_main:
         runs, sets = solve(specs, np.stack([reports[rank] for rank in range(ranks.size)], axis=1))
@@ -53,17 +53,19 @@ def agree(pieces: Sequence[Piece], ranks: Ranks) -> Coverage:
     return Coverage(specs, runs, dict(replicated), dim_orders)
 
 
-def fingerprint(piece: Piece) -> bytes:
+def fingerprint(shard: LocalShard) -> bytes:
     digest = xxhash.xxh3_64()
-    for start, stop in chunks(piece.start, piece.stop, WINDOW // piece.spec.dtype.itemsize):
-        digest.update(piece.read(start, stop).numpy().data)
+    for start, stop in chunks(shard.start, shard.stop, WINDOW // shard.spec.dtype.itemsize):
+        digest.update(shard.read(start, stop).numpy().data)
     return bytes(digest.digest())
 
 
-def _merge(tables: Mapping[int, Mapping[Key, tuple[Spec, DimOrder]]]) -> tuple[dict[Key, Spec], dict[Key, DimOrder]]:
-    specs: dict[Key, Spec] = {}
-    dim_orders: dict[Key, DimOrder] = {}
-    source: dict[Key, int] = {}
+def _merge(
+    tables: Mapping[int, Mapping[TensorKey, tuple[TensorSpec, DimOrder]]],
+) -> tuple[dict[TensorKey, TensorSpec], dict[TensorKey, DimOrder]]:
+    specs: dict[TensorKey, TensorSpec] = {}
+    dim_orders: dict[TensorKey, DimOrder] = {}
+    source: dict[TensorKey, int] = {}
     for rank, table in tables.items():
         for key, (spec, dim_order) in table.items():
             if specs.setdefault(key, spec) != spec:

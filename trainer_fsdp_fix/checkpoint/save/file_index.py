@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import Holders
+from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import safetensors_file
@@ -17,7 +17,7 @@ from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.region import chunks
-from trainer_fsdp_fix.sharding.shard import Key, Spec
+from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Checksums, Digest
 
@@ -26,7 +26,7 @@ _SMALL_FILE = 64 << 20
 # Each node's version of these says the same in other words (run times, its own rank), so the first serves all.
 _INTERCHANGEABLE = {"trainer_state.json", "training_args.bin", "README.md"}
 
-Headers = Mapping[str, Mapping[str, Spec]]
+Headers = Mapping[str, Mapping[str, TensorSpec]]
 """For each file of whole tensors, the tensors that the save wrote there, in their order."""
 
 
@@ -38,13 +38,13 @@ class Written(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     """A committed checkpoint. `stamps` describe this domain's files at that moment, on its leader."""
 
     folder: Path
     manifest: Manifest
-    domains: Domains
-    holders: Holders
+    topology: DiskTopology
+    locations: FileLocations
     stamps: Mapping[str, object]
     digests_as_written: Mapping[str, Digest]
     """Of this rank's files, before any other code could edit them."""
@@ -67,14 +67,14 @@ def require_files(folder: Path, sizes: Mapping[str, int]) -> None:
         )
 
 
-def take_inventory(
+def index_files(
     folder: Path,
     written: Mapping[str, Written],
-    tensors: Mapping[Key, StoredTensor],
+    tensors: Mapping[TensorKey, StoredTensor],
     headers: Headers,
-    domains: Domains,
+    topology: DiskTopology,
     ranks: Ranks,
-) -> tuple[dict[str, FileRecord], Holders]:
+) -> tuple[dict[str, FileRecord], FileLocations]:
     """List the folder on all ranks, and checksum whatever was added or changed since we wrote it.
 
     Raises if a file that we wrote is absent or short. Only those in `headers` may shrink, if they keep their tensors.
@@ -89,40 +89,40 @@ def take_inventory(
             ours[path] = recheck(folder, path, record, tensors, headers.get(path)) or record
     reports = ranks.gather("written files", ours)
     theirs = {}
-    if domains.is_leader:
-        known = {path for rank in domains.members[domains.mine] for path in reports[rank]}
+    if topology.is_first_on_disk:
+        known = {path for rank in topology.ranks_on[topology.my_disk] for path in reports[rank]}
         for path in files.walk(folder):
             if path not in known and path != NAME:
-                digest = files.adopt(folder / path)
+                digest = files.sync_and_checksum(folder / path)
                 theirs[path] = FileRecord(digest, "all" if digest.size <= _SMALL_FILE else "main")
     found = [*enumerate(reports), *enumerate(ranks.gather("other files", theirs))]
-    return merge_reports([(domains.leader_of[rank], report) for rank, report in found], domains.members)
+    return merge_reports([(topology.disk_of[rank], report) for rank, report in found], topology.ranks_on)
 
 
 def merge_reports(
-    reports: list[tuple[int, dict[str, FileRecord]]], domains: Collection[int]
-) -> tuple[dict[str, FileRecord], Holders]:
+    reports: list[tuple[int, dict[str, FileRecord]]], topology: Collection[int]
+) -> tuple[dict[str, FileRecord], FileLocations]:
     """One record for each path. A file of which each domain has its own version stays where it is, unlisted."""
     versions = defaultdict(list)
-    for domain, report in reports:
+    for disk, report in reports:
         for path, record in report.items():
-            versions[path].append((domain, record))
-    records, holders = {}, {}
+            versions[path].append((disk, record))
+    records, locations = {}, {}
     for path, found in sorted(versions.items()):
         first = found[0][1]
-        same = [domain for domain, record in found if record.digest == first.digest]
+        same = [disk for disk, record in found if record.digest == first.digest]
         if len(same) == len(found) or path in _INTERCHANGEABLE:
-            records[path] = first._replace(placement="all") if len(same) == len(domains) > 1 else first
-            holders[path] = same
-    return records, holders
+            records[path] = first._replace(placement="all") if len(same) == len(topology) > 1 else first
+            locations[path] = same
+    return records, locations
 
 
 def recheck(
     folder: Path,
     path: str,
     record: FileRecord,
-    tensors: Mapping[Key, StoredTensor],
-    header: Mapping[str, Spec] | None = None,
+    tensors: Mapping[TensorKey, StoredTensor],
+    header: Mapping[str, TensorSpec] | None = None,
 ) -> FileRecord | None:
     """The new record of a file that the user's code rewrote, or `None` if it deleted it.
 
@@ -130,7 +130,7 @@ def recheck(
     state. Given the `header` that the file had, it may list them in another order.
     """
     exists = (folder / path).is_file()
-    digest = files.adopt(folder / path) if exists else None
+    digest = files.sync_and_checksum(folder / path) if exists else None
     needed = [
         key
         for key, tensor in tensors.items()
@@ -150,7 +150,7 @@ def recheck(
     return record._replace(digest=digest) if digest else None
 
 
-def _digest_as(header: Mapping[str, Spec], path: Path) -> Digest | None:
+def _digest_as(header: Mapping[str, TensorSpec], path: Path) -> Digest | None:
     """The digest that a safetensors file would have with these tensors in this order, or `None` if it lacks one."""
     found = safetensors_file.read_header(path)
     if any(name not in found or found[name].spec != spec for name, spec in header.items()):

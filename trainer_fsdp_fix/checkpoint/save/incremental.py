@@ -8,12 +8,12 @@ import xxhash
 
 from trainer_fsdp_fix.checkpoint.lifecycle.replication import Copy
 from trainer_fsdp_fix.checkpoint.save.coverage import fingerprint
-from trainer_fsdp_fix.checkpoint.save.file_index import Saved
+from trainer_fsdp_fix.checkpoint.save.file_index import SavedCheckpoint
 from trainer_fsdp_fix.checkpoint.save.planner import Plan
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats.manifest import FileRecord
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
@@ -25,12 +25,12 @@ class Frozen(NamedTuple):
     values: int
 
 
-def describe(plan: Plan, pieces: Mapping[Key, Piece]) -> Frozen:
-    return Frozen(plan, xxhash.xxh3_128_intdigest(b"".join(map(fingerprint, pieces.values()))))
+def describe(plan: Plan, shards: Mapping[TensorKey, LocalShard]) -> Frozen:
+    return Frozen(plan, xxhash.xxh3_128_intdigest(b"".join(map(fingerprint, shards.values()))))
 
 
 def link_if_unchanged(
-    now: Frozen, before: Frozen | None, previous: Saved | None, folder: Path, ranks: Ranks
+    now: Frozen, before: Frozen | None, previous: SavedCheckpoint | None, folder: Path, ranks: Ranks
 ) -> dict[str, Digest] | None:
     """A collective. The digests of this rank's files, or `None` if all ranks have to write theirs anew."""
     unchanged = before is not None and before.plan is now.plan and before.values == now.values
@@ -46,16 +46,16 @@ def link_if_unchanged(
 def link_copies(
     needed: Sequence[Copy],
     records: Mapping[str, FileRecord],
-    previous: Saved,
+    previous: SavedCheckpoint,
     folder: Path,
-    domains: Domains,
+    topology: DiskTopology,
     ranks: Ranks,
 ) -> list[Copy]:
     """A collective. The same for the spare copies of such files on other nodes. Returns those still to be sent."""
     linked = [
         copy
         for turn, copy in enumerate(needed)
-        if domains.member(copy.target, turn) == ranks.rank
+        if topology.rank_on(copy.target, turn) == ranks.rank
         and copy.path.endswith(".safetensors")
         and previous.manifest.files.get(copy.path, [None])[0] == records[copy.path].digest
         and files.link_if_intact(previous.folder / copy.path, folder / copy.path, records[copy.path].digest)

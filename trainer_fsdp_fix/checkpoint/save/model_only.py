@@ -7,11 +7,11 @@ from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.lifecycle import amendment, replication, stale_files
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek, refuse_newer
-from trainer_fsdp_fix.checkpoint.save.file_index import take_inventory
+from trainer_fsdp_fix.checkpoint.save.file_index import index_files
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
 from trainer_fsdp_fix.checkpoint.save.planner import Planner
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import probe
+from trainer_fsdp_fix.distributed.topology import detect_topology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.messages import logger, readable_size
@@ -26,24 +26,24 @@ def exporting(target: Path, ranks: Ranks, *, everywhere: bool = False) -> Iterat
     began, scratch = time.perf_counter(), None
     try:
         with ranks.together(f"save the model to {target.name or target} with save_model"):
-            domains = probe(target, ranks)
+            topology = detect_topology(target, ranks)
             scratch = folders.hidden(target, "scratch", ranks.broadcast("export id", folders.new_id()))
-            if everywhere or domains.mine == 0:
+            if everywhere or topology.my_disk == 0:
                 scratch.mkdir(parents=True, exist_ok=True)
             ranks.barrier("staged")
-            draft = Draft(scratch, domains, ranks, Planner(ranks), "main")
+            draft = Draft(scratch, topology, ranks, Planner(ranks), "main")
             yield draft
             ranks.barrier("draft done")
-            records, holders = take_inventory(scratch, draft.written, {}, {}, domains, ranks)
+            records, locations = index_files(scratch, draft.written, {}, {}, topology, ranks)
             if everywhere:
                 records = {path: record._replace(placement="all") for path, record in records.items()}
-                needed = replication.missing_copies(records, holders, domains.members, 1)
-                replication.copy_files(needed, records, scratch, scratch, domains, ranks)
-            if domains.is_leader and scratch.exists():
+                needed = replication.missing_copies(records, locations, topology.ranks_on, 1)
+                replication.copy_files(needed, records, scratch, scratch, topology, ranks)
+            if topology.is_first_on_disk and scratch.exists():
                 _move_in(scratch, target)
                 folders.remove(scratch)
     except Exception:
-        if scratch and domains.is_leader:
+        if scratch and topology.is_first_on_disk:
             folders.remove(scratch)
         raise
     if ranks.is_main and not target.parent.name.startswith(folders.HIDDEN_PREFIX):

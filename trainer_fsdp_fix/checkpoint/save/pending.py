@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from trainer_fsdp_fix.checkpoint.save import incremental
-from trainer_fsdp_fix.checkpoint.save.file_index import Saved, Written
+from trainer_fsdp_fix.checkpoint.save.file_index import SavedCheckpoint, Written
 from trainer_fsdp_fix.checkpoint.save.planner import Plan, Planner
 from trainer_fsdp_fix.checkpoint.save.replica_check import check_replicas
-from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
+from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
-from trainer_fsdp_fix.checkpoint.save.writes import Contents
+from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.formats.manifest import FileRecord, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
@@ -34,18 +34,18 @@ class Draft:
     """
 
     folder: Path
-    domains: Domains
+    topology: DiskTopology
     ranks: Ranks
     planner: Planner
     model_placement: Placement
-    snapshots: Snapshots | None = None
-    previous: Saved | None = None
+    snapshots: SnapshotBuffers | None = None
+    previous: SavedCheckpoint | None = None
     info: dict[str, Any] = field(default_factory=dict)
     """Goes into the manifest, from rank 0."""
-    owners: list[str] = field(default_factory=list)
-    tensors: dict[Key, StoredTensor] = field(default_factory=dict)
+    items: list[str] = field(default_factory=list)
+    tensors: dict[TensorKey, StoredTensor] = field(default_factory=dict)
     written: dict[str, Written] = field(default_factory=dict)
-    headers: dict[str, Mapping[str, Spec]] = field(default_factory=dict)
+    headers: dict[str, Mapping[str, TensorSpec]] = field(default_factory=dict)
     staged: dict[str, int] = field(default_factory=dict)
     """The size of each file that was in the folder when the save went into the background."""
     frozen: dict[str, incremental.Frozen] = field(default_factory=dict)
@@ -63,22 +63,22 @@ class Draft:
                 raise CheckpointError("its hidden folder was deleted. Is another job using the same output folder?")
         finally:
             os.close(descriptor)
-        if self.snapshots and self.domains.is_leader:
+        if self.snapshots and self.topology.is_first_on_disk:
             self.staged = {path: (self.folder / path).stat().st_size for path in files.walk(self.folder)}
 
-    def holds(self, owner: str) -> bool:
+    def holds(self, item: str) -> bool:
         """Whether this model or optimizer has been written."""
-        return owner in self.owners
+        return item in self.items
 
-    def write_tensors(self, contents: Contents) -> None:
+    def write_tensors(self, contents: TensorWrite) -> None:
         """A collective: agree, then write."""
         if not contents.supplementary:
-            self.owners.append(contents.name)
-        plan = self.planner.plan(contents, self.domains.members[0])
+            self.items.append(contents.name)
+        plan = self.planner.plan(contents, self.topology.ranks_on[0])
         self.tensors.update(plan.stored)
         self.headers.update({file.path: file.specs for file in contents.files})
-        pieces = self.snapshots.take(contents.name, contents.pieces) if self.snapshots else contents.pieces
-        self._do(lambda: self._write_tensors(contents, plan, {piece.key: piece for piece in pieces}))
+        shards = self.snapshots.take(contents.name, contents.shards) if self.snapshots else contents.shards
+        self._do(lambda: self._write_tensors(contents, plan, {shard.key: shard for shard in shards}))
 
     def write_bytes(self, path: str, data: bytes) -> None:
         """A small file from this rank, which every node gets."""
@@ -91,7 +91,7 @@ class Draft:
     def write_large_object(self, path: str, value: object, what: str, packages: Collection[str] = ()) -> None:
         """Python state that holds large tensors, which stays on this node. It is always written at once."""
         safe_pickle.save(value, self.folder / path, what, packages)
-        self._do(lambda: self._note(path, files.adopt(self.folder / path), "any"))
+        self._do(lambda: self._note(path, files.sync_and_checksum(self.folder / path), "any"))
 
     def flush(self, ranks: Ranks) -> None:
         """A collective on `ranks`, which the draft uses from here on."""
@@ -104,15 +104,15 @@ class Draft:
         if self.snapshots is None:
             self.flush(self.ranks)
 
-    def _write_tensors(self, contents: Contents, plan: Plan, pieces: Mapping[Key, Piece]) -> None:
+    def _write_tensors(self, contents: TensorWrite, plan: Plan, shards: Mapping[TensorKey, LocalShard]) -> None:
         digests = None
         if contents.frozen:
-            self.frozen[contents.name] = now = incremental.describe(plan, pieces)
+            self.frozen[contents.name] = now = incremental.describe(plan, shards)
             before = self.previous.frozen.get(contents.name) if self.previous else None
             digests = incremental.link_if_unchanged(now, before, self.previous, self.folder, self.ranks)
         if digests is None:
-            check_replicas(pieces, plan.coverage, self.ranks)
-            digests = write_files(plan, pieces, self.folder, self.ranks)
+            check_replicas(shards, plan.coverage, self.ranks)
+            digests = write_files(plan, shards, self.folder, self.ranks)
         assembled = {file.path for file in contents.files}
         for path, digest in digests.items():
             self._note(path, digest, self.model_placement if path in assembled else "any")

@@ -8,14 +8,14 @@ from typing import TypeGuard
 import xxhash
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage, agree
-from trainer_fsdp_fix.checkpoint.save.writes import Contents, Entry, Item, TensorFile
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.transfer import Route, Want
+from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import for_rank
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.sharding.region import Run, overlaps, tiles
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.region import ShardSeries, overlaps, tiles
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Plan:
 
     coverage: Coverage
     files: list[TensorFile]
-    route: Route
-    stored: dict[Key, StoredTensor]
+    route: TransferPlan
+    stored: dict[TensorKey, StoredTensor]
 
 
 class Planner:
@@ -35,9 +35,9 @@ class Planner:
         self._ranks = ranks
         self._plans: dict[str, tuple[object, Plan]] = {}
 
-    def plan(self, contents: Contents, writers: Sequence[int]) -> Plan:
+    def plan(self, contents: TensorWrite, writers: Sequence[int]) -> Plan:
         """`writers` are the ranks among which the assembled files are dealt."""
-        outline = [(piece.key, piece.spec, piece.start, piece.stop, piece.dim_order) for piece in contents.pieces]
+        outline = [(shard.key, shard.spec, shard.start, shard.stop, shard.dim_order) for shard in contents.shards]
         signature = (outline, contents.files, contents.rank_files, writers)
         known, plan = self._plans.get(contents.name, (None, None))
         if not all(self._ranks.gather(f"plan {contents.name}", known == signature)) or plan is None:
@@ -45,23 +45,28 @@ class Planner:
             self._plans[contents.name] = (signature, plan)
         return plan
 
-    def _make(self, contents: Contents, writers: Sequence[int]) -> Plan:
+    def _make(self, contents: TensorWrite, writers: Sequence[int]) -> Plan:
         ranks = self._ranks
-        coverage = agree(contents.pieces, ranks)
+        coverage = agree(contents.shards, ranks)
         layouts = ranks.gather("layout", xxhash.xxh3_64_intdigest(repr(contents.files).encode()))
         if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
             raise CheckpointError(
                 f"rank 0 and rank {odd[0]} would write different files. Give all ranks the same settings."
             )
         files, stored = lay_out(contents, coverage, ranks.rank, writers)
-        mine = {piece.key: piece for piece in contents.pieces}
-        wants = [want for file in files for item in file.items for want in wants_of(item, coverage, mine, ranks.rank)]
-        return Plan(coverage, files, Route(ranks, wants), stored)
+        mine = {shard.key: shard for shard in contents.shards}
+        wants = [
+            request
+            for file in files
+            for entry in file.entries
+            for request in requests_for(entry, coverage, mine, ranks.rank)
+        ]
+        return Plan(coverage, files, TransferPlan(ranks, wants), stored)
 
 
 def lay_out(
-    contents: Contents, coverage: Coverage, rank: int, writers: Sequence[int]
-) -> tuple[list[TensorFile], dict[Key, StoredTensor]]:
+    contents: TensorWrite, coverage: Coverage, rank: int, writers: Sequence[int]
+) -> tuple[list[TensorFile], dict[TensorKey, StoredTensor]]:
     """The files that `rank` writes, and where each tensor will be found."""
     files = [file for index, file in enumerate(contents.files) if writers[index % len(writers)] == rank]
     stored = _held_exactly(contents.files, coverage.specs)
@@ -73,10 +78,12 @@ def lay_out(
             name = f"{key.name}/{key.slot}" if key.slot else key.name
             runs = coverage.runs[key]
             if key in coverage.dim_orders:  # Files are row-major, so the first rank that has a part reorders all of it.
-                runs = [Run(0, spec.numel, 1, runs[0].first)]
+                runs = [ShardSeries(0, spec.numel, 1, runs[0].first)]
             stored[key] = StoredTensor(spec, tuple(Extent(run, contents.rank_files, name) for run in runs))
             entries += [
-                Entry(name, Spec(spec.dtype, (run.length,)), key, run.start + (rank - run.first) * run.length)
+                SliceEntry(
+                    name, TensorSpec(spec.dtype, (run.length,)), key, run.start + (rank - run.first) * run.length
+                )
                 for run in runs
                 if run.first <= rank < run.first + run.repeat
             ]
@@ -85,14 +92,14 @@ def lay_out(
     return files, stored
 
 
-def _held_exactly(files: Sequence[TensorFile], specs: Mapping[Key, Spec]) -> dict[Key, StoredTensor]:
+def _held_exactly(files: Sequence[TensorFile], specs: Mapping[TensorKey, TensorSpec]) -> dict[TensorKey, StoredTensor]:
     """The tensors that can be read back, bit for bit, from the assembled files."""
-    extents: dict[Key, dict[int, Extent]] = defaultdict(dict)
+    extents: dict[TensorKey, dict[int, Extent]] = defaultdict(dict)
     for file in files:
-        for item in file.items:
-            if isinstance(item, Entry) and item.spec.dtype == specs[item.key].dtype and item.spec.numel:
-                extent = Extent(Run(item.start, item.spec.numel, 1, 0), file.path, item.name)
-                extents[item.key].setdefault(item.start, extent)
+        for entry in file.entries:
+            if isinstance(entry, SliceEntry) and entry.spec.dtype == specs[entry.key].dtype and entry.spec.numel:
+                extent = Extent(ShardSeries(entry.start, entry.spec.numel, 1, 0), file.path, entry.name)
+                extents[entry.key].setdefault(entry.start, extent)
     ordered = {key: tuple(found[start] for start in sorted(found)) for key, found in extents.items()}
     return {
         key: StoredTensor(specs[key], found)
@@ -101,18 +108,20 @@ def _held_exactly(files: Sequence[TensorFile], specs: Mapping[Key, Spec]) -> dic
     }
 
 
-def is_streamed(item: Item, coverage: Coverage) -> TypeGuard[Entry]:
+def is_streamed(entry: FileEntry, coverage: Coverage) -> TypeGuard[SliceEntry]:
     """Whether its bytes go straight to the file. For any other item, the writer first assembles the whole sources."""
-    return isinstance(item, Entry) and item.key not in coverage.dim_orders
+    return isinstance(entry, SliceEntry) and entry.key not in coverage.dim_orders
 
 
-def wants_of(item: Item, coverage: Coverage, mine: Mapping[Key, Piece], rank: int) -> Iterator[Want]:
-    if is_streamed(item, coverage):
-        needs = [(item.key, item.spec, item.start)]
+def requests_for(
+    entry: FileEntry, coverage: Coverage, mine: Mapping[TensorKey, LocalShard], rank: int
+) -> Iterator[ReadRequest]:
+    if is_streamed(entry, coverage):
+        needs = [(entry.key, entry.spec, entry.start)]
     else:
-        needs = [(key, coverage.specs[key], 0) for key in item.sources]
+        needs = [(key, coverage.specs[key], 0) for key in entry.sources]
     for key, spec, start in needs:
         own, size = mine.get(key), spec.dtype.itemsize
-        for holder, _, low, high in overlaps(coverage.runs[key], start, start + spec.numel):
-            source = rank if own and own.start <= low and high <= own.stop else holder
-            yield Want(source, (key, spec.dtype), low * size, high * size)
+        for supplier, _, low, high in overlaps(coverage.runs[key], start, start + spec.numel):
+            source = rank if own and own.start <= low and high <= own.stop else supplier
+            yield ReadRequest(source, (key, spec.dtype), low * size, high * size)

@@ -7,16 +7,16 @@ import xxhash
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage, fingerprint
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.transfer import Route, Want
+from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing, warn_once
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import within_rounding
 
 
-def check_replicas(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ranks) -> None:
+def check_replicas(shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks) -> None:
     """Raise if replicas differ by more than rounding, and warn once if they differ by less. Every rank must call it."""
-    rounded, drifted = compare_replicas(pieces, coverage, ranks)
+    rounded, drifted = compare_replicas(shards, coverage, ranks)
     if drifted:
         raise CheckpointError(
             f"{listing(drifted, 4, '; ')}. These are replicas and should be equal, so nothing keeps them in step. "
@@ -30,36 +30,40 @@ def check_replicas(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ranks
         )
 
 
-def compare_replicas(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ranks) -> tuple[list[str], list[str]]:
+def compare_replicas(
+    shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks
+) -> tuple[list[str], list[str]]:
     """Describe the replicas that differ within rounding, and those that differ beyond it. Every rank must call it."""
-    references = _first_with_other_values(pieces, coverage, ranks)
+    references = _first_with_other_values(shards, coverage, ranks)
     if references is None:
         return [], []
-    keys, drifted = list(references), set[Key]()
+    keys, drifted = list(references), set[TensorKey]()
 
-    def read(key: Key, start: int, stop: int) -> torch.Tensor:
-        size = pieces[key].spec.dtype.itemsize
-        return pieces[key].read(start // size, stop // size)
+    def read(key: TensorKey, start: int, stop: int) -> torch.Tensor:
+        size = shards[key].spec.dtype.itemsize
+        return shards[key].read(start // size, stop // size)
 
     def compare(index: int, offset: int, data: torch.Tensor) -> None:
         key, start = keys[index], wants[index].start + offset
-        dtype = pieces[key].spec.dtype
+        dtype = shards[key].spec.dtype
         if not within_rounding(read(key, start, start + len(data)).view(dtype), data.view(dtype)):
             drifted.add(key)
 
     wants = []
     for key, source in references.items():
-        size = pieces[key].spec.dtype.itemsize
-        wants.append(Want(source, key, pieces[key].start * size, pieces[key].stop * size))
-    Route(ranks, wants).run(ranks, read, compare)
+        size = shards[key].spec.dtype.itemsize
+        wants.append(ReadRequest(source, key, shards[key].start * size, shards[key].stop * size))
+    TransferPlan(ranks, wants).run(ranks, read, compare)
     mine = [(f"{key} differs between rank {references[key]} and rank {ranks.rank}", key in drifted) for key in keys]
     found = [difference for report in ranks.gather("replica differences", mine) for difference in report]
     return [text for text, is_large in found if not is_large], [text for text, is_large in found if is_large]
 
 
-def _first_with_other_values(pieces: Mapping[Key, Piece], coverage: Coverage, ranks: Ranks) -> dict[Key, int] | None:
+def _first_with_other_values(
+    shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks
+) -> dict[TensorKey, int] | None:
     """For each piece of this rank that differs from its first replica, that one's rank. `None` if all ranks agree."""
-    digests = {key: fingerprint(pieces[key]) for keys in coverage.replicated.values() for key in keys}
+    digests = {key: fingerprint(shards[key]) for keys in coverage.replicated.values() for key in keys}
     summary = {
         replica_set: xxhash.xxh3_64_intdigest(b"".join(digests[key] for key in keys))
         for replica_set, keys in coverage.replicated.items()
@@ -68,8 +72,8 @@ def _first_with_other_values(pieces: Mapping[Key, Piece], coverage: Coverage, ra
     summaries = ranks.gather("replica digests", summary)
     if all(seen.setdefault(name, digest) == digest for other in summaries for name, digest in other.items()):
         return None
-    first: dict[tuple[Key, int], tuple[int, bytes]] = {}
-    details = {(key, pieces[key].start): digest for key, digest in digests.items()}
+    first: dict[tuple[TensorKey, int], tuple[int, bytes]] = {}
+    details = {(key, shards[key].start): digest for key, digest in digests.items()}
     for rank, other in ranks.gather_distinct("replica details", details).items():
         for place, digest in other.items():
             first.setdefault(place, (rank, digest))

@@ -12,12 +12,18 @@ from trainer_fsdp_fix.checkpoint.lifecycle import amendment, replication, transa
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import refuse_newer
 from trainer_fsdp_fix.checkpoint.save import incremental
 from trainer_fsdp_fix.checkpoint.save.async_executor import _in_background
-from trainer_fsdp_fix.checkpoint.save.file_index import Saved, merge_reports, recheck, require_files, take_inventory
+from trainer_fsdp_fix.checkpoint.save.file_index import (
+    SavedCheckpoint,
+    index_files,
+    merge_reports,
+    recheck,
+    require_files,
+)
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
 from trainer_fsdp_fix.checkpoint.save.planner import Planner
-from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
+from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains, probe
+from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.formats.filenames import NAME
@@ -26,7 +32,7 @@ from trainer_fsdp_fix.messages import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders
 from trainer_fsdp_fix.version import __version__
 
-Then = Callable[[Saved, Ranks], None]
+Then = Callable[[SavedCheckpoint, Ranks], None]
 
 
 class Timing(NamedTuple):
@@ -43,10 +49,10 @@ class Saver:
     def __init__(self, ranks: Ranks, copy_count: int, *, quiet: bool = False) -> None:
         self.ranks, self.copy_count, self._quiet = ranks, copy_count, quiet
         self.planner = Planner(ranks)
-        self.last: Saved | None = None
+        self.last: SavedCheckpoint | None = None
         self.timing: Timing | None = None
-        self._snapshots = Snapshots()
-        self._flight: Future[None] | None = None
+        self._snapshots = SnapshotBuffers()
+        self._future: Future[None] | None = None
         self._told_about_copies = False
 
     @contextlib.contextmanager
@@ -67,17 +73,17 @@ class Saver:
         began, ranks, drafts = time.perf_counter(), self.ranks, list[Draft]()
         self.wait()
         with self._writing(target, ranks, drafts):
-            domains, save_id = probe(target, ranks), ranks.broadcast("save id", folders.new_id())
-            if domains.is_leader:
+            topology, save_id = detect_topology(target, ranks), ranks.broadcast("save id", folders.new_id())
+            if topology.is_first_on_disk:
                 refuse_newer(target)
-            staging = transaction.staging_for(target, save_id, in_place=in_place and target.is_dir())
+            temp_dir = transaction.staging_for(target, save_id, in_place=in_place and target.is_dir())
             snapshots = self._snapshots if background else None
             drafts.append(
                 Draft(
-                    staging, domains, ranks, self.planner, "all" if model_everywhere else "main", snapshots, self.last
+                    temp_dir, topology, ranks, self.planner, "all" if model_everywhere else "main", snapshots, self.last
                 )
             )
-            staging.mkdir(parents=True, exist_ok=True)
+            temp_dir.mkdir(parents=True, exist_ok=True)
             ranks.barrier("staged")
             with drafts[0].watched():
                 yield drafts[0]
@@ -102,21 +108,21 @@ class Saver:
             return
         # Python waits for an executor's threads before it exits.
         executor = ThreadPoolExecutor(1, "fsdp_safe")
-        self._flight = executor.submit(finish, background, time.perf_counter() - began)
-        _in_background.add(self._flight)
-        self._flight.add_done_callback(_in_background.discard)
-        self._flight.add_done_callback(self._log_failure)
+        self._future = executor.submit(finish, background, time.perf_counter() - began)
+        _in_background.add(self._future)
+        self._future.add_done_callback(_in_background.discard)
+        self._future.add_done_callback(self._log_failure)
         executor.shutdown(wait=False)
 
     @property
-    def in_flight(self) -> bool:
+    def is_pending(self) -> bool:
         """The same on all ranks: it stays true until `wait` or `poll` has seen the end."""
-        return self._flight is not None
+        return self._future is not None
 
     def wait(self) -> None:
         """Wait for the save in the background, if there is one, and raise its failure."""
-        if self._flight:
-            error, self._flight = self._flight.exception(), None
+        if self._future:
+            error, self._future = self._future.exception(), None
             if error:
                 raise error
 
@@ -125,15 +131,15 @@ class Saver:
         with contextlib.suppress(CheckpointError):
             self.wait()
 
-    def let_land(self) -> None:
+    def wait_locally(self) -> None:
         """Wait for the save in the background on this rank alone. Its outcome is left for `poll` or `wait`."""
-        if self._flight:
-            self._flight.exception()
+        if self._future:
+            self._future.exception()
 
     def poll(self) -> None:
         """A collective while a save is in flight. If that has failed, all ranks raise here."""
-        if self._flight:
-            state = 0 if not self._flight.done() else 2 if self._flight.exception() else 1
+        if self._future:
+            state = 0 if not self._future.done() else 2 if self._future.exception() else 1
             states = self.ranks.gather_counts("background save", state)
             if all(states) or 2 in states:
                 self.wait()
@@ -141,7 +147,7 @@ class Saver:
     def accept_changes(self) -> None:
         """A collective: checksum the files of the last checkpoint that the script's own callbacks have rewritten."""
         saved, ranks = self.last, self.ranks
-        if saved is None or self.in_flight:
+        if saved is None or self.is_pending:
             return
         with ranks.together(f"record the changes to {saved.folder.name}"):
             ranks.barrier("callbacks done")
@@ -160,16 +166,16 @@ class Saver:
             rewritten = [
                 (rank, {path: new for path, new in report.items() if new}) for rank, report in enumerate(reports)
             ]
-            records, holders = merge_reports(rewritten, saved.domains.members)
+            records, locations = merge_reports(rewritten, saved.topology.ranks_on)
             records = {**{path: record for path, record in old.files.items() if path not in changed}, **records}
-            records, holders = self._spread(
-                saved.folder, records, {**saved.holders, **holders}, saved.domains, ranks, None
+            records, locations = self._spread(
+                saved.folder, records, {**saved.locations, **locations}, saved.topology, ranks, None
             )
             new = amendment.amended(old, records)
-            if saved.domains.is_leader:
+            if saved.topology.is_first_on_disk:
                 manifest.write(new, saved.folder)
-            stamps = _stamps(saved.folder, saved.domains, {path: holders[path] for path in records})
-            self.last = dataclasses.replace(saved, manifest=new, holders=holders, stamps=stamps)
+            stamps = _stamps(saved.folder, saved.topology, {path: locations[path] for path in records})
+            self.last = dataclasses.replace(saved, manifest=new, locations=locations, stamps=stamps)
 
     @contextlib.contextmanager
     def _writing(self, target: Path, ranks: Ranks, drafts: list[Draft]) -> Iterator[None]:
@@ -179,60 +185,67 @@ class Saver:
         except Exception as error:
             for draft in drafts:
                 # What stays is committed or cleared by the next run.
-                if draft.domains.is_leader and not draft.voted:
+                if draft.topology.is_first_on_disk and not draft.voted:
                     folders.discard(draft.folder)
             if isinstance(error, CheckpointError) and self.last:
                 error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)
             raise
 
-    def _commit(self, draft: Draft, target: Path, save_id: str) -> Saved | None:
-        ranks, domains = draft.ranks, draft.domains
+    def _commit(self, draft: Draft, target: Path, save_id: str) -> SavedCheckpoint | None:
+        ranks, topology = draft.ranks, draft.topology
         ranks.barrier("draft done")
         require_files(draft.folder, draft.staged)
-        records, holders = take_inventory(draft.folder, draft.written, draft.tensors, draft.headers, domains, ranks)
+        records, locations = index_files(draft.folder, draft.written, draft.tensors, draft.headers, topology, ranks)
         if not records:  # A subclass has chosen not to save this time.
             folders.discard(draft.folder)
             return None
-        records, holders = self._spread(
-            draft.folder, records, holders, domains, ranks, self.last if draft.frozen else None
+        records, locations = self._spread(
+            draft.folder, records, locations, topology, ranks, self.last if draft.frozen else None
         )
-        info = {**draft.info, "ranks": ranks.size, "domains": len(domains.members), "owners": draft.owners}
+        info = {**draft.info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": draft.items}
         info["writer"] = __version__
         record = Manifest(save_id, *ranks.broadcast("info", (time.time(), info)), records, draft.tensors)
-        transaction.commit(draft, record, [path for path, found in holders.items() if domains.mine in found])
+        transaction.commit(draft, record, [path for path, found in locations.items() if topology.my_disk in found])
         digests = {path: written.record.digest for path, written in draft.written.items()}
-        return Saved(
-            target, record, domains, holders, _stamps(target, domains, holders), digests, draft.frozen, draft.headers
+        return SavedCheckpoint(
+            target,
+            record,
+            topology,
+            locations,
+            _stamps(target, topology, locations),
+            digests,
+            draft.frozen,
+            draft.headers,
         )
 
     def _spread(
         self,
         folder: Path,
         records: dict[str, FileRecord],
-        holders: replication.Holders,
-        domains: Domains,
+        locations: replication.FileLocations,
+        topology: DiskTopology,
         ranks: Ranks,
-        previous: Saved | None,
-    ) -> tuple[dict[str, FileRecord], replication.Holders]:
-        needed = replication.missing_copies(records, holders, domains.members, self.copy_count)
+        previous: SavedCheckpoint | None,
+    ) -> tuple[dict[str, FileRecord], replication.FileLocations]:
+        needed = replication.missing_copies(records, locations, topology.ranks_on, self.copy_count)
         to_send = (
-            incremental.link_copies(needed, records, previous, folder, domains, ranks)
+            incremental.link_copies(needed, records, previous, folder, topology, ranks)
             if needed and previous
             else needed
         )
-        replication.copy_files(to_send, records, folder, folder, domains, ranks)
+        replication.copy_files(to_send, records, folder, folder, topology, ranks)
         if needed and self.copy_count > 1 and ranks.is_main and not self._told_about_copies:
             self._told_about_copies = True
             logger.warning(
                 "The ranks write to %d separate disks, so each file is kept on %d of them, which takes %s more for "
                 "each checkpoint. Set copies=1 to do without.",
-                len(domains.members),
-                min(self.copy_count, len(domains.members)),
+                len(topology.ranks_on),
+                min(self.copy_count, len(topology.ranks_on)),
                 readable_size(sum(records[copy.path].digest.size for copy in needed)),
             )
-        holders = replication.with_copies(holders, needed)
-        hosts = {path: tuple(domains.hosts[domain] for domain in holders[path]) for path in records}
-        return {path: record._replace(hosts=hosts[path]) for path, record in records.items()}, holders
+        locations = replication.with_copies(locations, needed)
+        hosts = {path: tuple(topology.hosts[disk] for disk in locations[path]) for path in records}
+        return {path: record._replace(hosts=hosts[path]) for path, record in records.items()}, locations
 
     def _log_failure(self, flight: Future[None]) -> None:
         """It is raised at the next step, but the script may be on its way out because of another error."""
@@ -240,5 +253,5 @@ class Saver:
             logger.error("%s", error)
 
 
-def _stamps(folder: Path, domains: Domains, holders: replication.Holders) -> dict[str, object]:
-    return {path: files.stamp(folder / path) for path, found in holders.items() if domains.rank in found}
+def _stamps(folder: Path, topology: DiskTopology, locations: replication.FileLocations) -> dict[str, object]:
+    return {path: files.stamp(folder / path) for path, found in locations.items() if topology.rank in found}

@@ -10,21 +10,21 @@ from dataclasses import replace
 import torch
 
 from trainer_fsdp_fix.messages import logger
-from trainer_fsdp_fix.sharding.shard import Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard
 
 # A cache line, and a multiple of every element size.
 _ALIGNMENT = 64
 
 
-class Snapshots:
+class SnapshotBuffers:
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    def take(self, name: str, pieces: Sequence[Piece]) -> list[Piece]:
+    def take(self, name: str, shards: Sequence[LocalShard]) -> list[LocalShard]:
         """Returns when the copies are complete. They last until the next `take` with the same name."""
-        sizes = [-(-piece.data.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in pieces]
-        gpus = {piece.data.device for piece in pieces if piece.data.is_cuda}
+        sizes = [-(-shard.data.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards]
+        gpus = {shard.data.device for shard in shards if shard.data.is_cuda}
         if name not in self._buffers or len(self._buffers[name]) < sum(sizes):
             self._buffers.pop(name, None)
             self._buffers[name] = _allocate(sum(sizes), pinned=bool(gpus))
@@ -36,13 +36,13 @@ class Snapshots:
                 streams.callback(stream.synchronize)
                 streams.enter_context(torch.cuda.stream(stream))
             copies = [
-                part[: piece.data.nbytes]
-                .view(piece.data.dtype)
-                .view(piece.data.shape)
-                .copy_(piece.data, piece.data.is_cuda)
-                for piece, part in zip(pieces, parts, strict=True)
+                part[: shard.data.nbytes]
+                .view(shard.data.dtype)
+                .view(shard.data.shape)
+                .copy_(shard.data, shard.data.is_cuda)
+                for shard, part in zip(shards, parts, strict=True)
             ]
-        return [replace(piece, data=copy) for piece, copy in zip(pieces, copies, strict=True)]
+        return [replace(shard, data=copy) for shard, copy in zip(shards, copies, strict=True)]
 
 
 def _allocate(size: int, *, pinned: bool) -> torch.Tensor:

@@ -7,10 +7,10 @@ import torch
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage
 from trainer_fsdp_fix.checkpoint.save.planner import Plan, is_streamed
-from trainer_fsdp_fix.checkpoint.save.writes import Entry, Item
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.safetensors_file import encode_header
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes, unflatten
 from trainer_fsdp_fix.storage.checksum import Digest
 from trainer_fsdp_fix.storage.files import FileWriter
@@ -18,12 +18,12 @@ from trainer_fsdp_fix.storage.files import FileWriter
 _Sink = Generator[None, torch.Tensor, None]
 
 
-def write_files(plan: Plan, pieces: Mapping[Key, Piece], folder: Path, ranks: Ranks) -> dict[str, Digest]:
+def write_files(plan: Plan, shards: Mapping[TensorKey, LocalShard], folder: Path, ranks: Ranks) -> dict[str, Digest]:
     """A collective. Returns the digests of the files that this rank wrote, which are durable by then."""
 
-    def read(ref: tuple[Key, torch.dtype], start: int, stop: int) -> torch.Tensor:
+    def read(ref: tuple[TensorKey, torch.dtype], start: int, stop: int) -> torch.Tensor:
         key, dtype = ref
-        return pieces[key].read(start // dtype.itemsize, stop // dtype.itemsize, dtype)
+        return shards[key].read(start // dtype.itemsize, stop // dtype.itemsize, dtype)
 
     digests: dict[str, Digest] = {}
     sink = _fill_files(plan, folder, digests)
@@ -43,18 +43,18 @@ def _fill_files(plan: Plan, folder: Path, digests: dict[str, Digest]) -> _Sink:
         writer = FileWriter(folder / file.path, len(header) + sum(spec.nbytes for spec in specs.values()))
         try:
             writer.write(header)
-            for item in file.items:
-                if is_streamed(item, plan.coverage):
-                    yield from _append(item, writer)
+            for entry in file.entries:
+                if is_streamed(entry, plan.coverage):
+                    yield from _append(entry, writer)
                 else:
-                    yield from _derive(item, plan.coverage, writer)
+                    yield from _derive(entry, plan.coverage, writer)
             digests[file.path] = writer.finish()
         finally:
             writer.close()
     yield
 
 
-def _append(entry: Entry, writer: FileWriter) -> _Sink:
+def _append(entry: SliceEntry, writer: FileWriter) -> _Sink:
     left = entry.spec.nbytes
     while left:
         data = yield
@@ -62,9 +62,9 @@ def _append(entry: Entry, writer: FileWriter) -> _Sink:
         left -= len(data)
 
 
-def _derive(item: Item, coverage: Coverage, writer: FileWriter) -> _Sink:
+def _derive(entry: FileEntry, coverage: Coverage, writer: FileWriter) -> _Sink:
     sources = {}
-    for key in item.sources:
+    for key in entry.sources:
         spec = coverage.specs[key]
         flat = torch.empty(spec.numel, dtype=spec.dtype, device="cpu")
         unfilled = as_bytes(flat)
@@ -73,6 +73,6 @@ def _derive(item: Item, coverage: Coverage, writer: FileWriter) -> _Sink:
             unfilled[: len(data)] = data
             unfilled = unfilled[len(data) :]
         sources[key] = unflatten(flat, spec.shape, coverage.dim_orders.get(key, ())).contiguous()
-    made = item.make(sources)
-    for name, spec in item.outputs.items():
+    made = entry.make(sources)
+    for name, spec in entry.outputs.items():
         writer.write(as_bytes(made[name].detach().to("cpu", spec.dtype)).numpy().data)

@@ -5,64 +5,66 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainer_fsdp_fix.sharding.shard import Key, Piece, Spec
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 
 @dataclass(frozen=True)
-class Entry:
+class SliceEntry:
     """A tensor in a file that is a range of a live one, from `start` on: all of it, or one expert of many."""
 
     name: str
-    spec: Spec
-    key: Key
+    spec: TensorSpec
+    key: TensorKey
     start: int = 0
 
     @property
-    def sources(self) -> tuple[Key, ...]:
+    def sources(self) -> tuple[TensorKey, ...]:
         return (self.key,)
 
     @property
-    def outputs(self) -> dict[str, Spec]:
+    def outputs(self) -> dict[str, TensorSpec]:
         return {self.name: self.spec}
 
-    def make(self, sources: dict[Key, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    def make(self, sources: dict[TensorKey, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return {self.name: sources[self.key].reshape(-1)[self.start : self.start + self.spec.numel]}
 
 
 @dataclass(frozen=True)
-class Derived:
+class ComputedEntry:
     """Tensors in a file that must be computed from whole live ones, by a transpose for example."""
 
-    outputs: Mapping[str, Spec]
-    sources: tuple[Key, ...]
-    make: Callable[[dict[Key, torch.Tensor]], Mapping[str, torch.Tensor]] = field(compare=False, repr=False)
+    outputs: Mapping[str, TensorSpec]
+    sources: tuple[TensorKey, ...]
+    make: Callable[[dict[TensorKey, torch.Tensor]], Mapping[str, torch.Tensor]] = field(compare=False, repr=False)
 
 
-Item = Entry | Derived
+FileEntry = SliceEntry | ComputedEntry
 
 
 @dataclass(frozen=True)
 class TensorFile:
     path: str
-    items: tuple[Item, ...]
+    entries: tuple[FileEntry, ...]
 
     @classmethod
-    def of(cls, path: str, items: Sequence[Item]) -> "TensorFile":
+    def of(cls, path: str, entries: Sequence[FileEntry]) -> "TensorFile":
         """Widest types first, so that each tensor is aligned and can be mapped."""
-        return cls(path, tuple(sorted(items, key=lambda item: -min(s.dtype.itemsize for s in item.outputs.values()))))
+        return cls(
+            path, tuple(sorted(entries, key=lambda entry: -min(s.dtype.itemsize for s in entry.outputs.values())))
+        )
 
     @property
     def sources(self) -> set[str]:
         """The names of the live tensors that it is made of."""
-        return {key.name for item in self.items for key in item.sources}
+        return {key.name for entry in self.entries for key in entry.sources}
 
     @property
-    def specs(self) -> dict[str, Spec]:
-        return {name: spec for item in self.items for name, spec in item.outputs.items()}
+    def specs(self) -> dict[str, TensorSpec]:
+        return {name: spec for entry in self.entries for name, spec in entry.outputs.items()}
 
 
 @dataclass(frozen=True)
-class Contents:
+class TensorWrite:
     """`files` is the same on every rank, and is written in the main storage domain.
 
     A tensor that those files do not hold exactly stays in pieces, in one file for each rank, named by `rank_files`
@@ -70,7 +72,7 @@ class Contents:
     """
 
     name: str
-    pieces: Sequence[Piece]
+    shards: Sequence[LocalShard]
     files: Sequence[TensorFile] = ()
     rank_files: str | None = None
     frozen: bool = False

@@ -17,7 +17,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.sharding.region import chunks
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 from trainer_fsdp_fix.sharding.tensors import as_bytes, within_rounding
 
 # Elements that are summed at a time. The sum widens them to 8 bytes each.
@@ -34,7 +34,7 @@ class _Known(NamedTuple):
     sample: torch.Tensor
 
 
-class BaseWeights:
+class BaseFingerprints:
     """Reads each frozen shard once, and again only if a sample of it has changed by more than rounding.
 
     Merging an adapter for generation and unmerging it leaves rounding errors in the base. The fingerprint must remain
@@ -43,18 +43,18 @@ class BaseWeights:
 
     def __init__(self, *, as_loaded: bool = True) -> None:
         self._as_loaded = as_loaded
-        self._known: dict[tuple[str, str, Spec, int, int], _Known] = {}
+        self._known: dict[tuple[str, str, TensorSpec, int, int], _Known] = {}
 
-    def fingerprints(self, owner: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
+    def fingerprints(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
         """The content of `file_of(owner)` on rank 0, and `None` on the others. Every rank must call it."""
-        found = self._describe(owner, weights, ranks) if weights else None
+        found = self._describe(item, weights, ranks) if weights else None
         return json.dumps({"as_loaded": self._as_loaded, "weights": found}).encode() if found else None
 
-    def check(self, owner: str, saved: bytes, weights: Sequence[Weight], ranks: Ranks) -> None:
+    def check(self, item: str, saved: bytes, weights: Sequence[Weight], ranks: Ranks) -> None:
         """Raise unless the weights are those that `saved` describes. Every rank must call it."""
         record = json.loads(saved)
         then = record["weights"]
-        now = self._describe(owner, [weight for weight in weights if weight.name in then], ranks)
+        now = self._describe(item, [weight for weight in weights if weight.name in then], ranks)
         differing = [n for n in now if now[n]["type"] == then[n]["type"] and now[n]["sum"] != then[n]["sum"]]
         is_exact = self._as_loaded and record["as_loaded"]
         changed = [name for name in differing if is_exact or not _are_close(now[name], then[name])]
@@ -63,7 +63,7 @@ class BaseWeights:
                 f"it holds adapters for other frozen weights than this model has: {listing(changed)}. Load the same "
                 "base model. If these are newly initialised, call set_seed before building the model, as in the run "
                 "that saved it, and list them in modules_to_save in future runs. To go on with this base all the "
-                f"same, delete {file_of(owner)} from the checkpoint and run trainer-fsdp-fix verify --accept-edits."
+                f"same, delete {file_of(item)} from the checkpoint and run trainer-fsdp-fix verify --accept-edits."
             )
         if differing:
             logger.warning(
@@ -72,10 +72,10 @@ class BaseWeights:
                 listing(differing, 3),
             )
 
-    def _describe(self, owner: str, weights: Sequence[Weight], ranks: Ranks) -> dict[str, dict[str, Any]]:
+    def _describe(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> dict[str, dict[str, Any]]:
         """On rank 0, each weight's fingerprint. Of several replicas of a range, the first rank's counts."""
         mine = {
-            (weight.name, weight.start): self._read(owner, weight)[:2]
+            (weight.name, weight.start): self._read(item, weight)[:2]
             for weight in weights
             if holds_data(weight.data) and weight.data.numel()
         }
@@ -89,9 +89,9 @@ class BaseWeights:
             entry["values"] += values
         return found
 
-    def _read(self, owner: str, weight: Weight) -> _Known:
+    def _read(self, item: str, weight: Weight) -> _Known:
         flat = weight.data.reshape(-1)
-        place = (owner, weight.name, weight.spec, weight.start, len(flat))
+        place = (item, weight.name, weight.spec, weight.start, len(flat))
         step = len(flat) // _SAMPLE | 1  # Odd, so that it does not keep to one column of a matrix.
         sample, known = flat[::step].to("cpu", copy=True), self._known.get(place)
         if known is None or not within_rounding(sample, known.sample):
@@ -99,8 +99,8 @@ class BaseWeights:
         return known
 
 
-def file_of(owner: str) -> str:
-    return f"{owner}_state/base.json"
+def file_of(item: str) -> str:
+    return f"{item}_state/base.json"
 
 
 def _rounded(dtype: torch.dtype) -> torch.dtype:

@@ -11,9 +11,9 @@ from trainer_fsdp_fix.backends.base import Backend
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import fill
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.writes import Contents
+from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.sharding.shard import Key
+from trainer_fsdp_fix.sharding.shard import TensorKey
 
 
 def view_to_publish(backend: Backend, ranks: Ranks) -> Backend:
@@ -23,32 +23,32 @@ def view_to_publish(backend: Backend, ranks: Ranks) -> Backend:
     return backend
 
 
-def save_masters(draft: Draft, owner: str, backend: Backend) -> None:
+def save_masters(draft: Draft, item: str, backend: Backend) -> None:
     """Add the master weights to a checkpoint whose model is another view. Every rank must call it."""
-    pieces = [weight.piece(_masters_of(owner)) for weight in backend.weights() if weight.trainable]
-    files = f"{owner}_state/masters-*.safetensors"
-    draft.write_tensors(Contents(_masters_of(owner), pieces, rank_files=files, supplementary=True))
+    shards = [weight.shard(_masters_of(item)) for weight in backend.weights() if weight.trainable]
+    files = f"{item}_state/masters-*.safetensors"
+    draft.write_tensors(TensorWrite(_masters_of(item), shards, rank_files=files, supplementary=True))
 
 
-def has_masters(checkpoint: Checkpoint, owner: str) -> bool:
-    return any(key.owner == _masters_of(owner) for key in checkpoint.manifest.tensors)
+def has_masters(checkpoint: Checkpoint, item: str) -> bool:
+    return any(key.item == _masters_of(item) for key in checkpoint.manifest.tensors)
 
 
-def load_masters(checkpoint: Checkpoint, owner: str, backend: Backend) -> None:
+def load_masters(checkpoint: Checkpoint, item: str, backend: Backend) -> None:
     """Give the optimizer its own copy of the weights back, if that was stored. Every rank must call it.
 
     Call it after the model's weights are loaded. Under ZeRO the forward pass keeps those. The other backends have one
     copy only, and continue from the masters.
     """
-    if has_masters(checkpoint, owner):
-        pieces = [
-            replace(weight.piece(owner), key=key)
+    if has_masters(checkpoint, item):
+        shards = [
+            replace(weight.shard(item), key=key)
             for weight in backend.weights()
             for name in weight.names
-            if (key := Key(_masters_of(owner), name)) in checkpoint.manifest.tensors
+            if (key := TensorKey(_masters_of(item), name)) in checkpoint.manifest.tensors
         ]
-        fill(pieces, checkpoint)
+        fill(shards, checkpoint)
 
 
-def _masters_of(owner: str) -> str:
-    return f"{owner}, masters"
+def _masters_of(item: str) -> str:
+    return f"{item}, masters"

@@ -9,7 +9,7 @@ from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import fill
 from trainer_fsdp_fix.checkpoint.save.coverage import fingerprint
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.writes import Contents, TensorFile
+from trainer_fsdp_fix.checkpoint.save.writes import TensorFile, TensorWrite
 from trainer_fsdp_fix.checkpoint.state.module_state import (
     _is_whole_buffer,
     _own_file,
@@ -17,28 +17,28 @@ from trainer_fsdp_fix.checkpoint.state.module_state import (
 )
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.messages import listing
-from trainer_fsdp_fix.sharding.shard import Key, Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 
 # Below this, linking saves less than it is worth to have a model in a single file.
 MIN_FROZEN = 16 << 20
 
 
 def model_contents(
-    owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int, *, resumable: bool = True
-) -> Contents:
+    item: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int, *, resumable: bool = True
+) -> TensorWrite:
     """Buffers such as batch-norm statistics may differ by rank, and the model's are rank 0's."""
     if odd := [weight.name for weight in weights if not holds_data(weight.data)]:
         raise UnsupportedSetupError(
             f"{listing(odd)} cannot be saved, being quantised, sparse or on the meta device. Train ordinary tensors, "
             "or train a PEFT adapter on top of these."
         )
-    pieces = [
-        Piece(Key(owner, weight.name), weight.spec, 0, weight.data.new_empty(0))
+    shards = [
+        LocalShard(TensorKey(item, weight.name), weight.spec, 0, weight.data.new_empty(0))
         if rank and _is_whole_buffer(weight)
-        else weight.piece(owner)
+        else weight.shard(item)
         for weight in weights
     ]
-    return Contents(owner, pieces, files, f"{owner}_state/rank-*.safetensors" if resumable else None)
+    return TensorWrite(item, shards, files, f"{item}_state/rank-*.safetensors" if resumable else None)
 
 
 def frozen_names(weights: Sequence[Weight]) -> set[str]:
@@ -48,36 +48,36 @@ def frozen_names(weights: Sequence[Weight]) -> set[str]:
 
 
 def checkpoint_contents(
-    owner: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int
-) -> list[Contents]:
+    item: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int
+) -> list[TensorWrite]:
     """What changes, and apart from it what is frozen and shares no file with the rest."""
     frozen = frozen_names(weights)
     while frozen and (mixed := [file.sources for file in files if frozen & file.sources and file.sources - frozen]):
         frozen = frozen.difference(*mixed)
     if not frozen:
-        return [model_contents(owner, weights, files, rank)]
+        return [model_contents(item, weights, files, rank)]
     changing, fixed = (
         model_contents(
-            owner,
+            item,
             [w for w in weights if (w.name in frozen) == side],
             [f for f in files if bool(frozen & f.sources) == side],
             rank,
         )
         for side in (False, True)
     )
-    rank_files = f"{owner}_state/frozen-*.safetensors"
-    return [changing, replace(fixed, name=f"{owner}, frozen", rank_files=rank_files, frozen=True, supplementary=True)]
+    rank_files = f"{item}_state/frozen-*.safetensors"
+    return [changing, replace(fixed, name=f"{item}, frozen", rank_files=rank_files, frozen=True, supplementary=True)]
 
 
 def save_model_state(
-    draft: Draft, owner: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]
+    draft: Draft, item: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]
 ) -> None:
     """A collective. `weights` are the ones to keep; `files` say how other people will want to find them."""
     rank = draft.ranks.rank
-    for contents in checkpoint_contents(owner, weights, files, rank):
+    for contents in checkpoint_contents(item, weights, files, rank):
         draft.write_tensors(contents)
     buffers = [weight for weight in weights if _is_whole_buffer(weight)]
-    digests = [fingerprint(buffer.piece(owner)) for buffer in buffers]
+    digests = [fingerprint(buffer.shard(item)) for buffer in buffers]
     main_digests = draft.ranks.broadcast("buffer digests", digests)
     own = {
         "buffers": {
@@ -86,27 +86,27 @@ def save_model_state(
         "extra": extra_states(backend),
     }
     if any(own.values()):
-        draft.write_object(_own_file(owner, rank), own, "a module's extra state")
+        draft.write_object(_own_file(item, rank), own, "a module's extra state")
 
 
-def load_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required: Collection[str]) -> None:
+def load_weights(checkpoint: Checkpoint, item: str, backend: Backend, required: Collection[str]) -> None:
     """A collective. Nothing is changed unless the checkpoint has each `required` weight, and the model each of its."""
-    pieces = check_weights(checkpoint, owner, backend, required)
+    shards = check_weights(checkpoint, item, backend, required)
     checkpoint.ranks.barrier("model matches")
-    fill(pieces, checkpoint)
+    fill(shards, checkpoint)
     checkpoint.ranks.barrier("filled")  # A rank that has failed would never join ZeRO's refresh.
-    backend.refresh()
+    backend.sync_compute_weights()
 
 
-def check_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required: Collection[str]) -> list[Piece]:
+def check_weights(checkpoint: Checkpoint, item: str, backend: Backend, required: Collection[str]) -> list[LocalShard]:
     """The pieces that a load would fill. Raises if the model and the checkpoint do not match."""
-    if not checkpoint.holds(owner):
+    if not checkpoint.holds(item):
         raise CheckpointError(
-            f"it holds no weights for the {owner}. If a subclass wrote it, that subclass must load it."
+            f"it holds no weights for the {item}. If a subclass wrote it, that subclass must load it."
         )
-    backend.settle()
-    stored = {key.name: tensor.spec for key, tensor in checkpoint.manifest.tensors.items() if key.owner == owner}
-    pieces, problems = [], []
+    backend.reshard()
+    stored = {key.name: tensor.spec for key, tensor in checkpoint.manifest.tensors.items() if key.item == item}
+    shards, problems = [], []
     for weight in backend.weights():
         name = next((name for name in weight.names if name in stored), None)
         if name is None:
@@ -114,11 +114,11 @@ def check_weights(checkpoint: Checkpoint, owner: str, backend: Backend, required
         elif (shape := stored.pop(name).shape) != weight.spec.shape:
             problems.append(f"{name} is {list(shape)} in the checkpoint and {list(weight.spec.shape)} in the model")
         elif not weight.data.is_meta:  # cpu_ram_efficient_loading may leave that to be sent by rank 0.
-            pieces.append(replace(weight.piece(owner), key=Key(owner, name)))
+            shards.append(replace(weight.shard(item), key=TensorKey(item, name)))
     problems += [f"{name} is not in the model, or is tied to another tensor there" for name in stored]
     if problems:
         raise CheckpointError(
             f"the model does not match it: {listing(problems, 8, '; ')}. Nothing was changed. "
             "Build the model as in the run that saved it, with the same resizing, ties and adapters."
         )
-    return pieces
+    return shards

@@ -14,7 +14,7 @@ from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.formats.external.base import map_nested
 from trainer_fsdp_fix.formats.filenames import for_rank
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
-from trainer_fsdp_fix.formats.torch_save import Inert
+from trainer_fsdp_fix.formats.torch_save import Placeholder
 
 
 def extra_states(backend: Backend) -> dict[str, Any]:
@@ -22,16 +22,16 @@ def extra_states(backend: Backend) -> dict[str, Any]:
     return {prefix: module.get_extra_state() for prefix, module in _modules_with_extra_state(backend).items()}
 
 
-def load_own_state(checkpoint: Checkpoint, owner: str, backend: Backend, rank: int | None = None) -> None:
+def load_own_state(checkpoint: Checkpoint, item: str, backend: Backend, rank: int | None = None) -> None:
     """A collective: restore the buffers and extra state of `rank`. By default this one's, or 0's on other ranks."""
-    if checkpoint.foreign:
-        _load_foreign_extra_state(checkpoint, checkpoint.foreign.weights[owner].extra_state, backend)
+    if checkpoint.external:
+        _load_foreign_extra_state(checkpoint, checkpoint.external.weights[item].extra_state, backend)
         return
     if rank is None:
         rank = checkpoint.ranks.rank if checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size else 0
-    path = _own_file(owner, rank)
-    checkpoint.fetch([path] if path in checkpoint.holders else [])
-    if path not in checkpoint.holders:
+    path = _own_file(item, rank)
+    checkpoint.fetch([path] if path in checkpoint.locations else [])
+    if path not in checkpoint.locations:
         return
     own = safe_pickle.load(checkpoint.folder / path)
     for weight in backend.weights():
@@ -48,7 +48,7 @@ def _load_foreign_extra_state(checkpoint: Checkpoint, saved: Mapping[str, Any], 
     def materialise(value: Any, prefix: str) -> Any:
         if isinstance(value, StoredTensor):
             return reader.read_whole(value)
-        if isinstance(value, Inert):
+        if isinstance(value, Placeholder):
             raise CheckpointError(
                 f"the extra state of {prefix[:-1] or 'the model'} holds a {value.name}, which cannot be read back "
                 "safely. Load it once with stock Trainer or accelerate, and save it again with this package."
@@ -60,8 +60,8 @@ def _load_foreign_extra_state(checkpoint: Checkpoint, saved: Mapping[str, Any], 
             module.set_extra_state(materialise(saved[prefix], prefix))
 
 
-def _own_file(owner: str, rank: int) -> str:
-    return for_rank(f"{owner}_state/own-*.pt", rank)
+def _own_file(item: str, rank: int) -> str:
+    return for_rank(f"{item}_state/own-*.pt", rank)
 
 
 def _modules_with_extra_state(backend: Backend) -> dict[str, nn.Module]:

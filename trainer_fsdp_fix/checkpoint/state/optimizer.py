@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from trainer_fsdp_fix.backends.base import Holder
-from trainer_fsdp_fix.backends.optimizer import DEEPSPEED_ADAMS, Counter, LiveOptimizer
+from trainer_fsdp_fix.backends.base import OptimizerParam
+from trainer_fsdp_fix.backends.optimizer import DEEPSPEED_ADAMS, LiveOptimizer, ScalarState
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import fill
 from trainer_fsdp_fix.checkpoint.save.coverage import agree
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
 from trainer_fsdp_fix.checkpoint.save.replica_check import compare_replicas
-from trainer_fsdp_fix.checkpoint.save.writes import Contents
+from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite
 from trainer_fsdp_fix.checkpoint.state import optimizer_per_rank, param_groups
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.sharding.shard import Piece
+from trainer_fsdp_fix.sharding.shard import LocalShard
 
 # These keep the same slots with the same meaning, so a run can move between them.
 _ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
@@ -32,12 +32,12 @@ NO_STATE = (
     "Set allow_fresh_optimizer=True to start a new optimizer and schedule from its weights."
 )
 
-Counters = dict[str, dict[str, Counter]]
+Counters = dict[str, dict[str, ScalarState]]
 
 _differs_by_rank: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
 
 
-def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer, added: Collection[str] = ()) -> None:
+def save_optimizer_state(draft: Draft, item: str, live: LiveOptimizer, added: Collection[str] = ()) -> None:
     """Every rank must call it. `added` names the parameters that have joined the optimizer since training began."""
     ranks = draft.ranks
     summary: dict[str, Any] = {
@@ -46,41 +46,48 @@ def save_optimizer_state(draft: Draft, owner: str, live: LiveOptimizer, added: C
         "extra": live.extra_state(),
         "added": sorted(added),
     }
-    if (state := agree_on_state(owner, live, ranks)) is None:
-        summary |= optimizer_per_rank.save(draft, owner, live)
-        pieces: list[Piece] = []
+    if (state := agree_on_state(item, live, ranks)) is None:
+        summary |= optimizer_per_rank.save(draft, item, live)
+        shards: list[LocalShard] = []
     else:
-        pieces, counters = state
-        summary["dtypes"] = {segment.name: holder.param.dtype for holder in live.holders for segment in holder.segments}
+        shards, counters = state
+        summary["dtypes"] = {
+            segment.name: optimized.param.dtype for optimized in live.optimizer_params for segment in optimized.segments
+        }
         summary["counters"] = {
             name: {slot: tuple(value) for slot, value in slots.items()} for name, slots in counters.items()
         }
-    draft.write_tensors(Contents(owner, pieces, rank_files=f"{owner}/rank-*.safetensors"))
+    draft.write_tensors(TensorWrite(item, shards, rank_files=f"{item}/rank-*.safetensors"))
     if ranks.is_main:
-        draft.write_object(f"{owner}/state.pt", summary, f"a parameter group of {live.kind}")
+        draft.write_object(f"{item}/state.pt", summary, f"a parameter group of {live.kind}")
 
 
-def check_optimizer(owner: str, live: LiveOptimizer, ranks: Ranks) -> None:
+def check_optimizer(item: str, live: LiveOptimizer, ranks: Ranks) -> None:
     """A collective: raise what a save would raise about this optimizer, and write nothing."""
     safe_pickle.encode(param_groups.describe_groups(live.groups), f"a parameter group of {live.kind}")
-    if (state := agree_on_state(owner, live, ranks)) is not None:
+    if (state := agree_on_state(item, live, ranks)) is not None:
         agree(state[0], ranks)
     else:
-        optimizer_per_rank.rehearse(live)
+        optimizer_per_rank.dry_run(live)
 
 
-def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[Piece], Counters] | None:
+def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[LocalShard], Counters] | None:
     """A collective: this rank's pieces and everyone's counters, or `None` if the state must be kept opaque."""
     if not all(ranks.gather("element-wise", live.is_elementwise())):
         return None
-    pieces, mine = live.pieces(owner), live.counters()
+    shards, mine = live.shards(item), live.counters()
     slots = defaultdict(list)
-    for piece in pieces:
-        if piece.stop > piece.start:
-            slots[piece.key.name].append(piece.key.slot)
-    held = [segment.name for holder in live.holders for segment in holder.segments if segment.stop > segment.start]
+    for shard in shards:
+        if shard.stop > shard.start:
+            slots[shard.key.name].append(shard.key.slot)
+    held = [
+        segment.name
+        for optimized in live.optimizer_params
+        for segment in optimized.segments
+        if segment.stop > segment.start
+    ]
     report = {name: (sorted(slots[name]), mine.get(name)) for name in held}
-    first: dict[str, tuple[int, list[str], dict[str, Counter] | None]] = {}
+    first: dict[str, tuple[int, list[str], dict[str, ScalarState] | None]] = {}
     portable = True
     for rank, other in ranks.gather_distinct("counters", report).items():
         for name, (names, counters) in other.items():
@@ -94,15 +101,15 @@ def agree_on_state(owner: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[
             portable &= counters == expected
     if any(names for _, names, _ in first.values()) and live.optimizer not in _differs_by_rank:
         # Reading all of it holds training up, so this is decided once. Replicas that part later are an error.
-        drifted = compare_replicas({piece.key: piece for piece in pieces}, agree(pieces, ranks), ranks)[1]
+        drifted = compare_replicas({shard.key: shard for shard in shards}, agree(shards, ranks), ranks)[1]
         _differs_by_rank[live.optimizer] = bool(drifted)
     if not portable or _differs_by_rank.get(live.optimizer):
         return None
-    return pieces, {name: counters for name, (_, _, counters) in first.items() if counters}
+    return shards, {name: counters for name, (_, _, counters) in first.items() if counters}
 
 
 def saved_optimizer(
-    checkpoint: Checkpoint, owner: str, live: LiveOptimizer, *, allow_fresh: bool, prepare: Callable[[], None]
+    checkpoint: Checkpoint, item: str, live: LiveOptimizer, *, allow_fresh: bool, prepare: Callable[[], None]
 ) -> "SavedOptimizer | None":
     """A collective. `None` if there is no state that fits and the user has allowed a new start.
 
@@ -111,26 +118,26 @@ def saved_optimizer(
     try:
         with checkpoint.ranks.together(f"load {checkpoint.folder.name}"):
             prepare()
-            return SavedOptimizer(checkpoint, owner, live)
+            return SavedOptimizer(checkpoint, item, live)
     except OptimizerMismatchError as error:
         if not allow_fresh:
             raise
         if checkpoint.ranks.is_main:
-            logger.warning("The %s and its schedule start anew, as allow_fresh_optimizer permits (%s)", owner, error)
+            logger.warning("The %s and its schedule start anew, as allow_fresh_optimizer permits (%s)", item, error)
         return None
 
 
 class SavedOptimizer:
     """The optimizer in a checkpoint, checked against a live one. Making one changes nothing; `restore` does."""
 
-    def __init__(self, checkpoint: Checkpoint, owner: str, live: LiveOptimizer) -> None:
-        self._checkpoint, self._owner, self._live = checkpoint, owner, live
-        if not checkpoint.holds(owner):
+    def __init__(self, checkpoint: Checkpoint, item: str, live: LiveOptimizer) -> None:
+        self._checkpoint, self._owner, self._live = checkpoint, item, live
+        if not checkpoint.holds(item):
             raise OptimizerMismatchError(NO_STATE)
-        self._summary = checkpoint.read(f"{owner}/state.pt")
+        self._summary = checkpoint.read(f"{item}/state.pt")
         self._slots: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
         for key, tensor in checkpoint.manifest.tensors.items():
-            if key.owner == owner:
+            if key.item == item:
                 self._slots[key.name][key.slot] = tensor.spec.dtype
         self.matches = param_groups.match_groups([group.names for group in live.groups], self._summary["groups"])
         """For each live parameter group, the saved one that it continues."""
@@ -145,15 +152,17 @@ class SavedOptimizer:
             return
         uneven = []
         for group in live.groups:
-            for holder in group.holders:
-                found = [self._summary["counters"].get(segment.name) or {} for segment in holder.segments]
-                counters = [{slot: Counter(*value) for slot, value in slots.items()} for slots in found]
+            for optimized in group.optimizer_params:
+                found = [self._summary["counters"].get(segment.name) or {} for segment in optimized.segments]
+                counters = [{slot: ScalarState(*value) for slot, value in slots.items()} for slots in found]
                 latest = max(counters, key=lambda slots: _step(slots) or 0)
                 uneven += [
-                    s.name for s, slots in zip(holder.segments, counters, strict=True) if _step(slots) != _step(latest)
+                    s.name
+                    for s, slots in zip(optimized.segments, counters, strict=True)
+                    if _step(slots) != _step(latest)
                 ]
-                live.allocate(group, holder, self._slot_types(holder), latest)
-        fill([piece for piece in live.pieces(self._owner) if piece.key in checkpoint.manifest.tensors], checkpoint)
+                live.allocate(group, optimized, self._slot_types(optimized), latest)
+        fill([shard for shard in live.shards(self._owner) if shard.key in checkpoint.manifest.tensors], checkpoint)
         same_class = live.kind == self._summary["class"]
         changes = param_groups.restore_options(
             live.groups, self._summary["groups"], self.matches, same_class=same_class
@@ -167,11 +176,11 @@ class SavedOptimizer:
                 listing(uneven, 4),
             )
 
-    def _slot_types(self, holder: Holder) -> dict[str, torch.dtype]:
+    def _slot_types(self, optimized: OptimizerParam) -> dict[str, torch.dtype]:
         """Slots that had their weight's type follow it, in case the run now has another precision."""
         return {
-            slot: holder.param.dtype if dtype == self._summary["dtypes"][segment.name] else dtype
-            for segment in holder.segments
+            slot: optimized.param.dtype if dtype == self._summary["dtypes"][segment.name] else dtype
+            for segment in optimized.segments
             for slot, dtype in self._slots.get(segment.name, {}).items()
         }
 
@@ -211,10 +220,10 @@ def whole_file_summary(checkpoint: Checkpoint, path: str, live: LiveOptimizer) -
     return summary | optimizer_per_rank.as_it_is(checkpoint, path, live)
 
 
-def _step(counters: Mapping[str, Counter] | None) -> float | None:
+def _step(counters: Mapping[str, ScalarState] | None) -> float | None:
     return counters["step"].value if counters and "step" in counters else None
 
 
-def _summarise(slots: list[str], counters: Mapping[str, Counter] | None) -> str:
+def _summarise(slots: list[str], counters: Mapping[str, ScalarState] | None) -> str:
     step = "" if _step(counters) is None else f" at step {_step(counters):g}"
     return (", ".join(slots) or "empty") + step

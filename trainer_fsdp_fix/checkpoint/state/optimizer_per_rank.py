@@ -20,7 +20,7 @@ from trainer_fsdp_fix.formats.filenames import for_rank
 _FRAMEWORKS = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "deepspeed"}
 
 
-def save(draft: Draft, owner: str, live: LiveOptimizer) -> dict[str, Any]:
+def save(draft: Draft, item: str, live: LiveOptimizer) -> dict[str, Any]:
     """Write each distinct state once, and return the entries of the summary that say where. Every rank must call it."""
     ranks, state = draft.ranks, get_state(live)
     layouts = ranks.gather("layouts", _layout(live, ranks.rank, ranks.size))
@@ -30,15 +30,15 @@ def save(draft: Draft, owner: str, live: LiveOptimizer) -> dict[str, Any]:
     by_layout: dict[str, str] = {}
     by_rank = {}
     for rank, (layout, digest) in enumerate(zip(layouts, digests, strict=True)):
-        path = _file(owner, writers.setdefault((layout, digest), rank))
+        path = _file(item, writers.setdefault((layout, digest), rank))
         if by_layout.setdefault(layout, path) != path:
             by_rank[rank] = path
     if ranks.rank in writers.values():
-        draft.write_large_object(_file(owner, ranks.rank), state, _what(live), _packages_of(live))
+        draft.write_large_object(_file(item, ranks.rank), state, _what(live), _packages_of(live))
     return {"opaque": by_layout, "by_rank": by_rank}
 
 
-def rehearse(live: LiveOptimizer) -> None:
+def dry_run(live: LiveOptimizer) -> None:
     """Raise what `save` would about this rank's state. One value of each kind stands for all, to keep it small."""
     state = get_state(live)
     slots = state["state_dict"].get("state", {})
@@ -73,11 +73,11 @@ def mismatch(checkpoint: Checkpoint, live: LiveOptimizer, reason: str) -> Optimi
 
 def load(checkpoint: Checkpoint, path: str, live: LiveOptimizer) -> None:
     """Every rank must call it."""
-    packages, device = _packages_of(live), next(live.holders).param.device
-    if not checkpoint.foreign:
+    packages, device = _packages_of(live), next(live.optimizer_params).param.device
+    if not checkpoint.external:
         checkpoint.fetch([path])
         set_state(live, safe_pickle.load(checkpoint.folder / path, packages, device))
-    elif checkpoint.domains.mine in checkpoint.holders[path]:
+    elif checkpoint.topology.my_disk in checkpoint.locations[path]:
         live.optimizer.load_state_dict(safe_pickle.load(checkpoint.folder / path, packages, device))
     else:
         raise CheckpointError(f"{path} is not element-wise, so every node needs it. Copy it to this one.")
@@ -92,13 +92,15 @@ def _layout(live: LiveOptimizer, rank: int, size: int, checkpoint: Checkpoint | 
     """Equal on two ranks, of this run or the one that wrote `checkpoint`, if one's state fits the other."""
     cuts = []
     for group in live.groups:
-        holders = []
-        for holder in group.holders:
-            segments = migration.segments_as_saved(checkpoint, holder) if checkpoint else holder.segments
+        optimizer_params = []
+        for optimized in group.optimizer_params:
+            segments = migration.segments_as_saved(checkpoint, optimized) if checkpoint else optimized.segments
             described = [[*segment[:5], *segment.dim_order] for segment in segments or ()]
-            holders.append([list(holder.param.shape), described])
-        cuts.append(holders)
-    own = (rank, size, [tuple(param.shape) for param in live.outsiders]) if live.outsiders else None
+            optimizer_params.append([list(optimized.param.shape), described])
+        cuts.append(optimizer_params)
+    own = (
+        (rank, size, [tuple(param.shape) for param in live.params_outside_model]) if live.params_outside_model else None
+    )
     return str(xxhash.xxh3_64_hexdigest(json.dumps([cuts, own]).encode()))
 
 
@@ -111,5 +113,5 @@ def _what(live: LiveOptimizer) -> str:
     return f"the state of {live.kind}"
 
 
-def _file(owner: str, rank: int) -> str:
-    return for_rank(f"{owner}/rank-*.pt", rank)
+def _file(item: str, rank: int) -> str:
+    return for_rank(f"{item}/rank-*.pt", rank)

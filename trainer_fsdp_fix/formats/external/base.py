@@ -8,17 +8,17 @@ from typing import Any, Protocol
 import torch
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
-from trainer_fsdp_fix.formats.safetensors_file import Located
+from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.formats.torch_save import Inert
+from trainer_fsdp_fix.formats.torch_save import Placeholder
 from trainer_fsdp_fix.sharding.names import plain_name
-from trainer_fsdp_fix.sharding.region import Run, tiles
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.region import ShardSeries, tiles
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 EXTRA_STATE = "_extra_state"
 
 
-class Shelf(Protocol):
+class FileSet(Protocol):
     """The files of one checkpoint, which may lie on several nodes or in several folders."""
 
     @property
@@ -29,7 +29,7 @@ class Shelf(Protocol):
 
 
 @dataclass
-class Weights:
+class StoredWeights:
     """With `live_names`, the names and shapes are those of the model in memory, not the Hub's."""
 
     source: str
@@ -40,7 +40,7 @@ class Weights:
 
 
 @dataclass
-class Optimizer:
+class StoredOptimizer:
     """As in torch's state dict: parameters go by name or by index. A slot is a `StoredTensor` or a counter."""
 
     state: dict[Any, dict[str, Any]]
@@ -48,14 +48,16 @@ class Optimizer:
     extra: dict[str, Any] = field(default_factory=dict)
 
 
-def read_one(shelf: Shelf, reader: Callable[..., Any], name: str) -> Any:
-    require(shelf, [name])
-    return shelf.read(reader, [(name,)])[0]
+def read_one(file_set: FileSet, reader: Callable[..., Any], name: str) -> Any:
+    require(file_set, [name])
+    return file_set.read(reader, [(name,)])[0]
 
 
-def require(shelf: Shelf, names: Iterable[str]) -> None:
+def require(file_set: FileSet, names: Iterable[str]) -> None:
     faults = [
-        f"{name} is {'empty' if name in shelf.sizes else 'missing'}" for name in names if not shelf.sizes.get(name)
+        f"{name} is {'empty' if name in file_set.sizes else 'missing'}"
+        for name in names
+        if not file_set.sizes.get(name)
     ]
     if faults:
         more = f", and {len(faults) - 4} more files are too" if len(faults) > 4 else ""
@@ -66,19 +68,19 @@ def require(shelf: Shelf, names: Iterable[str]) -> None:
 
 def stored(path: str, name: str, value: Any) -> StoredTensor:
     """A whole tensor in one file."""
-    if not isinstance(value, Located):
-        kind = value.name if isinstance(value, Inert) else type(value).__name__
+    if not isinstance(value, TensorInFile):
+        kind = value.name if isinstance(value, Placeholder) else type(value).__name__
         raise CheckpointError(f"{name} in {path} is not a plain tensor but {kind}, which is not on the allow-list.")
     return joined(name, value.spec.shape, [(0, value.spec.numel, path, value, 0)], value.spec.dtype)
 
 
 def joined(
-    name: str, shape: Sequence[int], parts: Iterable[tuple[int, int, str, Located, int]], dtype: torch.dtype
+    name: str, shape: Sequence[int], parts: Iterable[tuple[int, int, str, TensorInFile, int]], dtype: torch.dtype
 ) -> StoredTensor:
     """Each part is (start, length, file, a tensor there, the element of that tensor at which the part begins)."""
-    spec = Spec(dtype, tuple(shape))
+    spec = TensorSpec(dtype, tuple(shape))
     extents = {
-        start: Extent(Run(start, length, 1, 0), path, name, place, skip)
+        start: Extent(ShardSeries(start, length, 1, 0), path, name, place, skip)
         for start, length, path, place, skip in parts
         if length
     }
@@ -102,7 +104,7 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 def locate_tensors(path: str, value: Any) -> Any:
     """Turn the tensors in an object that `torch_files.read` gave into `StoredTensor`s."""
-    if isinstance(value, Located):
+    if isinstance(value, TensorInFile):
         return stored(path, "a tensor", value)
     return map_nested(lambda item: locate_tensors(path, item), value)
 
@@ -116,7 +118,7 @@ def extra_state_in(path: str, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> Optimizer:
+def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> StoredOptimizer:
     """From torch's state dict, as `torch_files.read` gives it or with `StoredTensor`s in it already."""
     state = {
         plain_name(param): {slot: _slot(path, f"{param}.{slot}", value) for slot, value in slots.items()}
@@ -125,10 +127,10 @@ def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> Optimizer:
     groups = [
         {**group, "params": [plain_name(param) for param in group["params"]]} for group in state_dict["param_groups"]
     ]
-    return Optimizer(state, groups)
+    return StoredOptimizer(state, groups)
 
 
 def _slot(path: str, name: str, value: Any) -> Any:
-    if isinstance(value, Located) and not value.spec.shape:
+    if isinstance(value, TensorInFile) and not value.spec.shape:
         return value.value
-    return stored(path, name, value) if isinstance(value, Located) else value
+    return stored(path, name, value) if isinstance(value, TensorInFile) else value

@@ -8,9 +8,9 @@ from trainer_fsdp_fix.errors import DamagedCheckpointError, UnsupportedSetupErro
 from trainer_fsdp_fix.formats import torch_save
 from trainer_fsdp_fix.formats.external.base import (
     EXTRA_STATE,
-    Optimizer,
-    Shelf,
-    Weights,
+    FileSet,
+    StoredOptimizer,
+    StoredWeights,
     extra_state_in,
     joined,
     locate_tensors,
@@ -21,19 +21,19 @@ from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.sharding.names import plain_name
 
 
-def read_weights(shelf: Shelf, folder: str) -> Weights:
+def read_weights(file_set: FileSet, folder: str) -> StoredWeights:
     tensors, nested = {}, dict[Any, Any]()
-    for (_, name, *inside), value in _items(shelf, folder).items():
+    for (_, name, *inside), value in _items(file_set, folder).items():
         if str(name).endswith(EXTRA_STATE):  # torch has flattened any dictionaries and lists in it.
             _insert(nested, (name, *inside), value)
         elif isinstance(value, StoredTensor):
             tensors[plain_name(".".join(map(str, (name, *inside))))] = value
-    return Weights(folder, tensors, live_names=True, extra_state=extra_state_in(folder, nested))
+    return StoredWeights(folder, tensors, live_names=True, extra_state=extra_state_in(folder, nested))
 
 
-def read_optimizer(shelf: Shelf, folder: str) -> Optimizer:
+def read_optimizer(file_set: FileSet, folder: str) -> StoredOptimizer:
     tree: dict[Any, Any] = {}
-    for path, value in _items(shelf, folder).items():
+    for path, value in _items(file_set, folder).items():
         branch = tree
         for key in path[:-1]:
             branch = branch.setdefault(key, {})
@@ -57,22 +57,22 @@ def _insert(tree: Any, path: tuple[Any, ...], value: Any) -> None:
         tree = tree[key]
 
 
-def _items(shelf: Shelf, folder: str) -> dict[tuple[Any, ...], Any]:
+def _items(file_set: FileSet, folder: str) -> dict[tuple[Any, ...], Any]:
     """Each item by its path in the state dict that was saved."""
-    if not shelf.sizes.get(f"{folder}/.metadata"):
-        empty = sum(path.startswith(f"{folder}/") and not size for path, size in shelf.sizes.items())
+    if not file_set.sizes.get(f"{folder}/.metadata"):
+        empty = sum(path.startswith(f"{folder}/") and not size for path, size in file_set.sizes.items())
         also = f", and {empty} of its files are empty, as those of replicas are" if empty else ""
         raise DamagedCheckpointError(
             f"{folder}/.metadata is missing{also}. Only the main node writes it: that node's folder is needed too."
         )
-    metadata = shelf.read(torch_save.read_pickle, [(f"{folder}/.metadata",)])[0].state
+    metadata = file_set.read(torch_save.read_pickle, [(f"{folder}/.metadata",)])[0].state
     chunks = [(index.state, place.state) for index, place in metadata["storage_data"].items()]
     if any(place.get("transform_descriptors") for _, place in chunks):
         raise UnsupportedSetupError(f"{folder} is compressed. Save it again without stream extensions.")
     requests = [(f"{folder}/{place['relative_path']}", place["offset"], place["length"]) for _, place in chunks]
-    require(shelf, sorted({request[0] for request in requests}))
+    require(file_set, sorted({request[0] for request in requests}))
     parts = defaultdict(list)
-    for (index, _), request, value in zip(chunks, requests, shelf.read(torch_save.read, requests), strict=True):
+    for (index, _), request, value in zip(chunks, requests, file_set.read(torch_save.read, requests), strict=True):
         parts[index["fqn"]].append((index.get("offset"), request[0], value))
     items = {}
     for name, description in metadata["state_dict_metadata"].items():

@@ -11,16 +11,16 @@ from trainer_fsdp_fix.errors import DamagedCheckpointError, UnsupportedSetupErro
 from trainer_fsdp_fix.formats import torch_save
 from trainer_fsdp_fix.formats.external.base import (
     EXTRA_STATE,
-    Optimizer,
-    Shelf,
-    Weights,
+    FileSet,
+    StoredOptimizer,
+    StoredWeights,
     extra_state_in,
     joined,
     read_one,
     require,
     stored,
 )
-from trainer_fsdp_fix.formats.safetensors_file import Located
+from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.sharding.names import plain_name
 
@@ -30,8 +30,8 @@ _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 class ZeRO(NamedTuple):
     stage: int
     ranks: int
-    weights: Weights
-    optimizer: Optimizer
+    weights: StoredWeights
+    optimizer: StoredOptimizer
     scheduler: dict[str, Any] | None
 
 
@@ -44,14 +44,14 @@ class _Part(NamedTuple):
     length: int
 
 
-def read(shelf: Shelf, folder: str) -> ZeRO:
-    paths = _rank_files(shelf, folder)
-    ranks = [content["optimizer_state_dict"] for content in shelf.read(torch_save.read, [(path,) for path in paths])]
+def read(file_set: FileSet, folder: str) -> ZeRO:
+    paths = _rank_files(file_set, folder)
+    ranks = [content["optimizer_state_dict"] for content in file_set.read(torch_save.read, [(path,) for path in paths])]
     is_stage_3 = "fp32_flat_groups" in ranks[0]
     model_paths = [f"{folder}/zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(len(paths))]
     model_paths = model_paths if is_stage_3 else [f"{folder}/mp_rank_00_model_states.pt"]
-    require(shelf, model_paths)
-    models = shelf.read(torch_save.read, [(path,) for path in model_paths])
+    require(file_set, model_paths)
+    models = file_set.read(torch_save.read, [(path,) for path in model_paths])
     flats = models[0]["param_shapes"]
     shapes = {name: shape for flat in flats for name, shape in flat.items()}
     masters = [rank["fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"] for rank in ranks]
@@ -61,14 +61,14 @@ def read(shelf: Shelf, folder: str) -> ZeRO:
         parts = _stage_1_parts(flats, masters, ranks[0].get("param_alignment_paddings"))
     inner = [rank["optimizer_state_dict" if is_stage_3 else "base_optimizer_state"] for rank in ranks]
 
-    def gathered(name: str, partitions: list[Located]) -> StoredTensor:
+    def gathered(name: str, partitions: list[TensorInFile]) -> StoredTensor:
         return _joined(
             name, shapes[name], [(paths[p.rank], partitions[p.rank], p.offset, p.length) for p in parts[name]]
         )
 
     def slot_of(name: str, number: int, slot: str) -> Any:
         values = [one["state"][number][slot] for one in inner]
-        if not (isinstance(values[0], Located) and values[0].spec.shape):
+        if not (isinstance(values[0], TensorInFile) and values[0].spec.shape):
             return getattr(values[0], "value", values[0])
         for rank, master, value in zip(ranks, masters, values, strict=True):
             padding = 0 if is_stage_3 else rank["group_paddings"][number]
@@ -98,25 +98,25 @@ def read(shelf: Shelf, folder: str) -> ZeRO:
         },
     }
     stage = 3 if is_stage_3 else int(getattr(ranks[0].get("zero_stage"), "args", [ranks[0].get("zero_stage", 1)])[0])
-    weights = Weights(
+    weights = StoredWeights(
         folder, tensors, live_names=True, extra_state=extra_state_in(model_paths[0], models[0]["module"] or {})
     )
-    return ZeRO(stage, len(paths), weights, Optimizer(state, groups, extra), models[0].get("lr_scheduler"))
+    return ZeRO(stage, len(paths), weights, StoredOptimizer(state, groups, extra), models[0].get("lr_scheduler"))
 
 
-def _rank_files(shelf: Shelf, folder: str) -> list[str]:
+def _rank_files(file_set: FileSet, folder: str) -> list[str]:
     pattern = re.compile(rf"{re.escape(folder)}/((?:bf16_)?)zero_pp_rank_\d+_mp_rank_(\d+)_optim_states\.pt")
-    found = [match for path in shelf.sizes if (match := pattern.fullmatch(path))]
+    found = [match for path in file_set.sizes if (match := pattern.fullmatch(path))]
     if not found:
         raise DamagedCheckpointError(f"{folder} has no *_optim_states.pt file, which is where ZeRO keeps the weights.")
     if any(int(match[2]) for match in found):
         raise UnsupportedSetupError(
             f"{folder} was written with model parallelism. Convert it with DeepSpeed's own tools."
         )
-    counts = read_one(shelf, torch_save.read, found[0][0])["optimizer_state_dict"]["partition_count"]
+    counts = read_one(file_set, torch_save.read, found[0][0])["optimizer_state_dict"]["partition_count"]
     count = max(counts) if isinstance(counts, list) else counts
     paths = [f"{folder}/{found[0][1]}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(count)]
-    require(shelf, paths)
+    require(file_set, paths)
     return paths
 
 
@@ -158,7 +158,7 @@ def _unoptimised(paths: list[str], models: list[Any], *, is_stage_3: bool) -> It
     """Buffers and frozen weights. Stage 3 leaves empty stand-ins for all parameters in its module state."""
     for name, value in (models[0]["module"] or {}).items():
         if (
-            isinstance(value, Located)
+            isinstance(value, TensorInFile)
             and not name.endswith(EXTRA_STATE)
             and (not is_stage_3 or name in models[0]["buffer_names"])
         ):
@@ -172,7 +172,7 @@ def _unoptimised(paths: list[str], models: list[Any], *, is_stage_3: bool) -> It
         )
 
 
-def _joined(name: str, shape: Any, parts: list[tuple[str, Located, int, int]]) -> StoredTensor:
+def _joined(name: str, shape: Any, parts: list[tuple[str, TensorInFile, int, int]]) -> StoredTensor:
     """Each part is (file, partition, offset in it, length), in the order of the ranks."""
     start, placed = 0, []
     for path, partition, offset, length in parts:

@@ -6,14 +6,14 @@ Only the model can tell for sure, since a norm's weight is a vector too. Without
 from collections.abc import Callable, Sequence
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError
-from trainer_fsdp_fix.formats.external.base import Weights
+from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.filenames import ADAPTER_FILES
 
-SliceFinder = Callable[[Weights], list[str]]
+SliceFinder = Callable[[StoredWeights], list[str]]
 """Returns the names of the stored tensors that are flat slices."""
 
 
-def evident_slices(weights: Weights) -> list[str]:
+def evident_slices(weights: StoredWeights) -> list[str]:
     """Return what no model has: FSDP's flat parameters, and the empty weights that stand for other ranks' parts."""
     return [
         name
@@ -22,7 +22,7 @@ def evident_slices(weights: Weights) -> list[str]:
     ]
 
 
-def likely_slices(weights: Weights) -> list[str]:
+def likely_slices(weights: StoredWeights) -> list[str]:
     """Return the weight vectors that are too long to be a norm's, being longer than any side of any matrix."""
     shapes = {name: tensor.spec.shape for name, tensor in weights.tensors.items()}
     vectors = {name: shape[0] for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 1}
@@ -37,7 +37,7 @@ def likely_slices(weights: Weights) -> list[str]:
     ]
 
 
-def refuse_slices(weights: Weights, names: Sequence[str]) -> None:
+def refuse_slices(weights: StoredWeights, names: Sequence[str]) -> None:
     """Raise if `names`, the flat slices among `weights`, is not empty."""
     if names:
         name = max(names, key=lambda name: weights.tensors[name].spec.numel)

@@ -8,9 +8,9 @@ from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.formats import safetensors_file, torch_save
 from trainer_fsdp_fix.formats.external.base import (
     EXTRA_STATE,
-    Optimizer,
-    Shelf,
-    Weights,
+    FileSet,
+    StoredOptimizer,
+    StoredWeights,
     extra_state_in,
     optimizer_in,
     read_one,
@@ -21,19 +21,19 @@ from trainer_fsdp_fix.formats.filenames import ADAPTER_FILES, NON_ADAPTER_FILE
 from trainer_fsdp_fix.sharding.names import plain_name
 
 
-def read_weights(shelf: Shelf, name: str) -> Weights:
+def read_weights(file_set: FileSet, name: str) -> StoredWeights:
     """`name` is a file of weights, or an index of several."""
     paths = [name]
     if name.endswith(".index.json"):
-        paths = read_one(shelf, files_in_index, name)
+        paths = read_one(file_set, files_in_index, name)
     elif name in ADAPTER_FILES:  # Each further adapter has a folder.
-        paths += [path for path in shelf.sizes if path.partition("/")[2] == name]
-        if name.endswith(".safetensors") and NON_ADAPTER_FILE in shelf.sizes:
+        paths += [path for path in file_set.sizes if path.partition("/")[2] == name]
+        if name.endswith(".safetensors") and NON_ADAPTER_FILE in file_set.sizes:
             paths.append(NON_ADAPTER_FILE)
-    require(shelf, paths)
+    require(file_set, paths)
     reader = safetensors_file.read_header if paths[0].endswith(".safetensors") else torch_save.read
     tensors, extra_state = {}, dict[str, Any]()
-    for path, content in zip(paths, shelf.read(reader, [(path,) for path in paths]), strict=True):
+    for path, content in zip(paths, file_set.read(reader, [(path,) for path in paths]), strict=True):
         folder = path.removesuffix(name) if name in ADAPTER_FILES and path.endswith(name) else ""
         for key, value in content.items():
             if not key.endswith(EXTRA_STATE):
@@ -41,11 +41,11 @@ def read_weights(shelf: Shelf, name: str) -> Weights:
         extra_state |= extra_state_in(path, content)
     if not tensors:
         raise DamagedCheckpointError(f"{name} holds no tensor.")
-    return Weights(name, tensors, live_names="_fsdp" in name, extra_state=extra_state)
+    return StoredWeights(name, tensors, live_names="_fsdp" in name, extra_state=extra_state)
 
 
-def read_optimizer(shelf: Shelf, name: str) -> Optimizer:
-    return optimizer_in(name, read_one(shelf, torch_save.read, name))
+def read_optimizer(file_set: FileSet, name: str) -> StoredOptimizer:
+    return optimizer_in(name, read_one(file_set, torch_save.read, name))
 
 
 def files_in_index(path: Path) -> list[str]:

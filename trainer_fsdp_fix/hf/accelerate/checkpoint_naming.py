@@ -42,8 +42,8 @@ def after_saving(project: ProjectConfiguration, saver: Saver) -> None:
     with saver.ranks.together("delete old checkpoints"):
         root = _root(project)
         for name in expired(_names(root, saver.ranks), project.total_limit, [saver.last.folder.name]):
-            if saver.last.domains.is_leader and (root / name).is_dir() and not is_newer(root / name):
-                folders.remove(folders.retire(root / name))
+            if saver.last.topology.is_first_on_disk and (root / name).is_dir() and not is_newer(root / name):
+                folders.remove(folders.move_to_trash(root / name))
 
 
 def _given(folder: str | os.PathLike[str] | None) -> Path:

@@ -45,7 +45,7 @@ def save(draft: Draft, accelerator: Accelerator, prepared: Prepared) -> None:
     draft.write_object(rng.file_of(rank), own, "the random state")
 
 
-class Saved:
+class SavedCheckpoint:
     """The small state in a checkpoint, checked against the live objects. Making one changes nothing."""
 
     def __init__(self, checkpoint: Checkpoint, accelerator: Accelerator, prepared: Prepared, *, may_lack: bool) -> None:
@@ -53,7 +53,7 @@ class Saved:
         self._accelerator, self._prepared = accelerator, prepared
         self._random = rng.read_own(checkpoint)
         self.absent = [] if self._random else ["random generators"]
-        paths = [path for path in checkpoint.holders if path.startswith("loop/")]
+        paths = [path for path in checkpoint.locations if path.startswith("loop/")]
         same_ranks = checkpoint.manifest.info.get("ranks") == checkpoint.ranks.size
         own = for_rank(_FILE, checkpoint.ranks.rank)
         self._state = checkpoint.read(own if same_ranks and own in paths else for_rank(_FILE, 0)) or {

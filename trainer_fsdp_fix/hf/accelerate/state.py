@@ -21,7 +21,7 @@ from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
 from trainer_fsdp_fix.checkpoint.save.saver import Saver
 from trainer_fsdp_fix.checkpoint.state import param_groups
-from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseWeights
+from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints
 from trainer_fsdp_fix.checkpoint.state.master_weights import load_masters
 from trainer_fsdp_fix.checkpoint.state.model_weights import check_weights, load_weights
 from trainer_fsdp_fix.checkpoint.state.module_state import load_own_state
@@ -33,7 +33,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.accelerate import checkpoint_naming, extra_state
 from trainer_fsdp_fix.hf.weights import external_names
-from trainer_fsdp_fix.hf.weights.hub_files import Layouts
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.hf.weights.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.hf.weights.state_items import check_base, model_to_save, save_weights
@@ -48,8 +48,8 @@ class _Kept(NamedTuple):
 
     config: FSDPSafeConfig
     saver: Saver
-    layouts: Layouts
-    base: BaseWeights
+    files_cache: ModelFilesCache
+    base: BaseFingerprints
 
 
 _kept: weakref.WeakKeyDictionary[Accelerator, _Kept] = weakref.WeakKeyDictionary()
@@ -70,10 +70,10 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     _check_layouts(prepared, config, saver.ranks)
     recover_folder(target, saver.ranks)
     with saver.checkpoint(target, model_everywhere=project.save_on_each_node, in_place=True) as draft:
-        for owner, module in _models(prepared).items():
-            _save_model(draft, owner, module, kept)
-        for owner, live in _optimizers(prepared).items():
-            save_optimizer_state(draft, owner, live)
+        for item, module in _models(prepared).items():
+            _save_model(draft, item, module, kept)
+        for item, live in _optimizers(prepared).items():
+            save_optimizer_state(draft, item, live)
         extra_state.save(draft, accelerator, prepared)
         for hook in prepared.save_hooks:
             hook(list(prepared.models), [model.state_dict() for model in _unsharded(prepared)], str(draft.folder))
@@ -87,7 +87,7 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     Every rank must call it. Nothing is changed unless the checkpoint is whole and fits all that was prepared.
     """
     kept = _kept_for(accelerator, flags.configured(safe_config))
-    config, layouts = kept.config, kept.layouts
+    config, files_cache = kept.config, kept.files_cache
     ranks, prepared = kept.saver.ranks, compat.prepared_by(accelerator)
     source = checkpoint_naming.to_load(accelerator.project_configuration, folder, ranks)
     recover_folder(source, ranks)
@@ -95,37 +95,38 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     _check_layouts(prepared, config, ranks)
     began = time.perf_counter()
     with ranks.together(f"load {source.name}"):
-        models = {owner: LiveModel(backend_of(module)) for owner, module in _models(prepared).items()}
+        models = {item: LiveModel(backend_of(module)) for item, module in _models(prepared).items()}
         lives = _optimizers(prepared)
         _check_owners(checkpoint, [*models, *lives])
-        migration.migrate(checkpoint, {owner: model.backend for owner, model in models.items()})
-        weights_only = not any(owner.startswith("optimizer") for owner in checkpoint.manifest.info["owners"])
-        by_prefix = {prefix_of(owner): model for owner, model in models.items()}
+        migration.migrate(checkpoint, {item: model.backend for item, model in models.items()})
+        weights_only = not any(item.startswith("optimizer") for item in checkpoint.manifest.info["owners"])
+        by_prefix = {prefix_of(item): model for item, model in models.items()}
         optimizers = {
-            owner: None
+            item: None
             if weights_only
             else saved_optimizer(
                 checkpoint,
-                owner,
+                item,
                 live,
                 allow_fresh=config.allow_fresh_optimizer,
-                prepare=functools.partial(external_names.name_optimizer, checkpoint, owner, live, by_prefix),
+                prepare=functools.partial(external_names.name_optimizer, checkpoint, item, live, by_prefix),
             )
-            for owner, live in lives.items()
+            for item, live in lives.items()
         }
         required = {
-            owner: external_names.required_weights(checkpoint, owner, model, layouts) for owner, model in models.items()
+            item: external_names.required_weights(checkpoint, item, model, files_cache)
+            for item, model in models.items()
         }
-        for owner, model in models.items():
-            check_weights(checkpoint, owner, model.backend, required[owner])
-            check_base(checkpoint, owner, model, kept.base)
-        extras = extra_state.Saved(checkpoint, accelerator, prepared, may_lack=weights_only)
+        for item, model in models.items():
+            check_weights(checkpoint, item, model.backend, required[item])
+            check_base(checkpoint, item, model, kept.base)
+        extras = extra_state.SavedCheckpoint(checkpoint, accelerator, prepared, may_lack=weights_only)
         ranks.barrier("everything fits")
-        for owner, model in models.items():
-            load_weights(checkpoint, owner, model.backend, required[owner])
+        for item, model in models.items():
+            load_weights(checkpoint, item, model.backend, required[item])
             if any(optimizers.values()):
-                load_masters(checkpoint, owner, model.backend)
-            load_own_state(checkpoint, owner, model.backend)
+                load_masters(checkpoint, item, model.backend)
+            load_own_state(checkpoint, item, model.backend)
         matches = dict(zip(map(id, prepared.optimizers), optimizers.values(), strict=True))
         for scheduler, state in extras.schedulers():
             saved = matches.get(
@@ -147,17 +148,17 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
 def _kept_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _Kept:
     if accelerator not in _kept or _kept[accelerator].config != config:
         saver = Saver(registry.job_ranks(config.timeout), config.copy_count)
-        _kept[accelerator] = _Kept(config, saver, Layouts(), BaseWeights(as_loaded=False))
+        _kept[accelerator] = _Kept(config, saver, ModelFilesCache(), BaseFingerprints(as_loaded=False))
     return _kept[accelerator]
 
 
 def _check_layouts(prepared: compat.Prepared, config: FSDPSafeConfig, ranks: Ranks) -> None:
     """Check each model at its first save or load, and again if another optimizer has been prepared since."""
     optimizers = [id(optimizer) for optimizer in prepared.optimizers]
-    for owner, module in _models(prepared).items():
+    for item, module in _models(prepared).items():
         if config.check_layout and _checked.get(module) != optimizers:
             with ranks.together("check the layout of the shards"):
-                check_layout(backend_of(module), ranks, list(_optimizers(prepared).values()), prefix_of(owner))
+                check_layout(backend_of(module), ranks, list(_optimizers(prepared).values()), prefix_of(item))
             _checked[module] = optimizers
 
 
@@ -168,7 +169,7 @@ def _models(prepared: compat.Prepared) -> dict[str, nn.Module]:
 
 
 def _optimizers(prepared: compat.Prepared) -> dict[str, LiveOptimizer]:
-    models = {prefix_of(owner): model for owner, model in _models(prepared).items()}
+    models = {prefix_of(item): model for item, model in _models(prepared).items()}
     return {numbered("optimizer", index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
 
 
@@ -177,24 +178,24 @@ def _unsharded(prepared: compat.Prepared) -> list[nn.Module]:
     return [model for model in prepared.models if not (backend_of(model).sharded or is_engine(model))]
 
 
-def _save_model(draft: Draft, owner: str, module: nn.Module, kept: _Kept) -> None:
-    def describe(twin: Any, folder: Path, state_dict: dict[str, Any]) -> None:
-        if compat.is_pretrained(twin):
-            twin.save_pretrained(str(folder), state_dict=state_dict)
+def _save_model(draft: Draft, item: str, module: nn.Module, kept: _Kept) -> None:
+    def describe(unwrapped: Any, folder: Path, state_dict: dict[str, Any]) -> None:
+        if compat.is_pretrained(unwrapped):
+            unwrapped.save_pretrained(str(folder), state_dict=state_dict)
 
     model = model_to_save(module, draft.ranks)
-    layout = with_non_adapter_file(kept.layouts.of(model, draft.ranks, owner=owner), model, owner, draft.ranks)
-    layout = layout if owner == "model" else layout.under(owner)
-    save_weights(draft, owner, model, layout, kept.base)
-    if layout.streamable:
-        layout.describe(draft, model, None, describe)
+    model_files = with_non_adapter_file(kept.files_cache.of(model, draft.ranks, item=item), model, item, draft.ranks)
+    model_files = model_files if item == "model" else model_files.under(item)
+    save_weights(draft, item, model, model_files, kept.base)
+    if model_files.streamable:
+        model_files.write_metadata(draft, model, None, describe)
 
 
 def _check_owners(checkpoint: Checkpoint, live: list[str]) -> None:
     """With no optimizer at all, the script only wants the weights."""
-    trains = any(owner.startswith("optimizer") for owner in live)
-    left = [owner for owner in checkpoint.manifest.info.get("owners", ()) if owner not in live]
-    if left and (trains or not all(owner.startswith("optimizer") for owner in left)):
+    trains = any(item.startswith("optimizer") for item in live)
+    left = [item for item in checkpoint.manifest.info.get("owners", ()) if item not in live]
+    if left and (trains or not all(item.startswith("optimizer") for item in left)):
         raise CheckpointError(
             f"it also holds {', '.join(left)}, which this accelerator has not been given. Prepare the same models and "
             "optimizers, in the same order, before load_state."

@@ -37,7 +37,7 @@ def fall_back_if_needed(config: FSDPSafeConfig, model: nn.Module | None, args: T
     with ranks.together("choose between FSDP and DeepSpeed"):
         hardware = describe_hardware(args.device, ranks)
         smoke_test.check_collective(args.device, ranks)
-        failure = smoke_test.drill(plugin, args.device, ranks) if config.fallback == "auto" else ""
+        failure = smoke_test.run_smoke_test(plugin, args.device, ranks) if config.fallback == "auto" else ""
         size = None if model is None else describe_model(model, 4 if precision == "no" else 2)
         size, obstacle = ranks.broadcast("model size", (size, _obstacle(model, args)))
         choice, message = decide(config, hardware, size, failure, obstacle)

@@ -20,15 +20,17 @@ class Decision(NamedTuple):
 
 
 def decide(
-    config: FSDPSafeConfig, hardware: Hardware, size: ModelSize | None, drill_failure: str = "", obstacle: str = ""
+    config: FSDPSafeConfig, hardware: Hardware, size: ModelSize | None, smoke_test_failure: str = "", obstacle: str = ""
 ) -> Decision:
     """`size` is `None` if the model is yet to be built. `obstacle` is a reason why this run cannot be switched."""
     listed = next((name for name in hardware.gpu_names if is_listed(name, config.fallback_gpus)), None)
     choice: str | None
-    if config.fallback == "never" or (config.fallback == "auto" and not (drill_failure or listed)):
+    if config.fallback == "never" or (config.fallback == "auto" and not (smoke_test_failure or listed)):
         return Decision()
     if config.fallback == "auto":
-        reason = f"FSDP failed the start-up drill ({drill_failure})" if drill_failure else f"the GPUs are {listed}"
+        reason = (
+            f"FSDP failed the start-up drill ({smoke_test_failure})" if smoke_test_failure else f"the GPUs are {listed}"
+        )
         choice = first_that_fits(size, hardware)
     else:
         reason, choice = f"fallback is {config.fallback}", str(config.fallback)
@@ -36,7 +38,7 @@ def decide(
     obstacle = obstacle or ("" if choice else "no bundled DeepSpeed config fits in memory")
     if not obstacle:
         return Decision(choice, f"Training with DeepSpeed ({choice}) because {reason}. {_OFF} to turn this off.")
-    if drill_failure or config.fallback != "auto":
+    if smoke_test_failure or config.fallback != "auto":
         raise UnsupportedSetupError(f"{reason}, but {obstacle}. {_OFF} to train as configured all the same.")
     return Decision(None, f"Staying on FSDP: {reason}, but {obstacle}. {_OFF} to silence this.")
 

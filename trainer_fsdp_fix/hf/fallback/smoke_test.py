@@ -27,7 +27,7 @@ from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.messages import listing
 
 # NCCL may take minutes to connect a thousand GPUs.
-_PATIENCE = 300
+_MAX_SECONDS = 300
 # 4 MB: well past the sizes that NCCL sends by its protocols for small messages.
 COLLECTIVE_LENGTH = 1 << 20
 _WIDTH = 16
@@ -61,17 +61,19 @@ def check_collective(device: torch.device, ranks: Ranks) -> float:
     return seconds[-1]
 
 
-def drill(plugin: Any, device: torch.device, ranks: Ranks) -> str:
+def run_smoke_test(plugin: Any, device: torch.device, ranks: Ranks) -> str:
     """A collective. `plugin` is accelerate's, with the user's FSDP settings. Returns what failed, or nothing."""
     before = rng.capture([device])
     try:
-        return _bounded(functools.partial(_rehearse, plugin, device, _patience(ranks)), "the FSDP drill", device, ranks)
+        return _bounded(
+            functools.partial(_train_save_and_load, plugin, device, _time_limit(ranks)), "the FSDP drill", device, ranks
+        )
     finally:
         rng.restore(before, [device])
 
 
-def _patience(ranks: Ranks) -> float:
-    return min(ranks.timeout / 2, _PATIENCE)
+def _time_limit(ranks: Ranks) -> float:
+    return min(ranks.timeout / 2, _MAX_SECONDS)
 
 
 def _bounded(work: Callable[[], None], what: str, device: torch.device, ranks: Ranks) -> str:
@@ -89,16 +91,16 @@ def _bounded(work: Callable[[], None], what: str, device: torch.device, ranks: R
     ranks.barrier(what)
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
-    thread.join(_patience(ranks))
+    thread.join(_time_limit(ranks))
     attempts = list(enumerate(ranks.gather(what, _Attempt(thread.is_alive(), "".join(failures), ranks.host))))
     failed = listing((f"rank {rank} on {one.host}: {one.failure}" for rank, one in attempts if one.failure), 1)
     if hung := listing(f"{rank} on {one.host}" for rank, one in attempts if one.hung):
         beside = f" ({failed})" if failed else ""
-        raise UnsupportedSetupError(f"{what} hung for {_patience(ranks):g} s on rank {hung}{beside}. {_ADVICE}")
+        raise UnsupportedSetupError(f"{what} hung for {_time_limit(ranks):g} s on rank {hung}{beside}. {_ADVICE}")
     return failed
 
 
-def _rehearse(plugin: Any, device: torch.device, timeout: float) -> None:
+def _train_save_and_load(plugin: Any, device: torch.device, timeout: float) -> None:
     ranks, model = registry.job_ranks(timeout, "drill"), _tiny_model(plugin, device)
     optimizer, inputs = torch.optim.AdamW(model.parameters(), lr=0.1), torch.ones(2, _WIDTH, device=device)
 
@@ -114,7 +116,7 @@ def _rehearse(plugin: Any, device: torch.device, timeout: float) -> None:
             step()
             backend, folder = backend_of(model), Path(scratch, "drill")
             with Saver(ranks, 1, quiet=True).checkpoint(folder) as draft:
-                backend.settle()
+                backend.reshard()
                 save_model_state(draft, "model", backend, backend.weights(), ())
                 save_optimizer_state(draft, "optimizer", live_optimizer(optimizer, {"": model}))
             expected = (step(), step())

@@ -22,9 +22,9 @@ class MixedPrecision:
     Such a call gets what that `forward` would have got, which is cast inputs and accelerate's autocast.
     """
 
-    def __init__(self, twin: nn.Module, casts: Mapping[str, Casts], device: torch.device) -> None:
-        self._twin, self._casts, self._device = twin, casts, device
-        self._autocasts = any(compat.forward_autocasts(module) for module in twin.modules())
+    def __init__(self, unwrapped: nn.Module, casts: Mapping[str, Casts], device: torch.device) -> None:
+        self._twin, self._casts, self._device = unwrapped, casts, device
+        self._autocasts = any(compat.forward_autocasts(module) for module in unwrapped.modules())
         self._depth = 0
 
     def apply(self) -> None:

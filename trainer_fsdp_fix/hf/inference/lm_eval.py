@@ -31,11 +31,11 @@ def patch(module: Any) -> None:
         return
     if not torch.cuda.is_available():
         enable_cpu_sharding()
-    stock_init = module.HFLM.__init__
+    upstream_init = module.HFLM.__init__
 
-    @functools.wraps(stock_init)
+    @functools.wraps(upstream_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(self, *args, **kwargs)
+        upstream_init(self, *args, **kwargs)
         self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
 
     module.HFLM.__init__, module.HFLM._create_model = init, _create_model

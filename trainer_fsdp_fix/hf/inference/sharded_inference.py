@@ -55,7 +55,7 @@ def sharded_inference(model: nn.Module, *, timeout: float | None = None) -> Iter
                 model, forward=server.call("__call__"), generate=server.call("generate", synced_gpus=False)
             ):
                 try:
-                    yield server.twin
+                    yield server.unwrapped
                 except Exception as error:
                     own_error = error
                     raise
@@ -79,24 +79,24 @@ class _Server:
             for weight in params
         }
         values = {weight.name: weight.data if weight.is_buffer else self._absent(weight) for weight in model.weights}
-        self.twin: Any
-        self.twin, self._tensors = model.twin(values=values)
-        self.twin.requires_grad_(False)
-        self._precision = MixedPrecision(self.twin, casts_by_module(model.backend.model), self._device)
+        self.unwrapped: Any
+        self.unwrapped, self._tensors = model.unwrapped(values=values)
+        self.unwrapped.requires_grad_(False)
+        self._precision = MixedPrecision(self.unwrapped, casts_by_module(model.backend.model), self._device)
         self._precision.apply()
-        if hasattr(self.twin, "generate"):
-            self.twin.generate = functools.partial(self._generate, self.twin.generate, synced_gpus=False)
-        runs = agree([weight.piece("model") for weight in params], ranks).runs
+        if hasattr(self.unwrapped, "generate"):
+            self.unwrapped.generate = functools.partial(self._generate, self.unwrapped.generate, synced_gpus=False)
+        runs = agree([weight.shard("model") for weight in params], ranks).runs
         self._supplied = {
             key.name for key, found in runs.items() if any(0 <= ranks.rank - r.first < r.repeat for r in found)
         }
-        blocks = _blocks(self.twin)
+        blocks = _blocks(self.unwrapped)
         self._units: dict[str, list[Weight]] = defaultdict(list)
         for weight in params:
             homes = {_block_of(name, blocks) for name in weight.names}
             self._units[homes.pop() if len(homes) == 1 else ""].append(weight)
         self._order, self._users = list(self._units), Counter[str]()
-        for prefix, module in named_modules(self.twin):
+        for prefix, module in named_modules(self.unwrapped):
             if (unit := _block_of(prefix, blocks)) and unit in self._units:
                 module.register_forward_pre_hook(lambda *_, unit=unit: self._acquire(unit), prepend=True)  # type: ignore[misc]
                 module.register_forward_hook(lambda *_, unit=unit: self._release(unit), always_call=True)  # type: ignore[misc]
@@ -105,10 +105,10 @@ class _Server:
 
     def call(self, method: str, **fixed: Any) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self.twin.training != self._model.module.training:
-                self.twin.train(self._model.module.training)
+            if self.unwrapped.training != self._model.module.training:
+                self.unwrapped.train(self._model.module.training)
             args, kwargs = send_to_device((args, kwargs), self._device)  # FSDP does this in the hooks that we bypass.
-            return getattr(self.twin, method)(*args, **kwargs | fixed)
+            return getattr(self.unwrapped, method)(*args, **kwargs | fixed)
 
         return call
 

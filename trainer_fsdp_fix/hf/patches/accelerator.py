@@ -16,12 +16,12 @@ from trainer_fsdp_fix.hf.patches.scoped import replaced
 @contextlib.contextmanager
 def forgetting(accelerator: Any) -> Iterator[None]:
     """What is prepared inside the block leaves no trace on the accelerator."""
-    with contextlib.ExitStack() as masks:
+    with contextlib.ExitStack() as patches:
         for name in ("_models", "_optimizers"):
-            masks.enter_context(replaced(accelerator, name, []))
-        masks.enter_context(replaced(accelerator, "deepspeed_engine_wrapped", None))
+            patches.enter_context(replaced(accelerator, name, []))
+        patches.enter_context(replaced(accelerator, "deepspeed_engine_wrapped", None))
         if plugin := getattr(accelerator.state, "fsdp_plugin", None):
-            masks.enter_context(replaced(accelerator.state, "fsdp_plugin", copy.copy(plugin)))
+            patches.enter_context(replaced(accelerator.state, "fsdp_plugin", copy.copy(plugin)))
         yield
 
 
@@ -49,17 +49,17 @@ def wrapping_ties_together(accelerator: Any) -> contextlib.AbstractContextManage
 
     T5 and BART have such modules. For them, the embeddings are hidden meanwhile, and so stay with the root.
     """
-    stock_prepare = accelerator.prepare
+    upstream_prepare = accelerator.prepare
 
     def prepare(*items: Any, **options: Any) -> Any:
-        with contextlib.ExitStack() as masks:
+        with contextlib.ExitStack() as patches:
             for model in items if accelerator.is_fsdp2 else ():
                 if isinstance(model, FSDPModule):  # accelerate 1.10 would look for classes that FSDP2 has renamed.
-                    masks.enter_context(replaced(accelerator.state.fsdp_plugin, "auto_wrap_policy", None))
+                    patches.enter_context(replaced(accelerator.state.fsdp_plugin, "auto_wrap_policy", None))
                 elif isinstance(model, nn.Module) and _has_wider_tie(model):
                     for getter in ("get_input_embeddings", "get_output_embeddings"):
-                        masks.enter_context(replaced(model, getter, _hidden_from_accelerate(getattr(model, getter))))
-            return stock_prepare(*items, **options)
+                        patches.enter_context(replaced(model, getter, _hidden_from_accelerate(getattr(model, getter))))
+            return upstream_prepare(*items, **options)
 
     return replaced(accelerator, "prepare", prepare)
 

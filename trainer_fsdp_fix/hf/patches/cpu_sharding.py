@@ -30,16 +30,16 @@ def enable_cpu_sharding() -> None:
         _enabled = True
         _keep_plugins()
         _sync_module_states_by_broadcast()
-        _mend_fsdp()
-        _mend_older_fsdp2()
+        _patch_fsdp()
+        _patch_older_fsdp2()
 
 
 def _keep_plugins() -> None:
-    stock_init = AcceleratorState.__init__
+    upstream_init = AcceleratorState.__init__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         is_new = "_mixed_precision" not in self._shared_state
-        stock_init(self, *args, **kwargs)
+        upstream_init(self, *args, **kwargs)
         if not is_new or self.distributed_type != DistributedType.MULTI_CPU:
             return
         if plugin := kwargs.get("fsdp_plugin"):
@@ -61,30 +61,30 @@ def _keep_plugins() -> None:
 
 def _sync_module_states_by_broadcast() -> None:
     """FSDP1 refuses `sync_module_states` on the CPU. Its effect is that all ranks start from rank 0's tensors."""
-    stock_post_init, stock_prepare = FullyShardedDataParallelPlugin.__post_init__, Accelerator.prepare_model
+    upstream_post_init, upstream_prepare = FullyShardedDataParallelPlugin.__post_init__, Accelerator.prepare_model
 
     def post_init(self: Any) -> None:
         efficient = _setting(self.cpu_ram_efficient_loading, "FSDP_CPU_RAM_EFFICIENT_LOADING")
         if int(self.fsdp_version or os.environ.get("FSDP_VERSION", 1)) != 1:
-            stock_post_init(self)
+            upstream_post_init(self)
             return
         self.broadcast_first = efficient or _setting(self.sync_module_states, "FSDP_SYNC_MODULE_STATES")
         self.sync_module_states = self.cpu_ram_efficient_loading = False
         with _environment_kept("FSDP_CPU_RAM_EFFICIENT_LOADING"):
-            stock_post_init(self)
+            upstream_post_init(self)
 
     def prepare_model(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         is_wrapped = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
         if not is_wrapped and getattr(getattr(self.state, "fsdp_plugin", None), "broadcast_first", False):
             for tensor in (*model.parameters(), *model.buffers()):
                 dist.broadcast(tensor.detach(), 0)
-        return stock_prepare(self, model, *args, **kwargs)
+        return upstream_prepare(self, model, *args, **kwargs)
 
     FullyShardedDataParallelPlugin.__post_init__ = post_init
     Accelerator.prepare_model = prepare_model
 
 
-def _mend_fsdp() -> None:
+def _patch_fsdp() -> None:
     # FSDP1 "moves" gathered tensors to the CPU and frees the originals, which here are the same memory.
     FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[method-assign,assignment,return-value]
     unflatten: Any = _optim_utils._unflatten_orig_param_states
@@ -95,7 +95,7 @@ def _mend_fsdp() -> None:
     _fully_shard._init_default_mesh = lambda *_, **__: init_device_mesh("cpu", (dist.get_world_size(),))  # type: ignore[attr-defined]
 
 
-def _mend_older_fsdp2() -> None:
+def _patch_older_fsdp2() -> None:
     for name in {"record_event", "wait_event"} - vars(torch.cpu.Stream).keys():  # They have nothing to do on a CPU.
         setattr(torch.cpu.Stream, name, lambda *_: torch.cpu.Event())
     if torch.__version__ < "2.8":  # gloo adds when asked to average. For fp16, FSDP2 does the dividing itself.
@@ -103,14 +103,14 @@ def _mend_older_fsdp2() -> None:
         _fsdp_collectives._get_gradient_divide_factors = lambda *args: factors(*args[:2], torch.float16, *args[3:])  # type: ignore[assignment]
     if torch.__version__ >= "2.7":
         return
-    stock_copy = _fsdp_param_group.foreach_all_gather_copy_out
+    upstream_copy = _fsdp_param_group.foreach_all_gather_copy_out
 
     def copy_out(result: Any, params: list[Any], *others: Any) -> None:
         """The CPU's kernel counts a gather as a change to the weights, and autograd then refuses the backward pass."""
         with contextlib.ExitStack() as versions:
             for output in (output for param in params for output in param.all_gather_outputs):
                 versions.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
-            stock_copy(result, params, *others)
+            upstream_copy(result, params, *others)
 
     _fsdp_param_group.foreach_all_gather_copy_out = copy_out  # type: ignore[assignment]
 

@@ -8,9 +8,9 @@ _ABSENT = object()
 
 
 @contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(target: object, name: str, value: object) -> Iterator[None]:
     """Give an object or a module another attribute for the length of a block."""
-    attributes = vars(owner)
+    attributes = vars(target)
     before = attributes.get(name, _ABSENT)
     attributes[name] = value
     try:
@@ -22,13 +22,13 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = before
 
 
-def after_each_call(owner: object, name: str, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """For the length of a block, run `then` whenever a method of `owner` has returned."""
-    method = getattr(owner, name)
+def after_each_call(target: object, name: str, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """For the length of a block, run `then` whenever a method of `target` has returned."""
+    method = getattr(target, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         then()
         return result
 
-    return replaced(owner, name, call)
+    return replaced(target, name, call)

@@ -31,7 +31,9 @@ class AddedParameters:
     def add_to(self, live: LiveOptimizer, backend: Backend) -> None:
         """Put each missing parameter back in the group that it had, and make it trainable."""
         missing, registered = self.missing_from(live), set(map(id, backend.model.parameters()))
-        params = {s.name: one.param for one in backend.holders() if id(one.param) in registered for s in one.segments}
+        params = {
+            s.name: one.param for one in backend.optimizer_params() if id(one.param) in registered for s in one.segments
+        }
         matches = param_groups.match_groups([group.names for group in live.groups], self._saved_groups)
         added: set[int] = set()
         for index, saved in enumerate(self._saved_groups):

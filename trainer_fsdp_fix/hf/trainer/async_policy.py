@@ -8,40 +8,42 @@ from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.host_memory import host_memory
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import logger, readable_size
 
 # Snapshots may take this much of the memory that is free at the first save. The page cache needs the rest.
 _MEMORY_SHARE = 0.5
 
 
-def connection(run: Run) -> Ranks | None:
+def connection(context: TrainerContext) -> Ranks | None:
     """A collective: the connection for a save in the background, or `None` if this one has to block."""
-    if run.config.async_save is False or not run.is_planned_save:
+    if context.config.async_save is False or not context.is_planned_save:
         return None
-    ranks = run.ranks
+    ranks = context.ranks
     with ranks.together("choose how to save"):
-        obstacle = _needs_folder(run) or (_may_need_folder(run) if run.config.async_save == "auto" else "")
+        obstacle = _needs_folder(context) or (_may_need_folder(context) if context.config.async_save == "auto" else "")
         obstacle = next(filter(None, ranks.gather("obstacles", obstacle)), "")
-        if not obstacle and run.config.async_save == "auto":
-            run.lack_of_memory = _lack_of_memory(run) if run.lack_of_memory is None else run.lack_of_memory
-            obstacle = run.lack_of_memory
+        if not obstacle and context.config.async_save == "auto":
+            context.lack_of_memory = (
+                _lack_of_memory(context) if context.lack_of_memory is None else context.lack_of_memory
+            )
+            obstacle = context.lack_of_memory
     choice = f"Saves block, because {obstacle}." if obstacle else "Saves go on in the background."
-    if choice != run.way_of_saving and ranks.is_main:
-        (logger.warning if obstacle and run.config.async_save is True else logger.info)(choice)
-    run.way_of_saving = choice
+    if choice != context.way_of_saving and ranks.is_main:
+        (logger.warning if obstacle and context.config.async_save is True else logger.info)(choice)
+    context.way_of_saving = choice
     if obstacle:
         return None
-    background = registry.job_ranks(run.config.timeout, "background")
-    if not run.saver.in_flight:
+    background = registry.job_ranks(context.config.timeout, "background")
+    if not context.saver.is_pending:
         background.barrier("connect")  # Connecting reads the environment and the store, which a thread must not.
     return background
 
 
-def _needs_folder(run: Run) -> str:
-    if run.trainer.args.push_to_hub:
+def _needs_folder(context: TrainerContext) -> str:
+    if context.trainer.args.push_to_hub:
         return "push_to_hub uploads each checkpoint at once"
-    readers = (type(one).__name__ for one in run.trainer.callback_handler.callbacks if _reads_on_save(one))
+    readers = (type(one).__name__ for one in context.trainer.callback_handler.callbacks if _reads_on_save(one))
     return next((f"{name}.on_save needs the finished folder" for name in readers), "")
 
 
@@ -50,19 +52,19 @@ def _reads_on_save(callback: Any) -> bool:
     return own and not compat.uploads_nothing(callback)
 
 
-def _may_need_folder(run: Run) -> str:
-    if name := run.overridden_save_method():
+def _may_need_folder(context: TrainerContext) -> str:
+    if name := context.overridden_save_method():
         return f"the script's {name} may need the folder at once (if it does not, set async_save=True)"
     return ""
 
 
-def _lack_of_memory(run: Run) -> str:
-    model = run.model()
-    tensors = [weight.data for weight in model.to_keep(run.layouts.of(model, run.ranks).sources)]
-    if not run.trainer.args.save_only_model and (live := run.optimizer()).is_elementwise():
-        tensors += [piece.data for piece in live.pieces("optimizer")]
-    reports = run.ranks.gather(
-        "memory", (run.ranks.host, sum(tensor.nbytes for tensor in tensors), host_memory().available)
+def _lack_of_memory(context: TrainerContext) -> str:
+    model = context.model()
+    tensors = [weight.data for weight in model.to_keep(context.files_cache.of(model, context.ranks).sources)]
+    if not context.trainer.args.save_only_model and (live := context.optimizer()).is_elementwise():
+        tensors += [shard.data for shard in live.shards("optimizer")]
+    reports = context.ranks.gather(
+        "memory", (context.ranks.host, sum(tensor.nbytes for tensor in tensors), host_memory().available)
     )
     needs: dict[str, int] = {}
     for host, size, available in reports:

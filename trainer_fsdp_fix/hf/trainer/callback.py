@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.hf.trainer import dry_run, preflight, save_checkpoint
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.messages import logger
 
@@ -16,36 +16,36 @@ class FSDPSafeCallback(TrainerCallback):
     """Refuses before step 1 what could not be saved, and reports what is live. A safe trainer adds it by itself."""
 
     def __init__(self, trainer: Trainer) -> None:
-        if not isinstance(run := getattr(trainer, "_run", None), Run):
+        if not isinstance(context := getattr(trainer, "_run", None), TrainerContext):
             raise TypeError("FSDPSafeCallback needs an FSDPSafeTrainer, which adds the callback by itself.")
-        self._run = run
+        self._run = context
         self._first_step = 0
-        self._has_rehearsed = False
+        self._did_dry_run = False
 
     @override
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        run = self._run
-        self._first_step, self._has_rehearsed = state.global_step + 1, False
-        if run.resume:
-            run.resume.checkpoint.log_load()
-        preflight.check_start(run)
-        if run.ranks.is_main:
+        context = self._run
+        self._first_step, self._did_dry_run = state.global_step + 1, False
+        if context.resume:
+            context.resume.checkpoint.log_load()
+        preflight.check_start(context)
+        if context.ranks.is_main:
             self._report_backend()
 
     @override
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if not self._has_rehearsed:
-            self._has_rehearsed = True
-            dry_run.rehearse_save(self._run)
-        self._run.cursor.begin_epoch()
+        if not self._did_dry_run:
+            self._did_dry_run = True
+            dry_run.dry_run_save(self._run)
+        self._run.data_position.begin_epoch()
 
     @override
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self._run.cursor.end_step()
+        self._run.data_position.end_step()
         self._run.saver.poll()
         if state.global_step == self._first_step:
             preflight.check_optimizer_state(self._run)
@@ -54,7 +54,7 @@ class FSDPSafeCallback(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._run.cursor.end_epoch()
+        self._run.data_position.end_epoch()
 
     @override
     def on_train_end(
@@ -67,10 +67,10 @@ class FSDPSafeCallback(TrainerCallback):
             save_checkpoint.keep_only_the_best(self._run)
 
     def _report_backend(self) -> None:
-        run = self._run
-        live = backend_of(run.wrapped).describe()
-        logger.info("Training with %s on %d ranks", live, run.ranks.size)
-        plugin = getattr(run.trainer.accelerator.state, "fsdp_plugin", None)
+        context = self._run
+        live = backend_of(context.wrapped).label()
+        logger.info("Training with %s on %d ranks", live, context.ranks.size)
+        plugin = getattr(context.trainer.accelerator.state, "fsdp_plugin", None)
         asked = getattr(getattr(plugin, "reshard_after_forward", None), "name", None)
         if asked and live.startswith("FSDP1") and live != f"FSDP1 {asked}":
             logger.warning(

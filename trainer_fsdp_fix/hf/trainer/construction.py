@@ -20,7 +20,7 @@ from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
 from trainer_fsdp_fix.hf.patches.scoped import replaced
 from trainer_fsdp_fix.hf.trainer.callback import FSDPSafeCallback
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.storage import folders
 
@@ -34,38 +34,40 @@ def settle_config(given: object) -> FSDPSafeConfig:
 
 
 @contextlib.contextmanager
-def constructing(run: Run, model: Any, args: TrainingArguments | None) -> Iterator[None]:
+def constructing(context: TrainerContext, model: Any, args: TrainingArguments | None) -> Iterator[None]:
     """Around stock's constructor: choose the backend, lift its refusals of what we can save, and add our callbacks."""
     version_check.check()
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
-    on_signal = run.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
-    with contextlib.ExitStack() as masks:
+    on_signal = context.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
+    with contextlib.ExitStack() as patches:
         if args is not None:
-            _choose_backend(run, model, args)
+            _choose_backend(context, model, args)
             # Stock's callback lets each rank decide alone.
-            masks.enter_context(replaced(args, "enable_jit_checkpoint", False))
+            patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
             if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
-                masks.enter_context(replaced(args, "save_only_model", True))
+                patches.enter_context(replaced(args, "save_only_model", True))
         yield
-    trainer = run.trainer
+    trainer = context.trainer
     _refuse_parallelism(trainer)
     callbacks = trainer.callback_handler.callbacks
     callbacks.insert(0, FSDPSafeCallback(trainer))
     if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
-        trainer.add_callback(SaveOnSignalCallback(timeout=run.config.timeout))
+        trainer.add_callback(SaveOnSignalCallback(timeout=context.config.timeout))
     if trainer.args.push_to_hub:  # An upload runs in the background, and may meet the next save's staging.
         unfinished = [f"{folders.HIDDEN_PREFIX}*", "damaged-checkpoint-*"]
         DEFAULT_IGNORE_PATTERNS.extend(pattern for pattern in unfinished if pattern not in DEFAULT_IGNORE_PATTERNS)
 
 
-def _choose_backend(run: Run, model: Any, args: TrainingArguments) -> None:
+def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments) -> None:
     shards = (
-        compat.asks_for_fsdp(args) or compat.asks_for_deepspeed(args) or run.config.fallback not in ("auto", "never")
+        compat.asks_for_fsdp(args)
+        or compat.asks_for_deepspeed(args)
+        or context.config.fallback not in ("auto", "never")
     )
     if shards and args.device.type == "cpu" and registry.is_distributed():
         enable_cpu_sharding()
-    fall_back_if_needed(run.config, model, args, run.ranks)
+    fall_back_if_needed(context.config, model, args, context.ranks)
     if compat.asks_for_deepspeed(args):
         keep_triton_cache_local()
         assert args.deepspeed_plugin

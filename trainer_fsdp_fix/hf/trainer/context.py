@@ -13,14 +13,14 @@ from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
 from trainer_fsdp_fix.checkpoint.save.saver import Saver
-from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseWeights
+from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.hf.trainer.data_position import Cursor
+from trainer_fsdp_fix.hf.trainer.data_position import DataPosition
 from trainer_fsdp_fix.hf.trainer.output_dir import Redirect
-from trainer_fsdp_fix.hf.weights.hub_files import Layouts
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 
 if TYPE_CHECKING:
@@ -29,15 +29,15 @@ if TYPE_CHECKING:
 _SAVE_METHODS = ("_save_checkpoint", "_maybe_log_save_evaluate", "save_model", "_save", "_save_optimizer_and_scheduler")
 
 
-class Run:
+class TrainerContext:
     """`user_class` is the trainer's class as the script wrote it, without the layers."""
 
     def __init__(self, trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> None:
         self.trainer: Any = trainer
         self.user_class, self.config = user_class, config
-        self.layouts = Layouts()
-        self.base = BaseWeights()
-        self.cursor = Cursor(trainer)
+        self.files_cache = ModelFilesCache()
+        self.base = BaseFingerprints()
+        self.data_position = DataPosition(trainer)
         self.redirect = Redirect(trainer)
         self.draft: Draft | None = None
         """The checkpoint that is being written."""
@@ -61,7 +61,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ray Tune pickles a trainer. Connections and plans are made anew."""
-        return Run, (self.trainer, self.user_class, self.config)
+        return TrainerContext, (self.trainer, self.user_class, self.config)
 
     @property
     def ranks(self) -> Ranks:
@@ -76,7 +76,7 @@ class Run:
     @property
     def root(self) -> Path:
         """The folder that holds this run's checkpoints."""
-        with self.redirect.lifted():
+        with self.redirect.suspended():
             return Path(self.trainer._get_output_dir(self.trial))
 
     @property

@@ -19,7 +19,7 @@ from trainer_fsdp_fix.hf import compat
 _State = dict[str, Any]
 
 
-class Cursor:
+class DataPosition:
     """Stands between the training loop and each epoch's iterator."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -33,7 +33,7 @@ class Cursor:
         self._iterator: Iterator[Any] = iter(())
         self._epoch, self._batches, self._first_step = -1, 0, 0
         self._renumbered = self._exhausted = self._closed = False
-        self._marks: dict[str, _State] = {}
+        self._rng_snapshots: dict[str, _State] = {}
 
     @property
     def is_at_last_step(self) -> bool:
@@ -43,14 +43,19 @@ class Cursor:
     def state_dict(self) -> _State:
         steps = self._trainer.state.global_step - self._first_step
         place = (self._epoch + 1, 0) if self._closed and self._exhausted else (max(self._epoch, 0), steps)
-        return {"now": self._capture([self._trainer.args.device]), "epoch": place[0], "steps": place[1], **self._marks}
+        return {
+            "now": self._capture([self._trainer.args.device]),
+            "epoch": place[0],
+            "steps": place[1],
+            **self._rng_snapshots,
+        }
 
     def begin_epoch(self) -> None:
         if self._saved and self._epoch < 0 and getattr(self._loader, "persistent_workers", False):
             iter(getattr(self._loader, "base_dataloader", self._loader))  # Draws a seed, as only the first epoch did.
         if self._saved and self._place(self._saved)[1] == 0:
             self.restore_random_state()
-        self._marks = {"before_iter": self._capture()}
+        self._rng_snapshots = {"before_iter": self._capture()}
         self._closed = False
 
     def end_epoch(self) -> None:
@@ -85,7 +90,7 @@ class Cursor:
             return iter(())
         return self
 
-    def __iter__(self) -> "Cursor":
+    def __iter__(self) -> "DataPosition":
         return self
 
     def __next__(self) -> Any:
@@ -97,8 +102,8 @@ class Cursor:
         except StopIteration:
             self._exhausted = True
             raise
-        self._marks.setdefault("before_first", mark)
-        self._marks["before_last"] = mark
+        self._rng_snapshots.setdefault("before_first", mark)
+        self._rng_snapshots["before_last"] = mark
         self._batches += 1
         return batch
 
@@ -130,7 +135,7 @@ class Cursor:
             if hasattr(loader, "set_epoch"):
                 loader.set_epoch(self._epoch)
         if batches:
-            self._marks = {
+            self._rng_snapshots = {
                 name: saved[name] for name in ("before_iter", "before_first", "before_last") if name in saved
             }
             self._restore(saved.get("before_iter"))

@@ -13,54 +13,54 @@ from trainer_fsdp_fix.checkpoint.save.planner import Planner
 from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.module_state import extra_states
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import Domains
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.hf.trainer import save_checkpoint, save_model
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.preflight import will_checkpoint
-from trainer_fsdp_fix.hf.weights.hub_files import Layout
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.storage import folders
 
 
-def rehearse_save(run: Run) -> None:
+def dry_run_save(context: TrainerContext) -> None:
     """Raise on all ranks if the first checkpoint would fail. Call it after every callback's `on_train_begin`."""
-    ranks, devices = run.ranks, [run.trainer.args.device]
+    ranks, devices = context.ranks, [context.trainer.args.device]
     before = rng.capture(devices)
     # Each rank works alone, in a folder of its own.
-    scratch, alone = folders.hidden(run.root, "scratch", folders.new_id()), Ranks()
-    draft = Draft(scratch, Domains(0, (0,), (alone.host,)), alone, Planner(alone), "main")
+    scratch, alone = folders.hidden(context.root, "scratch", folders.new_id()), Ranks()
+    draft = Draft(scratch, DiskTopology(0, (0,), (alone.host,)), alone, Planner(alone), "main")
     try:
         with ranks.together("prepare to save"):
-            saves = will_checkpoint(run)
-            model = run.model() if saves else run.model_to_export()
-            layout = run.layouts.of(model, ranks) if saves else Layout(streamable=False)
+            saves = will_checkpoint(context)
+            model = context.model() if saves else context.model_to_export()
+            model_files = context.files_cache.of(model, ranks) if saves else ModelFiles(streamable=False)
             if ranks.is_main:
-                _write_description(run, model, layout, draft)
+                _write_description(context, model, model_files, draft)
             if saves:
                 safe_pickle.encode(extra_states(model.backend), "a module's extra state")
             if saves and ranks.is_main:
-                _write_trainer_state(run, draft)
+                _write_trainer_state(context, draft)
     finally:
         folders.remove(scratch)
         rng.restore(before, devices)
 
 
-def _write_description(run: Run, model: LiveModel, layout: Layout, draft: Draft) -> None:
+def _write_description(context: TrainerContext, model: LiveModel, model_files: ModelFiles, draft: Draft) -> None:
     """Config, generation config, tokenizer and arguments."""
     try:
-        if layout.streamable:
-            save_model.write_description(run, model, layout, draft)
+        if model_files.streamable:
+            save_model.write_description(context, model, model_files, draft)
         else:  # Its own `save_pretrained` needs the weights, so try the parts one by one.
-            save_model.stock_save(run, nn.Module(), draft.folder, {})
+            save_model.upstream_save(context, nn.Module(), draft.folder, {})
             _write_configs(model, draft.folder)
     except Exception as error:
         problem = (
             f"transformers cannot save the model's configs, tokenizer or arguments ({type(error).__name__}: {error})"
         )
-        if will_checkpoint(run) and not run.overridden_save_method():
+        if will_checkpoint(context) and not context.overridden_save_method():
             raise UnsupportedSetupError(f"{problem}. Correct that before training.") from error
         # The script may never save, or may put it right as it does.
         logger.warning("Saving this model will fail unless the script corrects this first: %s.", problem)
@@ -73,11 +73,11 @@ def _write_configs(model: LiveModel, folder: Path) -> None:
             model.module.generation_config.save_pretrained(folder)
 
 
-def _write_trainer_state(run: Run, draft: Draft) -> None:
+def _write_trainer_state(context: TrainerContext, draft: Draft) -> None:
     draft.folder.mkdir(parents=True, exist_ok=True)
-    save_checkpoint.write_scaler(run, draft)
+    save_checkpoint.write_scaler(context, draft)
     try:
-        save_checkpoint.write_trainer_state(run, draft)
+        save_checkpoint.write_trainer_state(context, draft)
     except TypeError as error:
         raise UnsupportedSetupError(
             f"the trainer's state cannot be written as JSON: {error}. Let each callback's state() return plain values."

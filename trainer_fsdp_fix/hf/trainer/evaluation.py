@@ -12,58 +12,58 @@ from trainer_fsdp_fix.hf.inference.sharded_copy import sharded_copy
 from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
 from trainer_fsdp_fix.hf.patches.accelerator import counting_as_prepared, unprepared_afterwards
 from trainer_fsdp_fix.hf.patches.scoped import replaced
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 
 
 @contextlib.contextmanager
-def evaluating(run: Run) -> Iterator[None]:
+def evaluating(context: TrainerContext) -> Iterator[None]:
     """Around `evaluation_loop`."""
-    trainer = run.trainer
-    run.follow_model()
+    trainer = context.trainer
+    context.follow_model()
     if trainer.gather_function == trainer.accelerator.gather:  # Seq2SeqTrainer's choice keeps the last batch's padding.
         trainer.gather_function = trainer.accelerator.gather_for_metrics
-    with _own_random_state(run), _before_wrapping(run), contextlib.ExitStack() as masks:
+    with _own_random_state(context), _before_wrapping(context), contextlib.ExitStack() as patches:
         if trainer.is_fsdp_enabled:  # Stock would cast the shards, which FSDP does not survive.
             for name in ("bf16_full_eval", "fp16_full_eval"):
-                masks.enter_context(replaced(trainer.args, name, False))
+                patches.enter_context(replaced(trainer.args, name, False))
         yield
-    backend_of(run.wrapped).settle()
+    backend_of(context.wrapped).reshard()
 
 
 @contextlib.contextmanager
-def generating(run: Run) -> Iterator[None]:
+def generating(context: TrainerContext) -> Iterator[None]:
     """Around `prediction_step`. Shown no FSDP wrapper, `Seq2SeqTrainer` does not gather the whole model."""
-    trainer, model = run.trainer, run.wrapped
+    trainer, model = context.trainer, context.wrapped
     if not getattr(trainer.args, "predict_with_generate", False):
         yield
         return
-    with sharded_inference(model, timeout=run.config.timeout), replaced(trainer, "model", unwrap(model)):
+    with sharded_inference(model, timeout=context.config.timeout), replaced(trainer, "model", unwrap(model)):
         yield
 
 
 @contextlib.contextmanager
-def _own_random_state(run: Run) -> Iterator[None]:
+def _own_random_state(context: TrainerContext) -> Iterator[None]:
     """Even a data loader draws a seed. Evaluations in a row continue each other's draws, so that samples differ."""
-    devices = [run.trainer.args.device]
+    devices = [context.trainer.args.device]
     outside = rng.capture(devices)
     mark = rng.comparable(outside)
-    if run.after_evaluation and run.after_evaluation[0] == mark:
-        rng.restore(run.after_evaluation[1], devices)
+    if context.after_evaluation and context.after_evaluation[0] == mark:
+        rng.restore(context.after_evaluation[1], devices)
     try:
         yield
     finally:
-        run.after_evaluation = (mark, rng.capture(devices))
+        context.after_evaluation = (mark, rng.capture(devices))
         rng.restore(outside, devices)
 
 
-def _before_wrapping(run: Run) -> contextlib.AbstractContextManager[None]:
+def _before_wrapping(context: TrainerContext) -> contextlib.AbstractContextManager[None]:
     """Stock would prepare the model for good here, and never shard or synchronise what is added to it afterwards."""
-    trainer = run.trainer
-    if is_engine(run.wrapped) or backend_of(run.wrapped).describe().startswith("FSDP"):
+    trainer = context.trainer
+    if is_engine(context.wrapped) or backend_of(context.wrapped).label().startswith("FSDP"):
         return contextlib.nullcontext()
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return _through_a_copy(trainer)
-    if run.ranks.size > 1 and not compat.prepared_by(trainer.accelerator).models:
+    if context.ranks.size > 1 and not compat.prepared_by(trainer.accelerator).models:
         return unprepared_afterwards(trainer)
     return contextlib.nullcontext()
 
@@ -72,13 +72,13 @@ def _before_wrapping(run: Run) -> contextlib.AbstractContextManager[None]:
 def _through_a_copy(trainer: Any) -> Iterator[None]:
     if trainer.is_deepspeed_enabled:
         compat.finalise_deepspeed_config(trainer)
-    with sharded_copy(trainer.accelerator, trainer.model) as wrapped, contextlib.ExitStack() as masks:
+    with sharded_copy(trainer.accelerator, trainer.model) as wrapped, contextlib.ExitStack() as patches:
         shown = {
             "model": unwrap(wrapped) if is_engine(wrapped) else wrapped,
             "model_wrapped": wrapped,
             "deepspeed": wrapped,
         }
         for name, value in shown.items():
-            masks.enter_context(replaced(trainer, name, value))
-        masks.enter_context(counting_as_prepared(trainer.accelerator, wrapped))
+            patches.enter_context(replaced(trainer, name, value))
+        patches.enter_context(counting_as_prepared(trainer.accelerator, wrapped))
         yield

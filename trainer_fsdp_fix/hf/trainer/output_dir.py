@@ -25,21 +25,21 @@ class Redirect:
     @contextlib.contextmanager
     def into(self, draft: Draft, root: Path) -> Iterator[None]:
         """A collective. Whatever else the block adds to the mirror is moved to `root` afterwards."""
-        args, ranks, is_leader = self._trainer.args, draft.ranks, draft.domains.is_leader
+        args, ranks, is_first_on_disk = self._trainer.args, draft.ranks, draft.topology.is_first_on_disk
         scratch = folders.hidden(root, "scratch", ranks.broadcast("mirror id", folders.new_id()))
         mirror = scratch / root.resolve().name  # Model cards take the model's name from the folder's.
         try:
-            linked = all(ranks.gather("mirror made", not is_leader or _link(mirror, root, draft.folder)))
+            linked = all(ranks.gather("mirror made", not is_first_on_disk or _link(mirror, root, draft.folder)))
             self.mirror, self._output_dir = mirror if linked else draft.folder.parent, args.output_dir
             shown = str(mirror) if linked and Path(args.output_dir or "") == root else args.output_dir
             with replaced(args, "output_dir", shown):
                 yield
             ranks.barrier("subclass done")
-            if is_leader and linked:
+            if is_first_on_disk and linked:
                 _move_new(mirror, root)
         finally:
             self.mirror = None
-            if is_leader:
+            if is_first_on_disk:
                 folders.remove(scratch)
 
     @staticmethod
@@ -48,7 +48,7 @@ class Redirect:
         return folders.HIDDEN_PREFIX in (path or "")
 
     @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Show the real folder for the length of a block."""
         if self.mirror is None:
             yield
@@ -57,12 +57,12 @@ class Redirect:
             yield
 
 
-def _link(mirror: Path, root: Path, staging: Path) -> bool:
+def _link(mirror: Path, root: Path, temp_dir: Path) -> bool:
     """False on a filesystem without symbolic links."""
     mirror.mkdir(parents=True)
     children = [child for child in root.iterdir() if not child.name.startswith(folders.HIDDEN_PREFIX)]
     try:
-        for name, target in {path.name: path for path in (*children, staging)}.items():
+        for name, target in {path.name: path for path in (*children, temp_dir)}.items():
             (mirror / name).symlink_to(target.absolute())
     except OSError:
         return False

@@ -16,14 +16,14 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_root
-from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseWeights
+from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.patches.accelerator import wrapping_ties_together
 from trainer_fsdp_fix.hf.patches.scoped import after_each_call, replaced
-from trainer_fsdp_fix.hf.patches.training_loop import training_seams
+from trainer_fsdp_fix.hf.patches.training_loop import patched_training_loop
 from trainer_fsdp_fix.hf.trainer import best_model, construction, resume_argument, save_checkpoint, save_model, signals
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.evaluation import evaluating, generating
 from trainer_fsdp_fix.hf.trainer.resume import Resume
 from trainer_fsdp_fix.sharding.names import MODEL
@@ -54,7 +54,7 @@ def _blank(user_class: type) -> object:
 
 class Outer(Trainer):
     _user_class: type
-    _run: Run
+    _run: TrainerContext
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if "safe_config" not in inspect.signature(super().__init__).parameters:
@@ -85,15 +85,15 @@ class Outer(Trainer):
 
     @override
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        run, control = self._run, self.control
+        context, control = self._run, self.control
         # What runs at the end of an epoch may draw random numbers, and a resume at that border would skip it.
-        if run.cursor.is_at_last_step and not control.should_evaluate:
-            run.save_is_due, control.should_save = control.should_save, False
-        elif run.save_is_due:
-            run.save_is_due, control.should_save = False, True
+        if context.data_position.is_at_last_step and not control.should_evaluate:
+            context.save_is_due, control.should_save = control.should_save, False
+        elif context.save_is_due:
+            context.save_is_due, control.should_save = False, True
         with (
-            after_each_call(self.callback_handler, "on_save", run.saver.accept_changes),
-            replaced(run, "is_planned_save", True),
+            after_each_call(self.callback_handler, "on_save", context.saver.accept_changes),
+            replaced(context, "is_planned_save", True),
         ):
             super()._maybe_log_save_evaluate(*args, **kwargs)
 
@@ -134,7 +134,7 @@ class Outer(Trainer):
         if "train_runtime" in logs:
             saver.wait()
         added = {}
-        if saver.timing and not saver.in_flight and logs.keys() & {"loss", "train_runtime"}:
+        if saver.timing and not saver.is_pending and logs.keys() & {"loss", "train_runtime"}:
             added, saver.timing = dict(zip(_SAVE_METRICS, saver.timing, strict=True)), None
         logs.update(added)
         super().log(logs, *args, **kwargs)
@@ -159,17 +159,17 @@ class Outer(Trainer):
 
     @override
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        return super().get_batch_samples(self._run.cursor.follow(epoch_iterator), *args, **kwargs)
+        return super().get_batch_samples(self._run.data_position.follow(epoch_iterator), *args, **kwargs)
 
 
 class Inner(Trainer):
     _user_class: type
-    _run: Run
+    _run: TrainerContext
 
     def __init__(self, model: Any = None, args: TrainingArguments | None = None, *others: Any, **kwargs: Any) -> None:
         given = kwargs.pop("safe_config", None) or getattr(self, "safe_config", None)
         self.safe_config: FSDPSafeConfig = construction.settle_config(given)
-        self._run = Run(self, self._user_class, self.safe_config)
+        self._run = TrainerContext(self, self._user_class, self.safe_config)
         with construction.constructing(self._run, model, args):
             super().__init__(model, args, *others, **kwargs)
 
@@ -180,40 +180,43 @@ class Inner(Trainer):
 
     @override
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = self._run
-        run.trial = trial
-        run.follow_model()
+        context = self._run
+        context.trial = trial
+        context.follow_model()
         if self.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
-            backend_of(run.wrapped).settle()
-        run.saver.finish_quietly()
-        run.base = BaseWeights(as_loaded=not self.state.global_step)
-        recover_root(Path(self.args.output_dir or "."), run.ranks)
-        checkpoint = resume_argument.choose(run, resume_from_checkpoint)
-        run.resume = Resume(run, checkpoint) if checkpoint else None
+            backend_of(context.wrapped).reshard()
+        context.saver.finish_quietly()
+        context.base = BaseFingerprints(as_loaded=not self.state.global_step)
+        recover_root(Path(self.args.output_dir or "."), context.ranks)
+        checkpoint = resume_argument.choose(context, resume_from_checkpoint)
+        context.resume = Resume(context, checkpoint) if checkpoint else None
         with (
             signals.restored_on_error(self.callback_handler.callbacks),
-            training_seams(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
+            patched_training_loop(self, resumes=bool(checkpoint and checkpoint.holds(MODEL))),
             wrapping_ties_together(self.accelerator),
         ):
             try:
                 return super().train(str(checkpoint.folder) if checkpoint else None, trial, *args, **kwargs)
             finally:
-                run.resume = None
-                run.saver.finish_quietly()
+                context.resume = None
+                context.saver.finish_quietly()
 
     @override
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._run.cursor.reset()
+        self._run.data_position.reset()
         if not (compat.IS_V5 or self.args.auto_find_batch_size):  # 4.57 would take the batch size from the checkpoint.
             batch_size = self.args.train_batch_size
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     @override
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        run = self._run
-        with contextlib.nullcontext() if run.draft else save_checkpoint.checkpointing(run), run.redirect.lifted():
-            assert run.draft
-            save_checkpoint.write_checkpoint(run, run.draft)
+        context = self._run
+        with (
+            contextlib.nullcontext() if context.draft else save_checkpoint.checkpointing(context),
+            context.redirect.suspended(),
+        ):
+            assert context.draft
+            save_checkpoint.write_checkpoint(context, context.draft)
 
     @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -273,7 +276,7 @@ class Inner(Trainer):
     @override
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if _resume_at(self._run, checkpoint):
-            self._run.cursor.restore_random_state()
+            self._run.data_position.restore_random_state()
         else:
             super()._load_rng_state(checkpoint)
 
@@ -291,7 +294,7 @@ class Inner(Trainer):
             super()._load_best_model()
 
 
-def _resume_at(run: Run, folder: str | None) -> Resume | None:
+def _resume_at(context: TrainerContext, folder: str | None) -> Resume | None:
     """`None` too for a checkpoint that a subclass wrote in its own way, and so is left to load in its own way."""
-    resume = run.resume
+    resume = context.resume
     return resume if resume and resume.is_at(folder) and resume.checkpoint.holds(MODEL) else None

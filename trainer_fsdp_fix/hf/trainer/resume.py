@@ -12,7 +12,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TR
 from transformers.trainer_callback import ExportableState
 
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
-from trainer_fsdp_fix.backends.replicated import PlainBackend
+from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.checkpoint.load import migration
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.checkpoint.state import param_groups, rng
@@ -24,7 +24,7 @@ from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, Opt
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer import best_model
 from trainer_fsdp_fix.hf.trainer.added_parameters import AddedParameters
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.weights import external_names
 from trainer_fsdp_fix.hf.weights.state_items import check_base
 from trainer_fsdp_fix.messages import logger
@@ -34,22 +34,24 @@ from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 class Resume:
     """Making one checks that the checkpoint can continue a run. Every method is a collective."""
 
-    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
-        self._run, self.checkpoint = run, checkpoint
+    def __init__(self, context: TrainerContext, checkpoint: Checkpoint) -> None:
+        self._run, self.checkpoint = context, checkpoint
         self._weights_loaded = False
         self.has_optimizer = False
         """Whether the optimizer's state has been restored."""
         self._added = AddedParameters((), ())
         self._optimizer_waits = False
         with self._loading():
-            if run.trainer.is_deepspeed_enabled and run.trainer.model is not None:  # An engine makes all row-major.
-                migration.refuse_unknown_memory_format(checkpoint, MODEL, PlainBackend(run.trainer.model))
-            if TRAINER_STATE_NAME not in checkpoint.holders:
+            if (
+                context.trainer.is_deepspeed_enabled and context.trainer.model is not None
+            ):  # An engine makes all row-major.
+                migration.refuse_unknown_memory_format(checkpoint, MODEL, ReplicatedBackend(context.trainer.model))
+            if TRAINER_STATE_NAME not in checkpoint.locations:
                 raise CheckpointError(
                     f"it has no {TRAINER_STATE_NAME}. If save_state wrote it, read it with load_state."
                 )
-            own_way = run.overrides("_load_optimizer_and_scheduler") or not checkpoint.holds(MODEL)
-            if not (checkpoint.holds(OPTIMIZER) or run.config.allow_fresh_optimizer or own_way):
+            own_way = context.overrides("_load_optimizer_and_scheduler") or not checkpoint.holds(MODEL)
+            if not (checkpoint.holds(OPTIMIZER) or context.config.allow_fresh_optimizer or own_way):
                 raise OptimizerMismatchError(NO_STATE)
 
     def is_at(self, folder: str | Path | None) -> bool:
@@ -59,7 +61,7 @@ class Resume:
         with self._loading():
             model = self._run.model()
             migration.migrate(self.checkpoint, {MODEL: model.backend})
-            required = external_names.required_weights(self.checkpoint, MODEL, model, self._run.layouts)
+            required = external_names.required_weights(self.checkpoint, MODEL, model, self._run.files_cache)
             load_weights(self.checkpoint, MODEL, model.backend, required)
         self._weights_loaded = True
 
@@ -85,27 +87,27 @@ class Resume:
 
     def finish_optimizer(self) -> None:
         """Call before each forward pass and each save. Only the first call can be a collective."""
-        run = self._run
+        context = self._run
         if self._optimizer_waits:
             self._optimizer_waits = False
             with self._loading():
-                self._added.add_to(run.optimizer(), run.model().backend)
+                self._added.add_to(context.optimizer(), context.model().backend)
                 self._restore_optimizer()
-        self._added.trim_schedule(run.trainer.lr_scheduler)
+        self._added.trim_schedule(context.trainer.lr_scheduler)
 
     def _restore_optimizer(self) -> None:
-        run, checkpoint = self._run, self.checkpoint
-        live, scheduler = run.optimizer(), run.trainer.lr_scheduler
+        context, checkpoint = self._run, self.checkpoint
+        live, scheduler = context.optimizer(), context.trainer.lr_scheduler
         prepare = functools.partial(self._name_optimizer, live)
         saved = saved_optimizer(
-            checkpoint, OPTIMIZER, live, allow_fresh=run.config.allow_fresh_optimizer, prepare=prepare
+            checkpoint, OPTIMIZER, live, allow_fresh=context.config.allow_fresh_optimizer, prepare=prepare
         )
         if saved is None:
             return
         if (state := checkpoint.read(SCHEDULER_NAME)) is not None:
             self._added.extend_schedule(scheduler, param_groups.regrouped(state, saved.matches))
             param_groups.restore_scheduler(scheduler, state, saved.matches)
-        elif checkpoint.foreign and checkpoint.foreign.optimizers:
+        elif checkpoint.external and checkpoint.external.optimizers:
             raise DamagedCheckpointError(f"{SCHEDULER_NAME} is missing. Resume from an earlier checkpoint.")
         saved.restore()
         self._added.check_schedule(scheduler)
@@ -118,25 +120,27 @@ class Resume:
                 scaler.load_state_dict(state)
 
     def _name_optimizer(self, live: LiveOptimizer) -> None:
-        if not self.checkpoint.foreign:
+        if not self.checkpoint.external:
             return
         model = self._run.model()
         try:
-            stock_groups = compat.decay_groups(model.twin()[0], self._run.trainer)
+            stock_groups = compat.decay_groups(model.unwrapped()[0], self._run.trainer)
             external_names.name_optimizer(self.checkpoint, OPTIMIZER, live, {"": model}, [stock_groups])
         except OptimizerMismatchError:
-            if model.backend.sharded or OPTIMIZER_NAME not in self.checkpoint.holders:
+            if model.backend.sharded or OPTIMIZER_NAME not in self.checkpoint.locations:
                 raise
             # Adafactor's state, for one, still loads as it is where nothing is sharded.
             self.checkpoint.objects[f"{OPTIMIZER}/state.pt"] = whole_file_summary(self.checkpoint, OPTIMIZER_NAME, live)
 
     def load_position(self) -> None:
         """Call when the loop has read `trainer_state.json`."""
-        run, checkpoint = self._run, self.checkpoint
+        context, checkpoint = self._run, self.checkpoint
         with self._loading():
-            run.cursor.reset(rng.read_own(checkpoint), own_skipping=run.overrides("get_resumed_dataloader"))
+            context.data_position.reset(
+                rng.read_own(checkpoint), own_skipping=context.overrides("get_resumed_dataloader")
+            )
             recorded = json.loads((checkpoint.folder / TRAINER_STATE_NAME).read_bytes()).get("best_model_checkpoint")
-            best_model.find_again(run, checkpoint.folder, recorded)
+            best_model.find_again(context, checkpoint.folder, recorded)
         self._restore_callback_attributes()
         self._compare_batch_sizes()
 

@@ -7,16 +7,16 @@ from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_folder
 from trainer_fsdp_fix.checkpoint.load import opening
 from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
 from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
-from trainer_fsdp_fix.hf.trainer.context import Run
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.storage.folders import step_of
 
-Wish = str | os.PathLike[str] | bool | None
+ResumeArgument = str | os.PathLike[str] | bool | None
 
 
-def choose(run: Run, wish: Wish) -> Checkpoint | None:
+def choose(context: TrainerContext, wish: ResumeArgument) -> Checkpoint | None:
     """A collective. Ranks that disagree looked for the last checkpoint on their own disks, and get the last of all."""
-    ranks, output_dir = run.ranks, Path(run.trainer.args.output_dir)
+    ranks, output_dir = context.ranks, Path(context.trainer.args.output_dir)
     path = None if not wish or wish is True else Path(wish).expanduser().absolute()
     wishes = ranks.gather("resume", path or bool(wish))
     paths = [other for other in wishes if isinstance(other, Path)]
@@ -24,32 +24,32 @@ def choose(run: Run, wish: Wish) -> Checkpoint | None:
         return None
     same_step = len(paths) == len(wishes) and len({other.name for other in paths}) == 1
     if not same_step and all(step_of(other.name) is not None for other in paths):
-        return _newest(run, path.parent if path else output_dir)
-    return _named(run, path or paths[0])
+        return _newest(context, path.parent if path else output_dir)
+    return _named(context, path or paths[0])
 
 
-def _newest(run: Run, root: Path) -> Checkpoint:
-    checkpoint, damaged = opening.newest_good(root, run.ranks, copy_count=run.config.copy_count)
+def _newest(context: TrainerContext, root: Path) -> Checkpoint:
+    checkpoint, damaged = opening.newest_good(root, context.ranks, copy_count=context.config.copy_count)
     if checkpoint is None and damaged:
         raise DamagedCheckpointError(f"no checkpoint is whole: {listing(damaged.values(), 3, ' ')}")
     if checkpoint is None:
-        shown = run.ranks.broadcast("root", root)
+        shown = context.ranks.broadcast("root", root)
         raise NoCheckpointError(f"No valid checkpoint found in output directory ({shown}), on any node.")
-    if root.resolve() == run.root.resolve():
-        run.damaged.update(damaged)
-    if damaged and run.ranks.is_main:
+    if root.resolve() == context.root.resolve():
+        context.damaged.update(damaged)
+    if damaged and context.ranks.is_main:
         logger.warning(
             "Resuming from %s, the newest whole checkpoint: %s", checkpoint.folder, " ".join(damaged.values())
         )
     return checkpoint
 
 
-def _named(run: Run, path: Path) -> Checkpoint:
-    recover_folder(path, run.ranks)
+def _named(context: TrainerContext, path: Path) -> Checkpoint:
+    recover_folder(path, context.ranks)
     try:
-        return opening.open_checkpoint(path, run.ranks, copy_count=run.config.copy_count)
+        return opening.open_checkpoint(path, context.ranks, copy_count=context.config.copy_count)
     except DamagedCheckpointError as error:
-        good = opening.newest_good(path.parent, run.ranks, copy_count=None, skip=[path.name])[0]
+        good = opening.newest_good(path.parent, context.ranks, copy_count=None, skip=[path.name])[0]
         remedy = (
             f"The newest good checkpoint is {good.folder.name}: resume from that."
             if good

@@ -79,9 +79,9 @@ def without_ignored(
     )
 
 
-def initialise(owner: PreTrainedModel, module: torch.nn.Module) -> None:
+def initialise(parent: PreTrainedModel, module: torch.nn.Module) -> None:
     """Give one module's own tensors the values that a new model would have."""
-    owner._init_weights(module)
+    parent._init_weights(module)
 
 
 def names_left_out(model: PreTrainedModel, ties: list[tuple[str, ...]]) -> set[str]:

@@ -7,57 +7,57 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from trainer_fsdp_fix.backends.replicated import PlainBackend
+from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.formats.external.base import Weights
+from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, likely_slices
 from trainer_fsdp_fix.hf.weights import conversion_rules
-from trainer_fsdp_fix.hf.weights.from_config import blank_model_or_none
-from trainer_fsdp_fix.hf.weights.hub_files import Layout, Layouts
+from trainer_fsdp_fix.hf.weights.from_config import meta_model_or_none
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles, ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 
 _Shapes = dict[str, tuple[int, ...]]
 
 
-def slices_for_model(saved: Weights, model: LiveModel, layout: Layout) -> list[str]:
-    """Return the stored vectors that stand where `model` has a matrix. `layout` is the one it is exported in."""
-    return _slices(saved, _expected_shapes(saved, model, layout))
+def slices_for_model(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> list[str]:
+    """Return the stored vectors that stand where `model` has a matrix. `model_files` is the one it is exported in."""
+    return _slices(saved, _expected_shapes(saved, model, model_files))
 
 
 def finder_for_config(config: Path) -> SliceFinder:
     """Return a finder that asks the model described by a `config.json`, or guesses if that model is unknown."""
-    blank = blank_model_or_none(config.parent)
+    blank = meta_model_or_none(config.parent)
     if blank is None:
         return likely_slices
-    model = LiveModel(PlainBackend(blank))
-    layout = Layouts().of(model, Ranks(), hub=True)
+    model = LiveModel(ReplicatedBackend(blank))
+    model_files = ModelFilesCache().of(model, Ranks(), hub=True)
 
-    def find(saved: Weights) -> list[str]:
-        expected = _expected_shapes(saved, model, layout)
+    def find(saved: StoredWeights) -> list[str]:
+        expected = _expected_shapes(saved, model, model_files)
         return _slices(saved, expected) if expected else likely_slices(saved)
 
     return find
 
 
-def _expected_shapes(saved: Weights, model: LiveModel, layout: Layout) -> _Shapes:
+def _expected_shapes(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> _Shapes:
     """The model's shape for each stored name that it knows: live, exported, or renamed on loading."""
     live = {name: weight.spec.shape for weight in model.weights for name in weight.names}
     exported = {
         posixpath.join(posixpath.dirname(file.path), name): spec.shape
-        for file in layout.files
+        for file in model_files.files
         for name, spec in file.specs.items()
     }
     known = exported | live if saved.live_names else live | exported
     others = [name for name in saved.tensors if name not in known]
     if others and isinstance(model.module, PreTrainedModel):
-        twin: Any = model.twin()[0]
-        for conversion in conversion_rules.conversions(twin, others, live.keys()):
+        unwrapped: Any = model.unwrapped()[0]
+        for conversion in conversion_rules.conversions(unwrapped, others, live.keys()):
             if conversion.run is None:
                 known[conversion.sources[0]] = live[conversion.target]
     return {name: known[name] for name in saved.tensors if name in known}
 
 
-def _slices(saved: Weights, expected: _Shapes) -> list[str]:
+def _slices(saved: StoredWeights, expected: _Shapes) -> list[str]:
     found = []
     for name, shape in expected.items():
         stored = saved.tensors[name].spec

@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModel
 
 
-def blank_model(name: str | Path) -> Any:
+def meta_model(name: str | Path) -> Any:
     """The model that a Hub name or a folder describes, on the meta device. No code from there is run."""
     # A config may name an attention kernel that is not installed, or one to be fetched from the Hub.
     config = AutoConfig.from_pretrained(name, trust_remote_code=False, attn_implementation="eager")
@@ -18,9 +18,9 @@ def blank_model(name: str | Path) -> Any:
         return kind(config) if kind else AutoModel.from_config(config)
 
 
-def blank_model_or_none(folder: Path) -> Any:
-    """As `blank_model`, or `None` if there is no config, or its model needs remote code or cannot be built here."""
+def meta_model_or_none(folder: Path) -> Any:
+    """As `meta_model`, or `None` if there is no config, or its model needs remote code or cannot be built here."""
     try:
-        return blank_model(folder)
+        return meta_model(folder)
     except Exception:  # A model's constructor may raise anything, for a missing library or a config it dislikes.
         return None

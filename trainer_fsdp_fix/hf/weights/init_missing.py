@@ -22,16 +22,16 @@ def unsaved_buffers(model: LiveModel) -> dict[str, torch.Tensor]:
     made: dict[str, torch.Tensor] = {}
     if not live:
         return made
-    twin = model.twin()[0]
+    unwrapped = model.unwrapped()[0]
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), without_zero_init():
-        for prefix, module in _outermost_pretrained(twin):
+        for prefix, module in _outermost_pretrained(unwrapped):
             try:
                 with init_empty_weights(include_buffers=False):
                     fresh = type(module)(module.config)
             except TypeError:  # Its constructor needs more than a config.
                 continue
             made |= {prefix + name: buffer for name, _, _, buffer in unsaved_buffers_of(fresh)}
-        for name, module, attribute, buffer in unsaved_buffers_of(twin):
+        for name, module, attribute, buffer in unsaved_buffers_of(unwrapped):
             if buffer.is_meta and name not in made and buffer.is_floating_point():
                 setattr(module, attribute, torch.full(buffer.shape, torch.nan, dtype=buffer.dtype))
                 getattr(module, "reset_parameters", lambda: None)()
@@ -52,8 +52,8 @@ def set_buffers(model: LiveModel, values: Mapping[str, torch.Tensor]) -> None:
 
 def initialise(model: LiveModel, names: Collection[str], seed: int) -> None:
     """Each rank makes the same whole tensors, one module at a time, and keeps its part."""
-    twin = model.twin()[0]
-    owners = {prefix: module for prefix, module in named_modules(twin) if isinstance(module, PreTrainedModel)}
+    unwrapped = model.unwrapped()[0]
+    parents = {prefix: module for prefix, module in named_modules(unwrapped) if isinstance(module, PreTrainedModel)}
     by_module: dict[str, list[Any]] = {}
     for weight in model.weights:
         if weight.name in names:
@@ -61,23 +61,23 @@ def initialise(model: LiveModel, names: Collection[str], seed: int) -> None:
     with torch.random.fork_rng(devices=[]), torch.no_grad(), without_zero_init():
         torch.default_generator.manual_seed(seed)
         for prefix, weights in by_module.items():
-            module = twin.get_submodule(prefix[:-1])
+            module = unwrapped.get_submodule(prefix[:-1])
             for weight in weights:
                 blank = torch.zeros(weight.spec.shape, dtype=weight.spec.dtype, device="cpu")
                 setattr(
                     module, weight.name.removeprefix(prefix), blank if weight.is_buffer else nn.Parameter(blank, False)
                 )
-            owner = max((name for name in owners if prefix.startswith(name)), key=len, default=None)
-            if owner is None and not hasattr(module, "reset_parameters"):
+            parent = max((name for name in parents if prefix.startswith(name)), key=len, default=None)
+            if parent is None and not hasattr(module, "reset_parameters"):
                 raise UnsupportedSetupError(
                     f"{weights[0].name} is not in the files, and its module has no reset_parameters."
                 )
             getattr(module, "reset_parameters", lambda: None)()
-            if owner is not None:
-                conversion_rules.initialise(owners[owner], module)
+            if parent is not None:
+                conversion_rules.initialise(parents[parent], module)
             for weight in weights:
-                piece, attribute = weight.piece("model"), weight.name.removeprefix(prefix)
-                piece.write(piece.start, piece.part_of(getattr(module, attribute)))
+                shard, attribute = weight.shard("model"), weight.name.removeprefix(prefix)
+                shard.write(shard.start, shard.part_of(getattr(module, attribute)))
                 setattr(module, attribute, None)
 
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from trainer_fsdp_fix.checkpoint.save.writes import Entry
-from trainer_fsdp_fix.formats.external.base import Weights
+from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry
+from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.external.flat_slices import refuse_slices
-from trainer_fsdp_fix.formats.stored_tensor import Recipe, StoredTensor
+from trainer_fsdp_fix.formats.stored_tensor import LoadTransform, StoredTensor
 from trainer_fsdp_fix.hf.weights import conversion_rules
 from trainer_fsdp_fix.hf.weights.expected_shapes import slices_for_model
-from trainer_fsdp_fix.hf.weights.hub_files import Layout
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.hf.weights.tracing import trace
 from trainer_fsdp_fix.sharding.region import tiles
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _Stored = dict[str, StoredTensor]
 
@@ -32,33 +32,33 @@ class Match(NamedTuple):
     optional: set[str]
 
 
-def match(saved: Weights, model: LiveModel, layout: Layout) -> Match:
-    """Pair stored tensors with a model's weights. `layout` is the one that the model would be exported in."""
-    refuse_slices(saved, slices_for_model(saved, model, layout))
+def match(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> Match:
+    """Pair stored tensors with a model's weights. `model_files` is the one that the model would be exported in."""
+    refuse_slices(saved, slices_for_model(saved, model, model_files))
     first_name = {name: weight.name for weight in model.weights for name in weight.names}
     left, found = dict(saved.tensors), {}
     if saved.live_names:
         found = {name: left.pop(name) for name in list(left) if name in first_name}
-    found |= _as_exported(left, model, layout)
-    twin: Any = model.twin()[0] if isinstance(model.module, PreTrainedModel) else None
-    for conversion in conversion_rules.conversions(twin, list(left), first_name.keys()):
+    found |= _as_exported(left, model, model_files)
+    unwrapped: Any = model.unwrapped()[0] if isinstance(model.module, PreTrainedModel) else None
+    for conversion in conversion_rules.conversions(unwrapped, list(left), first_name.keys()):
         found |= _converted(conversion, {name: left.pop(name) for name in conversion.sources})
     tensors: _Stored = {}
     for name in sorted(found, key=lambda name: name != first_name.get(name)):
         tensors.setdefault(first_name.get(name, name), found[name])
     unexpected = [*left, *(name for name in tensors if name not in first_name)]
     missing = [weight.name for weight in model.weights if weight.name not in tensors]
-    unexpected, optional = conversion_rules.without_ignored(twin, unexpected, missing)
+    unexpected, optional = conversion_rules.without_ignored(unwrapped, unexpected, missing)
     return Match({name: tensor for name, tensor in tensors.items() if name in first_name}, unexpected, optional)
 
 
-def _as_exported(left: _Stored, model: LiveModel, layout: Layout) -> _Stored:
+def _as_exported(left: _Stored, model: LiveModel, model_files: ModelFiles) -> _Stored:
     """Takes from `left` what an export would have written: adapters, and experts that are ranges of a fused tensor."""
     entries = defaultdict(list)
-    for file in layout.files:
-        for item in file.items:
-            if isinstance(item, Entry):
-                entries[item.key.name].append((posixpath.join(posixpath.dirname(file.path), item.name), item))
+    for file in model_files.files:
+        for entry in file.entries:
+            if isinstance(entry, SliceEntry):
+                entries[entry.key.name].append((posixpath.join(posixpath.dirname(file.path), entry.name), entry))
     shapes, found = {weight.name: weight.spec.shape for weight in model.weights}, {}
     for name, candidates in entries.items():
         present = [(path, entry) for path, entry in candidates if path in left]
@@ -71,12 +71,12 @@ def _as_exported(left: _Stored, model: LiveModel, layout: Layout) -> _Stored:
             for extent in tensor.extents
         )
         dtypes = {tensor.spec.dtype for _, (tensor, _) in parts}
-        spec = Spec(dtypes.pop(), shapes[name])
+        spec = TensorSpec(dtypes.pop(), shapes[name])
         if not dtypes and tiles((extent.run for extent in extents), spec.numel):
             sources = {str(start): tensor for start, (tensor, _) in parts}
-            is_computed = any(tensor.recipe for tensor in sources.values())
-            recipe = Recipe(sources, functools.partial(_join, spec.shape)) if is_computed else None
-            found[name] = StoredTensor(spec, extents, recipe)
+            is_computed = any(tensor.transform for tensor in sources.values())
+            transform = LoadTransform(sources, functools.partial(_join, spec.shape)) if is_computed else None
+            found[name] = StoredTensor(spec, extents, transform)
             for path, _ in present:
                 del left[path]
     return found
@@ -89,11 +89,11 @@ def _converted(conversion: conversion_rules.Conversion, sources: _Stored) -> _St
     found = {}
     for name, (spec, used, start) in trace(functools.partial(conversion.run, blanks), blanks).items():
         whole: Sequence[Any] = sources[min(used)].extents if start is not None else ()
-        if start is not None and len(whole) == 1 and not sources[min(used)].recipe:
+        if start is not None and len(whole) == 1 and not sources[min(used)].transform:
             run = whole[0].run._replace(length=spec.numel)
             found[name] = StoredTensor(spec, (whole[0]._replace(run=run, skip=whole[0].skip + start),))
         else:
-            found[name] = StoredTensor(spec, (), Recipe(sources, functools.partial(_pick, conversion, name)))
+            found[name] = StoredTensor(spec, (), LoadTransform(sources, functools.partial(_pick, conversion, name)))
     return found
 
 

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from trainer_fsdp_fix.backends.base import Backend, Weight
 from trainer_fsdp_fix.backends.modules import unwrap
-from trainer_fsdp_fix.backends.unwrapped_copy import skeleton
+from trainer_fsdp_fix.backends.unwrapped_copy import unwrapped_copy
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 # For each model with adapters, the parameters that have been trained, including any that are frozen by now.
 _trained: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -23,7 +23,7 @@ class LiveModel:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.backend.settle()
+        self.backend.reshard()
         self.weights = self.backend.weights()
         self.module = unwrap(backend.model)
 
@@ -62,28 +62,28 @@ class LiveModel:
         """Whether a weight belongs to one of the adapters, which PEFT shows by putting its name in the weight's."""
         return not set(self.module.peft_config).isdisjoint(weight.name.split("."))  # type: ignore[arg-type]
 
-    def twin(
+    def unwrapped(
         self, dtype: torch.dtype | None = None, values: Mapping[str, torch.Tensor] | None = None
     ) -> tuple[nn.Module, dict[str, torch.Tensor]]:
         """An unsharded copy that one rank can save, and its tensors by name. They are `values`, or have no data."""
         if values is None:
             specs = {weight.name: exported_spec(weight, dtype) for weight in self.weights}
             values = {name: torch.empty(spec.shape, dtype=spec.dtype, device="meta") for name, spec in specs.items()}
-        twin, tensors = skeleton(self.backend.model, self.weights, values)
-        if isinstance(twin, PreTrainedModel):
-            twin.config = config = copy.deepcopy(twin.config)
+        unwrapped, tensors = unwrapped_copy(self.backend.model, self.weights, values)
+        if isinstance(unwrapped, PreTrainedModel):
+            unwrapped.config = config = copy.deepcopy(unwrapped.config)
             vars(config).pop("distributed_config", None)  # With it, save_pretrained would be a collective.
             for name in config.sub_configs if dtype else ():
                 if part := getattr(config, name, None):
                     part.dtype = dtype
-        return twin, tensors
+        return unwrapped, tensors
 
 
-def exported_spec(weight: Weight, dtype: torch.dtype | None) -> Spec:
+def exported_spec(weight: Weight, dtype: torch.dtype | None) -> TensorSpec:
     """`dtype` applies to parameters, as in `from_pretrained`. Buffers and quantised weights keep their type."""
     return weight.spec if weight.is_buffer else cast_spec(weight.spec, dtype)
 
 
-def cast_spec(spec: Spec, dtype: torch.dtype | None) -> Spec:
+def cast_spec(spec: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
     """Integers and 8-bit floats keep their type."""
     return spec._replace(dtype=dtype) if dtype and spec.dtype.is_floating_point and spec.dtype.itemsize > 1 else spec

@@ -19,15 +19,15 @@ from trainer_fsdp_fix.checkpoint.state.module_state import load_own_state
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
-from trainer_fsdp_fix.formats.external.base import Weights
+from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.hf.weights import init_missing
 from trainer_fsdp_fix.hf.weights.download import download_weights
-from trainer_fsdp_fix.hf.weights.hub_files import Layouts
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.key_mapping import match
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import MODEL
-from trainer_fsdp_fix.sharding.shard import Key
+from trainer_fsdp_fix.sharding.shard import TensorKey
 
 
 class LoadReport(NamedTuple):
@@ -57,12 +57,12 @@ def load_pretrained(
     config = flags.configured()
     ranks = registry.job_ranks(config.timeout if timeout is None else timeout)
     path, only = _locate(os.fspath(name_or_folder), revision, ranks)
-    checkpoint = opening.open_checkpoint(path, ranks, copy_count=None, owner=MODEL, only=only)
+    checkpoint = opening.open_checkpoint(path, ranks, copy_count=None, item=MODEL, only=only)
     began = time.perf_counter()
     with ranks.together(f"load the weights of {Path(name_or_folder).name}"):
         live = LiveModel(backend_of(model))
         migration.migrate(checkpoint, {MODEL: live.backend})
-        tensors, unexpected, optional = match(weights_in(checkpoint), live, Layouts().of(live, ranks, hub=True))
+        tensors, unexpected, optional = match(weights_in(checkpoint), live, ModelFilesCache().of(live, ranks, hub=True))
         shapes = {weight.name: weight.spec.shape for weight in live.weights}
         misshapen = [name for name, tensor in tensors.items() if tensor.spec.shape != shapes[name]]
         report = LoadReport(
@@ -86,26 +86,26 @@ def load_pretrained(
             check_layout(backend_of(model), ranks)
         live = LiveModel(backend_of(model))
         loaded = {name: tensor for name, tensor in tensors.items() if name not in misshapen}
-        checkpoint.manifest.tensors.update({Key(MODEL, name): tensor for name, tensor in loaded.items()})
-        fill([weight.piece(MODEL) for weight in live.weights if weight.name in loaded], checkpoint)
+        checkpoint.manifest.tensors.update({TensorKey(MODEL, name): tensor for name, tensor in loaded.items()})
+        fill([weight.shard(MODEL) for weight in live.weights if weight.name in loaded], checkpoint)
         init_missing.set_buffers(live, new_buffers)
         if others := shapes.keys() - loaded.keys():
             init_missing.initialise(live, others, ranks.broadcast("seed", torch.initial_seed()))
         ranks.barrier("filled")
-        live.backend.refresh()
+        live.backend.sync_compute_weights()
         load_own_state(checkpoint, MODEL, live.backend, rank=0)
     checkpoint.seconds += time.perf_counter() - began
     checkpoint.log_load("the weights of ")
     return report
 
 
-def weights_in(checkpoint: Checkpoint) -> Weights:
+def weights_in(checkpoint: Checkpoint) -> StoredWeights:
     if not checkpoint.holds(MODEL):
         raise NoCheckpointError("it holds no model.safetensors, pytorch_model.bin or other file of weights.")
-    if checkpoint.foreign:
-        return checkpoint.foreign.weights[MODEL]
-    tensors = {key.name: tensor for key, tensor in checkpoint.manifest.tensors.items() if key.owner == MODEL}
-    return Weights(checkpoint.folder.name, tensors, live_names=True)
+    if checkpoint.external:
+        return checkpoint.external.weights[MODEL]
+    tensors = {key.name: tensor for key, tensor in checkpoint.manifest.tensors.items() if key.item == MODEL}
+    return StoredWeights(checkpoint.folder.name, tensors, live_names=True)
 
 
 def _locate(name: str, revision: str | None, ranks: Ranks) -> tuple[Path, str | None]:

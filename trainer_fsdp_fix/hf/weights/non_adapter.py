@@ -5,22 +5,22 @@ from dataclasses import replace
 import torch
 
 from trainer_fsdp_fix.backends.base import Weight
-from trainer_fsdp_fix.checkpoint.save.writes import Entry, TensorFile
+from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.filenames import NON_ADAPTER_FILE
-from trainer_fsdp_fix.hf.weights.hub_files import Layout
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, exported_spec
 from trainer_fsdp_fix.messages import listing, warn_once
-from trainer_fsdp_fix.sharding.shard import Key
+from trainer_fsdp_fix.sharding.shard import TensorKey
 
 
 def with_non_adapter_file(
-    layout: Layout, model: LiveModel, owner: str, ranks: Ranks, dtype: torch.dtype | None = None
-) -> Layout:
+    model_files: ModelFiles, model: LiveModel, item: str, ranks: Ranks, dtype: torch.dtype | None = None
+) -> ModelFiles:
     """Add a file for the trained weights that the adapter's files lack, if there are any, and say how to load it."""
-    weights = _trained_beside(model, layout) if model.has_adapters else []
+    weights = _trained_beside(model, model_files) if model.has_adapters else []
     if not weights:
-        return layout
+        return model_files
     if ranks.is_main:
         warn_once(
             NON_ADAPTER_FILE,
@@ -30,16 +30,20 @@ def with_non_adapter_file(
             f'model.load_state_dict(safetensors.torch.load_file(f"{{folder}}/{NON_ADAPTER_FILE}"), strict=False). '
             "Or list their modules in modules_to_save.",
         )
-    entries = [Entry(weight.name, exported_spec(weight, dtype), Key(owner, weight.name)) for weight in weights]
+    entries = [
+        SliceEntry(weight.name, exported_spec(weight, dtype), TensorKey(item, weight.name)) for weight in weights
+    ]
     return replace(
-        layout,
-        files=[*layout.files, TensorFile.of(NON_ADAPTER_FILE, entries)],
-        sources=layout.sources | {weight.name for weight in weights},
+        model_files,
+        files=[*model_files.files, TensorFile.of(NON_ADAPTER_FILE, entries)],
+        sources=model_files.sources | {weight.name for weight in weights},
     )
 
 
-def _trained_beside(model: LiveModel, layout: Layout) -> list[Weight]:
+def _trained_beside(model: LiveModel, model_files: ModelFiles) -> list[Weight]:
     """Parameters, and the buffers of their modules, such as batch-norm statistics."""
-    others = [weight for weight in model.weights if not (weight.name in layout.sources or model.is_in_adapter(weight))]
+    others = [
+        weight for weight in model.weights if not (weight.name in model_files.sources or model.is_in_adapter(weight))
+    ]
     modules = {weight.name.rpartition(".")[0] for weight in others if model.was_trained(weight)}
     return [w for w in others if model.was_trained(w) or (w.is_buffer and w.name.rpartition(".")[0] in modules)]

@@ -10,18 +10,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from trainer_fsdp_fix.sharding.shard import Spec
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """The inputs that a result depends on. If it is a plain range of its only one, `start` is where that begins."""
 
-    spec: Spec
+    spec: TensorSpec
     sources: frozenset[str]
     start: int | None
 
 
-def trace(convert: Callable[[], Mapping[str, torch.Tensor]], inputs: Mapping[str, torch.Tensor]) -> dict[str, Origin]:
+def trace(
+    convert: Callable[[], Mapping[str, torch.Tensor]], inputs: Mapping[str, torch.Tensor]
+) -> dict[str, Provenance]:
     """`convert` must take its tensors from `inputs`, which are distinct and on the meta device."""
     try:
         return _trace(convert, inputs, skip_copies=True)
@@ -29,13 +31,13 @@ def trace(convert: Callable[[], Mapping[str, torch.Tensor]], inputs: Mapping[str
         return _trace(convert, inputs, skip_copies=False)
 
 
-def connected(origins: Mapping[str, Origin]) -> list[dict[str, Origin]]:
+def connected(provenances: Mapping[str, Provenance]) -> list[dict[str, Provenance]]:
     """The results in the smallest groups that share no source, in their order."""
-    groups: list[dict[str, Origin]] = []
-    group_of: dict[str, dict[str, Origin]] = {}
-    for name, origin in origins.items():
+    groups: list[dict[str, Provenance]] = []
+    group_of: dict[str, dict[str, Provenance]] = {}
+    for name, provenance in provenances.items():
         found = list(
-            {id(group_of[source]): group_of[source] for source in origin.sources if source in group_of}.values()
+            {id(group_of[source]): group_of[source] for source in provenance.sources if source in group_of}.values()
         )
         if not found:
             groups.append({})
@@ -44,25 +46,25 @@ def connected(origins: Mapping[str, Origin]) -> list[dict[str, Origin]]:
             group.update(other)
             group_of.update({source: group for moved in other.values() for source in moved.sources})
             other.clear()
-        group[name] = origin
-        group_of.update(dict.fromkeys(origin.sources, group))
+        group[name] = provenance
+        group_of.update(dict.fromkeys(provenance.sources, group))
     return [group for group in groups if group]
 
 
 def _trace(
     convert: Callable[[], Mapping[str, torch.Tensor]], inputs: Mapping[str, torch.Tensor], *, skip_copies: bool
-) -> dict[str, Origin]:
+) -> dict[str, Provenance]:
     originals = {tensor.untyped_storage(): tensor for tensor in inputs.values()}
     watcher = _Watcher({tensor.untyped_storage(): frozenset([name]) for name, tensor in inputs.items()}, skip_copies)
     with torch.no_grad(), watcher:
         results = convert()
-    origins = {}
+    provenances = {}
     for name, tensor in results.items():
         storage = tensor.untyped_storage()
         is_range = storage in originals and tensor.is_contiguous() and tensor.dtype == originals[storage].dtype
         start = int(tensor.storage_offset()) if is_range else None
-        origins[name] = Origin(Spec.of(tensor), watcher.sources.get(storage, frozenset()), start)
-    return origins
+        provenances[name] = Provenance(TensorSpec.of(tensor), watcher.sources.get(storage, frozenset()), start)
+    return provenances
 
 
 class _Watcher(TorchFunctionMode):
