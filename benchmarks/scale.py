@@ -133,7 +133,7 @@ def planning(ranks=1024):
         for key, spec in weights.items()
         for slot in ("exp_avg", "exp_avg_sq")
     }
-    files = split_into_files([SliceEntry(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
+    files = split_into_files([SliceEntry.whole(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
     seconds = 0.0
     for specs, public in ((weights, files), (slots, ())):
         rows = np.array([spec.shape[0] for spec in specs.values()])[:, None]

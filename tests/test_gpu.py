@@ -12,6 +12,7 @@ from tests.support.training import assert_same, train
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective, run_smoke_test
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
@@ -26,7 +27,9 @@ def test_a_snapshot_is_pinned_and_waits_for_queued_work():
         tensor, snapshots = torch.zeros(1 << 26, device="cuda"), SnapshotBuffers()
         for _ in range(200):
             tensor.add_(1)
-        (copy,) = snapshots.take("model", [LocalShard(TensorKey("model", "w"), TensorSpec.of(tensor), 0, tensor)])
+        (copy,) = snapshots.take(
+            "model", [LocalShard(TensorKey("model", "w"), TensorSpec.of(tensor), Region.whole(tensor.numel()), tensor)]
+        )
         tensor.zero_()
         return copy.data.is_pinned(), bool(copy.data.eq(200).all())
 

@@ -27,6 +27,7 @@ from trainer_fsdp_fix.backends.base import Segment
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.distributed.registry import job_ranks
+from trainer_fsdp_fix.sharding.region import EMPTY, Region
 
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 
@@ -42,10 +43,10 @@ def trust_deepspeeds_table(monkeypatch):
     def segments(group, names):
         for param in group.params:
             if (mapping := param._hp_mapping) is None:
-                yield Segment(names[id(param)], tuple(param.shape), 0, 0)
+                yield Segment(names[id(param)], tuple(param.shape), EMPTY)
             else:
                 part, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-                yield Segment(names[id(param)], tuple(param.shape), part.start, part.start + part.numel, place.start)
+                yield Segment(names[id(param)], tuple(param.shape), Region.at(part.start, part.numel), place.start)
 
     monkeypatch.setattr(zero_buffers, "stage_1_segments", segments)
     monkeypatch.setattr(zero.ZeROBackend, "has_diverged", lambda _: False)

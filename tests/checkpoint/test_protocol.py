@@ -16,6 +16,7 @@ from trainer_fsdp_fix.checkpoint.load.reader import fill
 from trainer_fsdp_fix.checkpoint.save.saver import Saver
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.distributed.registry import job_ranks
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 SPEC = TensorSpec(torch.float32, (4,))
@@ -29,12 +30,12 @@ def connect():
 
 
 def pieces(value):
-    return [LocalShard(key, SPEC, 2 * rank(), torch.full((2,), float(value))) for key in KEYS]
+    return [LocalShard(key, SPEC, Region.at(2 * rank(), 2), torch.full((2,), float(value))) for key in KEYS]
 
 
 def save(saver, folder, value, **options):
     with saver.checkpoint(folder, **options) as draft:
-        public = [TensorFile("model.safetensors", (SliceEntry("weight", SPEC, KEYS[0]),))]
+        public = [TensorFile("model.safetensors", (SliceEntry.whole("weight", SPEC, KEYS[0]),))]
         draft.write_tensors(TensorWrite("model", pieces(value), public, "rank-*.safetensors"))
 
 

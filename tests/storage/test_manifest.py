@@ -9,15 +9,18 @@ from hypothesis import strategies as st
 
 from trainer_fsdp_fix import CheckpointError
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.filenames import NAME
-from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.sharding.region import ShardSeries
+from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage.checksum import Digest
 
-RECORD = FileRecord(Digest(10, ("0" * 16,)), "any", ("node-a",))
-TENSOR = StoredTensor(TensorSpec(torch.bfloat16, (2, 3)), (Extent(ShardSeries(0, 3, 2, 0), "rank-*.safetensors", "w"),))
+RECORD = FileRecord(Digest(10, ("0" * 16,)), Placement.ANY, ("node-a",))
+TENSOR = StoredTensor(
+    TensorSpec(torch.bfloat16, (2, 3)), (Extent(ShardSeries(Region(0, 3), range(2)), "rank-*.safetensors", "w"),)
+)
 FILES = {"rank-00000.safetensors": RECORD, "rank-00001.safetensors": RECORD}
 GOOD = Manifest("a" * 16, 1.5, {"step": 3, "ranks": 2, "owners": ["model"]}, FILES, {TensorKey("model", "w"): TENSOR})
 JSON = st.recursive(
@@ -88,13 +91,13 @@ def test_paths_outside_the_folder(path):
     ids=["newer", "deep", "binary", "empty"],
 )
 def test_refusals(tmp_path, text, message):
-    (tmp_path / NAME).write_bytes(text)
+    (tmp_path / MANIFEST).write_bytes(text)
     with pytest.raises(CheckpointError, match=message):
         manifest.read(tmp_path)
 
 
 def test_an_oversized_manifest_or_a_pipe_is_not_even_read(tmp_path):
-    path = tmp_path / NAME
+    path = tmp_path / MANIFEST
     path.touch()
     os.truncate(path, 1 << 40)
     with pytest.raises(CheckpointError, match="no manifest has more than"):

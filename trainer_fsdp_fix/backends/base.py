@@ -1,14 +1,17 @@
 """What every backend offers, and the walk through a wrapped model that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
 
@@ -22,7 +25,7 @@ class Weight:
 
     names: tuple[str, ...]
     spec: TensorSpec
-    start: int
+    region: Region
     data: torch.Tensor
     trainable: bool
     is_buffer: bool = False
@@ -33,18 +36,29 @@ class Weight:
         return self.names[0]
 
     def shard(self, item: str) -> LocalShard:
-        return LocalShard(TensorKey(item, self.name), self.spec, self.start, self.data, dim_order=self.dim_order)
+        return LocalShard(TensorKey(item, self.name), self.spec, self.region, self.data, dim_order=self.dim_order)
 
 
 class Segment(NamedTuple):
-    """Elements `start:stop` of a weight, which lie from `offset` on in this rank's part of an optimizer's parameter."""
+    """A region of a weight, which lies from `offset` on in this rank's part of an optimizer's parameter."""
 
     name: str
     shape: tuple[int, ...]
-    start: int
-    stop: int
+    region: Region
     offset: int = 0
     dim_order: DimOrder = ()
+
+    @classmethod
+    def in_partition(cls, name: str, shape: tuple[int, ...], position: int, partition: Region) -> "Segment":
+        """Return the part of a weight at `position` in a flat buffer that falls into one `partition` of that buffer."""
+        weight = Region.at(position, math.prod(shape))
+        shared = weight.intersect(partition)
+        return cls(name, shape, shared.relative_to(weight), shared.relative_to(partition).start)
+
+    @property
+    def in_param(self) -> Region:
+        """Where the segment lies in this rank's part of the optimizer's parameter."""
+        return Region.at(self.offset, self.region.numel)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +67,20 @@ class OptimizerParam:
 
     param: torch.Tensor
     segments: tuple[Segment, ...]
+
+
+class BackendKind(Enum):
+    """How a model's state is spread over the ranks."""
+
+    UNSHARDED = "unsharded"
+    DDP = "DDP"
+    FSDP1 = "FSDP1"
+    FSDP2 = "FSDP2"
+    ZERO = "ZeRO"
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self in (BackendKind.FSDP1, BackendKind.FSDP2)
 
 
 class Backend(ABC):
@@ -67,9 +95,14 @@ class Backend(ABC):
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
+    @property
     @abstractmethod
+    def kind(self) -> BackendKind:
+        """Which backend this is. Code that depends on the backend tests this, and never `label`."""
+
     def label(self) -> str:
-        """The live backend and strategy, such as `FSDP1 HYBRID_SHARD`."""
+        """Return the backend and its strategy for messages and the manifest, such as `FSDP1 HYBRID_SHARD`."""
+        return self.kind.value
 
     def for_export(self, dtype: torch.dtype | None = None) -> "Backend":
         """The view that `save_model` takes. ZeRO has one of its own, which needs fewer bytes or fewer ranks."""
@@ -123,12 +156,18 @@ class Backend(ABC):
 def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
     """A tensor that this rank holds all of."""
     is_buffer = not isinstance(tensor, nn.Parameter)
-    return Weight(names, TensorSpec.of(tensor), 0, tensor.detach(), tensor.requires_grad and not is_buffer, is_buffer)
+    return Weight(
+        names,
+        TensorSpec.of(tensor),
+        Region.whole(tensor.numel()),
+        tensor.detach(),
+        tensor.requires_grad and not is_buffer,
+        is_buffer,
+    )
 
 
 def optimizer_param_of(param: torch.Tensor, weight: Weight) -> OptimizerParam:
     """For a parameter that is one weight."""
-    stop = weight.start + weight.data.numel()
     # Under FSDP1's NO_SHARD the parameter keeps its shape, and then so does its optimizer state.
     dim_order = weight.dim_order if param.ndim == 1 else ()
-    return OptimizerParam(param, (Segment(weight.name, weight.spec.shape, weight.start, stop, 0, dim_order),))
+    return OptimizerParam(param, (Segment(weight.name, weight.spec.shape, weight.region, 0, dim_order),))

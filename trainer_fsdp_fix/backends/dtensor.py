@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.sharding.region import Region
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -15,17 +16,16 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def _local_range(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int]:
+def local_region(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> Region:
+    """Return the elements that this rank holds of a DTensor with these placements."""
     if (place := _place_in(mesh, placements)) is None:
         raise UnsupportedSetupError(
             f"{name} is placed as {placements}. Only tensors that are cut once, along their first dimension, "
             "can be saved: train without tensor and expert parallelism."
         )
     index, count = place
-    rows, row = shape[0] if shape else 1, math.prod(shape[1:])
-    share = -(-rows // count)
-    first = min(rows, share * index)
-    return first * row, min(rows, first + share) * row
+    rows = shape[0] if shape else 1
+    return Region.even_share(rows, index, count).scale(math.prod(shape[1:]))
 
 
 @functools.lru_cache(16)

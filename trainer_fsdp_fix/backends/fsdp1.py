@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import (
     Backend,
+    BackendKind,
     GatheredUnit,
     OptimizerParam,
     Segment,
@@ -22,6 +23,7 @@ from trainer_fsdp_fix.backends.base import (
 from trainer_fsdp_fix.backends.modules import group_ties, module_prefixes, named_modules, named_tensors
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.shard import TensorSpec
+from trainer_fsdp_fix.sharding.region import EMPTY, Region
 from trainer_fsdp_fix.sharding.tensors import DimOrder, dim_order_of
 
 
@@ -36,9 +38,19 @@ class _Member(NamedTuple):
 class FSDP1Backend(Backend):
     sharded = True
 
+    @property
+    @override
+    def kind(self) -> BackendKind:
+        return BackendKind.FSDP1
+
     @override
     def label(self) -> str:
-        return f"FSDP1 {self._root.sharding_strategy.name}"
+        return f"FSDP1 {self.strategy}"
+
+    @property
+    def strategy(self) -> str:
+        """The name of the live `ShardingStrategy`, such as `FULL_SHARD`."""
+        return str(self._root.sharding_strategy.name)
 
     @override
     def compute_device(self) -> torch.device:
@@ -121,19 +133,15 @@ class FSDP1Backend(Backend):
                 places = [(prefix, use.param_name) for use in uses for prefix in prefixes[id(use.module)]]
                 names = tuple(dict.fromkeys(p + name for p, name in sorted(places, key=lambda place: order[place[0]])))
                 part, shape = flat._shard_param_infos[index], tuple(flat._shapes[index])
-                start, length, offset = (
-                    (part.intra_param_start_idx, part.numel_in_shard, part.offset_in_shard)
-                    if part.in_shard
-                    else (0, 0, 0)
-                )
+                region, offset = EMPTY, 0
+                if part.in_shard:
+                    region, offset = Region.at(part.intra_param_start_idx, part.numel_in_shard), part.offset_in_shard
                 original = None if flat._params is None else flat._params[index]
                 trainable = (flat if original is None else original).requires_grad
                 dim_order = () if flat._contiguities[index] else _dim_order(names[0], shape, flat._strides[index])
-                data = local_shard[offset : offset + length]
-                weight = Weight(
-                    names, TensorSpec(local_shard.dtype, shape), start, data, trainable, dim_order=dim_order
-                )
-                segment = Segment(names[0], shape, start, start + length, offset, dim_order)
+                segment = Segment(names[0], shape, region, offset, dim_order)
+                data = local_shard[segment.in_param.slice]
+                weight = Weight(names, TensorSpec(data.dtype, shape), region, data, trainable, dim_order=dim_order)
                 members.append(_Member(weight, segment, original))
             yield flat, members
 

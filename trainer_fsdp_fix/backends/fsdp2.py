@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends.base import GatheredUnit, Weight, whole_weight
-from trainer_fsdp_fix.backends.dtensor import _local_range, local
+from trainer_fsdp_fix.backends.base import BackendKind, GatheredUnit, Weight, whole_weight
+from trainer_fsdp_fix.backends.dtensor import local, local_region
 from trainer_fsdp_fix.backends.modules import module_prefixes
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
@@ -20,6 +20,11 @@ from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 class FSDP2Backend(ReplicatedBackend):
     sharded = True
+
+    @property
+    @override
+    def kind(self) -> BackendKind:
+        return BackendKind.FSDP2
 
     @override
     def label(self) -> str:
@@ -79,10 +84,10 @@ class FSDP2Backend(ReplicatedBackend):
         if not isinstance(tensor, DTensor):
             return whole_weight(names, tensor)
         spec, data = TensorSpec.of(tensor), local(tensor)
-        start, stop = _local_range(names[0], spec.shape, tensor.device_mesh, tensor.placements)
-        if data.numel() != stop - start:
-            raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {stop - start} belong.")
-        return Weight(names, spec, start, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
+        region = local_region(names[0], spec.shape, tensor.device_mesh, tensor.placements)
+        if data.numel() != region.numel:
+            raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {region.numel} belong.")
+        return Weight(names, spec, region, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:

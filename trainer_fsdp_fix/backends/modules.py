@@ -25,7 +25,7 @@ def unwrap(module: nn.Module) -> nn.Module:
         children: dict[str, Any] = module._modules
         if "module" in children and (isinstance(module, _PARALLEL_WRAPPERS) or is_engine(module)):
             module = children["module"]
-        elif names := WRAPPED_ATTRIBUTES.intersection(children):
+        elif names := children.keys() & WRAPPED_ATTRIBUTES:
             module = children[min(names)]
         else:
             return module

@@ -130,7 +130,7 @@ class LiveOptimizer:
                     for segment in optimized.segments:
                         key, spec = TensorKey(item, segment.name, slot), TensorSpec(value.dtype, segment.shape)
                         part = _part(data, segment)
-                        shards.append(LocalShard(key, spec, segment.start, part, dim_order=segment.dim_order))
+                        shards.append(LocalShard(key, spec, segment.region, part, dim_order=segment.dim_order))
         return shards
 
     def counters(self) -> dict[str, dict[str, ScalarState]]:
@@ -139,7 +139,7 @@ class LiveOptimizer:
         for optimized in self.optimizer_params:
             if state := self.optimizer.state.get(optimized.param):
                 found = {slot: _counter(v) for slot, v in state.items() if _is_counter(slot, v, optimized.param)}
-                counters.update({segment.name: found for segment in optimized.segments if segment.stop > segment.start})
+                counters.update({segment.name: found for segment in optimized.segments if not segment.region.is_empty})
         return counters
 
     def allocate(
@@ -188,8 +188,7 @@ def is_keyed_by_parameter(option: object) -> bool:
 
 
 def _part(data: torch.Tensor, segment: Segment) -> torch.Tensor:
-    length = segment.stop - segment.start
-    return data if length == data.numel() else data.view(-1)[segment.offset : segment.offset + length]
+    return data if segment.region.numel == data.numel() else data.view(-1)[segment.in_param.slice]
 
 
 def _is_counter(slot: str, value: object, param: torch.Tensor) -> bool:

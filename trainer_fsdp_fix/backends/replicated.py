@@ -3,16 +3,24 @@
 import torch
 from torch import nn
 
-from trainer_fsdp_fix.backends.base import Backend, OptimizerParam, Weight, optimizer_param_of, whole_weight
+from trainer_fsdp_fix.backends.base import (
+    Backend,
+    BackendKind,
+    OptimizerParam,
+    Weight,
+    optimizer_param_of,
+    whole_weight,
+)
 from trainer_fsdp_fix.backends.modules import group_ties, named_tensors
 
 
 class ReplicatedBackend(Backend):
     sharded = False
 
-    def label(self) -> str:
+    @property
+    def kind(self) -> BackendKind:
         replicated = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
-        return "DDP" if replicated else "unsharded"
+        return BackendKind.DDP if replicated else BackendKind.UNSHARDED
 
     def unsynchronised(self) -> list[str]:
         wrapper = next((m for m in self.model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)), None)

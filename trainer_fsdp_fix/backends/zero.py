@@ -14,6 +14,7 @@ from typing_extensions import override
 from trainer_fsdp_fix.backends import zero_buffers
 from trainer_fsdp_fix.backends.base import (
     Backend,
+    BackendKind,
     GatheredUnit,
     OptimizerParam,
     Weight,
@@ -24,11 +25,11 @@ from trainer_fsdp_fix.backends.modules import group_ties, is_engine, named_modul
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.sharding.names import LOSS_SCALER_FIELDS
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _INFERENCE_ONLY = "DeepSpeedZeRoOffload"
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
-_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def refuse_unsupported(config: Mapping[str, Any]) -> None:
@@ -66,6 +67,11 @@ class ZeROBackend(Backend):
         self._zero: Any = self.engine.optimizer if self.engine else None
         self._use_masters = use_masters
         self.has_masters = use_masters and type(self._zero).__name__ in zero_buffers.OPTIMIZER_ATTRIBUTES
+
+    @property
+    @override
+    def kind(self) -> BackendKind:
+        return BackendKind.ZERO
 
     @override
     def label(self) -> str:
@@ -109,20 +115,18 @@ class ZeROBackend(Backend):
         weights = []
         for names, tensor in tensors:
             if names[0] in masters:
-                master, (_, shape, start, stop, offset, _) = masters[names[0]]
-                if self._use_masters:
-                    data = master.detach()[offset : offset + stop - start]
-                else:
-                    data = tensor.detach().reshape(-1)[start:stop]
+                master, segment = masters[names[0]]
+                shape, region = segment.shape, segment.region
+                data = master.detach()[segment.in_param.slice] if self._use_masters else region.read(tensor.detach())
             elif is_partitioned(tensor):
-                shape, (start, stop) = tuple(tensor.ds_shape), zero_buffers.range_of(tensor)
-                data = tensor.ds_tensor.detach()[: stop - start]
+                shape, region = tuple(tensor.ds_shape), zero_buffers.region_of(tensor)
+                data = tensor.ds_tensor.detach()[: region.numel]
                 if not self._use_masters and self._stays_gathered(tensor):
-                    data = tensor.detach().reshape(-1)[start:stop]
+                    data = region.read(tensor.detach())
             else:
                 weights.append(whole_weight(names, tensor))
                 continue
-            weights.append(Weight(names, TensorSpec(data.dtype, shape), start, data, tensor.requires_grad))
+            weights.append(Weight(names, TensorSpec(data.dtype, shape), region, data, tensor.requires_grad))
         return weights
 
     @override
@@ -297,7 +301,9 @@ class ZeROOptimizer(LiveOptimizer):
         return {
             "autocast_scaler": autocast.state_dict() if autocast else {},
             "engine": {name: getattr(self._engine, name) for name in _ENGINE_COUNTERS},
-            "loss_scaler": {name: getattr(scaler, name) for name in _SCALER_STATE if getattr(scaler, "dynamic", False)},
+            "loss_scaler": {
+                name: getattr(scaler, name) for name in LOSS_SCALER_FIELDS if getattr(scaler, "dynamic", False)
+            },
         }
 
     @override

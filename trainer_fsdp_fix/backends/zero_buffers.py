@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from trainer_fsdp_fix.backends.base import OptimizerParam, Segment
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.region import Region, covers_once
 from trainer_fsdp_fix.sharding.tensors import same_values
 
 
@@ -53,17 +53,17 @@ def groups_of(zero: Any, stage: int) -> list[Group]:
     return [Group(*parts) for parts in zip(params, masters, partitions, strict=True)]
 
 
-def range_of(param: Any) -> tuple[int, int]:
-    """A stage 3 parameter's part on this rank, without the padding."""
-    share = param.ds_tensor.ds_numel
-    start = min(param.ds_numel, share * dist.get_rank(param.ds_process_group))
-    return start, min(param.ds_numel, start + share)
+def region_of(param: Any) -> Region:
+    """Return a stage 3 parameter's elements on this rank, without the padding."""
+    length = param.ds_tensor.ds_numel
+    padded = Region.at(length * dist.get_rank(param.ds_process_group), length)
+    return Region(min(padded.start, param.ds_numel), min(padded.stop, param.ds_numel))
 
 
 def stage_3_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment]:
     offset = 0
     for param in group.params:
-        yield Segment(names[id(param)], tuple(param.ds_shape), *range_of(param), offset)
+        yield Segment(names[id(param)], tuple(param.ds_shape), region_of(param), offset)
         offset += param.ds_tensor.ds_numel
 
 
@@ -80,17 +80,16 @@ def stage_1_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment
                 f"{name} no longer lies in ZeRO's flat buffer. Change a parameter in place, with copy_, instead of "
                 "assigning to its .data, and call reload_states() after offload_states()."
             )
-        place = param.storage_offset() - int(partition.storage_offset())
-        start, stop = max(0, -place), min(param.numel(), len(partition) - place)
-        yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
+        in_buffer = Region.at(int(partition.storage_offset()), len(partition))
+        yield Segment.in_partition(name, shape, param.storage_offset(), in_buffer)
 
 
 def has_whole_tensors_only(optimized: OptimizerParam) -> bool:
-    """Whether its segments are whole tensors that follow each other without a gap."""
-    segments = [segment for segment in optimized.segments if segment.stop > segment.start]
-    end = max((segment.offset + segment.stop for segment in segments), default=0)
-    is_whole = all(segment.stop - segment.start == math.prod(segment.shape) for segment in segments)
-    return is_whole and end == sum(segment.stop for segment in segments)
+    """Return whether its segments are whole tensors that follow each other without a gap."""
+    segments = [segment for segment in optimized.segments if not segment.region.is_empty]
+    is_whole = all(segment.region.numel == math.prod(segment.shape) for segment in segments)
+    numel = sum(segment.region.numel for segment in segments)
+    return is_whole and covers_once(sorted(segment.in_param for segment in segments), numel)
 
 
 def lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:
@@ -100,6 +99,6 @@ def lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:
 def rounds_to(master: torch.Tensor, computed: torch.Tensor) -> bool:
     """Both are flat. With offloading, they are on different devices."""
     return all(
-        same_values(master[start:stop].to(computed.dtype), computed[start:stop].to(master.device))
-        for start, stop in chunks(0, len(master), _CHUNK)
+        same_values(master[chunk.slice].to(computed.dtype), computed[chunk.slice].to(master.device))
+        for chunk in Region.whole(len(master)).chunks(_CHUNK)
     )

@@ -22,7 +22,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.messages import listing
-from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard
 from trainer_fsdp_fix.sharding.tensors import as_bytes, same_values
 
@@ -90,7 +90,7 @@ def _marked(weight: Weight) -> Iterator[None]:
     if not (count and weight.data.is_contiguous()):
         yield
         return
-    generator = np.random.default_rng(xxhash.xxh3_64_intdigest(f"{weight.name} {weight.start}".encode()))
+    generator = np.random.default_rng(xxhash.xxh3_64_intdigest(f"{weight.name} {weight.region.start}".encode()))
     chosen = np.unique([0, count - 1, *generator.choice(count, min(count, _MARKS_PER_SHARD), replace=False)])
     marks = torch.from_numpy(generator.integers(2, 128, len(chosen))).to(weight.data.device, weight.data.dtype)
     positions = torch.from_numpy(chosen).to(weight.data.device)
@@ -106,12 +106,12 @@ def _marked(weight: Weight) -> Iterator[None]:
 def _matches(shard: LocalShard, gathered: torch.Tensor) -> bool:
     """Under mixed precision `gathered` has been rounded, and with offloading it is on another device."""
     whole = local(gathered)
-    if tuple(whole.shape) != shard.spec.shape or shard.stop > whole.numel():
+    if tuple(whole.shape) != shard.spec.shape or shard.region.stop > whole.numel():
         return False
     ours, theirs = shard.data.reshape(-1), shard.part_of(whole)
     return all(
-        same_values(ours[start:stop].to(theirs.device).to(theirs.dtype), theirs[start:stop])
-        for start, stop in chunks(0, len(ours), WINDOW // shard.data.dtype.itemsize)
+        same_values(ours[chunk.slice].to(theirs.device).to(theirs.dtype), theirs[chunk.slice])
+        for chunk in Region.whole(len(ours)).chunks(WINDOW // shard.data.dtype.itemsize)
     )
 
 

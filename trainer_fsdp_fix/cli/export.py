@@ -100,7 +100,7 @@ def _bytes_in(size: str) -> int:
 def _staged(out: Path) -> Iterator[Path]:
     from trainer_fsdp_fix.storage import files, folders
 
-    scratch = folders.hidden(out.parent, "export", folders.new_id())
+    scratch = folders.hidden(out.parent, folders.Purpose.EXPORT, folders.new_id())
     scratch.mkdir(parents=True)
     try:
         yield scratch

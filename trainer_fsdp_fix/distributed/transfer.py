@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.region import Region
 
 # Large enough to hide the cost of a message, small enough that a few windows are nothing beside a model.
 WINDOW = 16 << 20
@@ -22,24 +22,22 @@ _ALIGNMENT = 16
 
 
 class ReadRequest(NamedTuple):
-    """Bytes `start:stop` of something that rank `source` knows as `ref`."""
+    """Asks rank `source` for a region of the bytes of something that it knows as `ref`."""
 
     source: int
     ref: Any
-    start: int
-    stop: int
+    region: Region
 
 
-Read = Callable[[Any, int, int], torch.Tensor]
-"""Takes `ref`, `start` and `stop`, and returns those bytes in host memory."""
+Read = Callable[[Any, Region], torch.Tensor]
+"""Takes a request's `ref` and a region of bytes, and returns those bytes in host memory."""
 
-Deliver = Callable[[int, int, torch.Tensor], None]
-"""Takes the index of a want, a byte offset in it, and the bytes there, which are valid only during the call."""
+Deliver = Callable[[int, Region, torch.Tensor], None]
+"""Takes the index of a request, a part of its region, and the bytes there, which are valid only during the call."""
 
 
 class _Slice(NamedTuple):
     request: int
-    offset: int
     part: ReadRequest
     place: int
 
@@ -54,7 +52,7 @@ class TransferPlan:
         self._rounds = cut_into_rounds(wants)
         requests = defaultdict(list)
         for number, slices in enumerate(self._rounds):
-            for tag, (_, _, part, _) in enumerate(slices):
+            for tag, (_, part, _) in enumerate(slices):
                 if part.source != ranks.rank:
                     requests[part.source].append((number, tag, part))
         self._sends: dict[int, list[tuple[int, int, ReadRequest]]] = defaultdict(list)
@@ -89,14 +87,14 @@ class TransferPlan:
                     data = attempt(read, *planned.part[1:])
                 else:
                     _wait(ranks, [work])
-                attempt(deliver, planned.request, planned.offset, data)
+                attempt(deliver, planned.request, planned.part.region, data)
             _wait(ranks, leaving)
         if failures:
             raise failures[0]
 
 
 def _receive(ranks: Ranks, window: torch.Tensor, tag: int, planned: _Slice) -> tuple[torch.Tensor, Any]:
-    data = window[planned.place : planned.place + planned.part.stop - planned.part.start]
+    data = window[Region.at(planned.place, planned.part.region.numel).slice]
     if planned.part.source == ranks.rank:
         return data, None
     with ranks.connection() as group:
@@ -113,7 +111,7 @@ def _send(
             works, pending = [], 0
         data = read(part)
         if data is None:
-            data = torch.zeros(part.stop - part.start, dtype=torch.uint8, device="cpu")
+            data = torch.zeros(part.region.numel, dtype=torch.uint8, device="cpu")
         with ranks.connection() as group:
             works.append(group.send([data], receiver, tag))
         pending += len(data)
@@ -130,10 +128,10 @@ def cut_into_rounds(wants: Iterable[ReadRequest]) -> list[list[_Slice]]:
     rounds: list[list[_Slice]] = []
     used = WINDOW
     for index, request in enumerate(wants):
-        for start, stop in chunks(request.start, request.stop, WINDOW):
-            if used + stop - start > WINDOW or len(rounds[-1]) == _MESSAGES_PER_ROUND:
+        for chunk in request.region.chunks(WINDOW):
+            if used + chunk.numel > WINDOW or len(rounds[-1]) == _MESSAGES_PER_ROUND:
                 rounds.append([])
                 used = 0
-            rounds[-1].append(_Slice(index, start - request.start, request._replace(start=start, stop=stop), used))
-            used += -(-(stop - start) // _ALIGNMENT) * _ALIGNMENT
+            rounds[-1].append(_Slice(index, request._replace(region=chunk), used))
+            used += -(-chunk.numel // _ALIGNMENT) * _ALIGNMENT
     return rounds

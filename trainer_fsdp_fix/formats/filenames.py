@@ -1,16 +1,80 @@
-"""The names of the files in a checkpoint."""
+"""The names of the files in a checkpoint. In a pattern, `*` stands for a rank. docs/format.md lists their contents."""
 
-NAME = "fsdp_safe.json"
+import re
+
+MANIFEST = "fsdp_safe.json"
+RNG_STATE = "rng/rank-*.pt"
+LOOP_STATE = "loop/rank-*.pt"
+"""A custom loop's schedulers, loss scaler and registered objects."""
+NON_ADAPTER_FILE = "non_adapter_weights.safetensors"
+"""The weights that are trained beside a PEFT adapter."""
+
+# As transformers and PEFT name them.
+TRAINER_STATE = "trainer_state.json"
+TRAINING_ARGS = "training_args.bin"
+SCHEDULER = "scheduler.pt"
+SCALER = "scaler.pt"
+WHOLE_OPTIMIZER = "optimizer.pt"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_FILE = "model.safetensors"
+MODEL_INDEX = "model.safetensors.index.json"
+MODEL_ENTRY_FILES = (MODEL_FILE, MODEL_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""The files that `from_pretrained` looks for, in its order."""
 
 
 def for_rank(pattern: str, rank: int) -> str:
+    """Return the file of one rank: `rng/rank-00003.pt` for `rng/rank-*.pt`."""
     return pattern.replace("*", f"{rank:05d}")
 
 
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+def rank_of(path: str) -> int | None:
+    """Return the rank that wrote a file named `rank-N`, or `None` for any other file."""
+    match = re.search(r"rank-(\d+)\.", path)
+    return int(match[1]) if match else None
 
-NON_ADAPTER_FILE = "non_adapter_weights.safetensors"
-"""Ours, for what is trained beside an adapter."""
+
+def state_folder(model: str) -> str:
+    """Return the folder, with its slash, for what a resume needs of a model beyond the files of `from_pretrained`."""
+    return f"{model}_state/"
 
 
-TRAINER_STATE = "trainer_state.json"
+def weight_shards(model: str) -> str:
+    """Return the pattern of the files for weights that the files of `from_pretrained` do not hold exactly."""
+    return f"{state_folder(model)}rank-*.safetensors"
+
+
+def frozen_shards(model: str) -> str:
+    """Return the pattern of the files for such weights that are frozen."""
+    return f"{state_folder(model)}frozen-*.safetensors"
+
+
+def master_shards(model: str) -> str:
+    """Return the pattern of the files for ZeRO's master weights."""
+    return f"{state_folder(model)}masters-*.safetensors"
+
+
+def module_state(model: str) -> str:
+    """Return the pattern of the files for each rank's own buffers and modules' extra state."""
+    return f"{state_folder(model)}own-*.pt"
+
+
+def base_fingerprints(model: str) -> str:
+    """Return the file that describes the frozen weights which an adapter's checkpoint leaves out."""
+    return f"{state_folder(model)}base.json"
+
+
+def optimizer_metadata(optimizer: str) -> str:
+    """Return the file with an optimizer's class, parameter groups and step counts."""
+    return f"{optimizer}/state.pt"
+
+
+def optimizer_shards(optimizer: str) -> str:
+    """Return the pattern of the files for an optimizer's element-wise state."""
+    return f"{optimizer}/rank-*.safetensors"
+
+
+def optimizer_per_rank(optimizer: str) -> str:
+    """Return the pattern of the files for optimizer state that only the same layout can load."""
+    return f"{optimizer}/rank-*.pt"

@@ -5,16 +5,18 @@ import os
 import re
 import stat
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
-from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES, DTYPES
-from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.sharding.region import ShardSeries, tiles
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents_cover
+from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import BLOCK, Digest
@@ -26,8 +28,14 @@ MAX_BYTES = 64 << 20
 _KEY_FIELDS = ("owner", "name", "slot")
 
 T = TypeVar("T")
-Placement = Literal["all", "main", "any"]
-"""Which storage domains must hold a file, besides those that hold its spare copies."""
+
+
+class Placement(Enum):
+    """Which disks must hold a file. Further copies go to other disks until there are as many as `copies` asks for."""
+
+    ALL = "all"
+    MAIN = "main"
+    ANY = "any"
 
 
 class FileRecord(NamedTuple):
@@ -61,15 +69,15 @@ class Manifest:
 
 def write(manifest: Manifest, folder: Path) -> None:
     """Put the manifest in `folder` in one step, durably."""
-    temporary = folder / f".{NAME}.new"
+    temporary = folder / f".{MANIFEST}.new"
     files.write_file(temporary, encode(manifest))
-    os.replace(temporary, folder / NAME)
+    os.replace(temporary, folder / MANIFEST)
     files.sync(folder)
 
 
 def read(folder: Path) -> Manifest | None:
     """The manifest of `folder`, or `None` if it has none."""
-    path = folder / NAME
+    path = folder / MANIFEST
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -92,7 +100,7 @@ def encode(manifest: Manifest) -> bytes:
         "created": manifest.created,
         "info": manifest.info,
         "files": {
-            path: {"size": digest.size, "xxh3": digest.checksums, "placement": placement, "hosts": hosts}
+            path: {"size": digest.size, "xxh3": digest.checksums, "placement": placement.value, "hosts": hosts}
             for path, (digest, placement, hosts) in manifest.files.items()
         },
         "tensors": [
@@ -100,12 +108,17 @@ def encode(manifest: Manifest) -> bytes:
                 **dict(zip(_KEY_FIELDS, key, strict=True)),
                 "dtype": DTYPE_NAMES[spec.dtype],
                 "shape": spec.shape,
-                "ranges": [[*extent.run, extent.file, extent.entry] for extent in extents],
+                "ranges": [_encode_extent(extent) for extent in extents],
             }
             for key, (spec, extents, _) in manifest.tensors.items()
         ],
     }
     return json.dumps({**document, "checksum": checksum(document)}).encode() + b"\n"
+
+
+def _encode_extent(extent: Extent) -> list[int | str]:
+    first, ranks = extent.series
+    return [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry]
 
 
 def checksum(document: dict[str, Any]) -> str:
@@ -128,7 +141,7 @@ def decode(text: bytes) -> Manifest:
         tensors = dict(_stored_tensor(entry) for entry in _typed(document["tensors"], list))
         _require(len(tensors) == len(document["tensors"]), "a tensor is listed twice")
         for extent in _one_for_each_file(extent for tensor in tensors.values() for extent in tensor.extents):
-            listed = extent.run.repeat <= len(records) and all(path in records for path in extent.paths())
+            listed = len(extent.series.ranks) <= len(records) and all(path in records for path in extent.paths())
             _require(listed, f"{extent.file!r} is not among its files")
         save_id = _typed(document["save_id"], str)
         _require(re.fullmatch("[0-9a-f]{16}", save_id), "its save id is not 16 hexadecimal digits")
@@ -148,16 +161,16 @@ def decode(text: bytes) -> Manifest:
 
 def _one_for_each_file(extents: Any) -> list[Extent]:
     """One extent for each set of files, since thousands of tensors lie in the same ones."""
-    return list({(extent.file, extent.run.first, extent.run.repeat): extent for extent in extents}.values())
+    return list({(extent.file, extent.series.ranks): extent for extent in extents}.values())
 
 
 def _file_record(entry: Any) -> FileRecord:
     size = _count(entry["size"])
     checksums = tuple(_typed(value, str) for value in _typed(entry["xxh3"], list))
     _require(len(checksums) == -(-size // BLOCK), "a file has the wrong number of checksums")
-    _require(entry["placement"] in get_args(Placement), "a file has an unknown placement")
+    _require(entry["placement"] in [known.value for known in Placement], "a file has an unknown placement")
     hosts = tuple(_typed(host, str) for host in _typed(entry["hosts"], list))
-    return FileRecord(Digest(size, checksums), entry["placement"], hosts)
+    return FileRecord(Digest(size, checksums), Placement(entry["placement"]), hosts)
 
 
 def _stored_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
@@ -166,10 +179,10 @@ def _stored_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
     spec = TensorSpec(DTYPES[entry["dtype"]], tuple(_count(length) for length in entry["shape"]))
     extents = []
     for start, length, repeat, first, file, name in _typed(entry["ranges"], list):
-        run = ShardSeries(_count(start), _count(length), _count(repeat), _count(first))
-        _require(run.length and run.repeat, f"{key} has an empty range")
-        extents.append(Extent(run, _inside(file), _typed(name, str)))
-    _require(tiles((extent.run for extent in extents), spec.numel), f"the ranges of {key} do not cover it once")
+        _require(_count(length) and _count(repeat), f"{key} has an empty range")
+        series = ShardSeries(Region.at(_count(start), length), range(_count(first), first + repeat))
+        extents.append(Extent(series, _inside(file), _typed(name, str)))
+    _require(extents_cover(extents, spec), f"the ranges of {key} do not cover it once")
     return key, StoredTensor(spec, tuple(extents))
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.sharding.region import ShardSeries
+from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 
 
@@ -53,5 +54,7 @@ def _check_tiling(key: TensorKey, spec: TensorSpec, starts: np.ndarray, stops: n
 
 def _compress(starts: np.ndarray, lengths: np.ndarray, ranks: np.ndarray) -> list[ShardSeries]:
     breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(ranks, prepend=-2) != 1))
-    columns = starts[breaks], lengths[breaks], np.diff(breaks, append=len(starts)), ranks[breaks]
-    return [ShardSeries(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+    rows = np.stack([starts[breaks], lengths[breaks], ranks[breaks], np.diff(breaks, append=len(starts))], axis=1)
+    return [
+        ShardSeries(Region.at(start, length), range(rank, rank + count)) for start, length, rank, count in rows.tolist()
+    ]

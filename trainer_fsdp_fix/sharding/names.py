@@ -2,27 +2,34 @@
 
 from typing import Any
 
+MODEL = "model"
+OPTIMIZER = "optimizer"
 
-def prefix_of(item: str) -> str:
-    """Tells one model's parameters from another's in an optimizer."""
-    return "" if item == "model" else f"{item}:"
+WRAPPED_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+"""The attributes under which FSDP1, activation checkpointing and torch.compile keep the module that they wrap."""
 
-
-MODEL, OPTIMIZER = "model", "optimizer"
+LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+"""The state of DeepSpeed's dynamic loss scaler."""
 
 
 def numbered(kind: str, index: int) -> str:
+    """Name one of several things as accelerate does: `model`, `model_1`, `model_2`."""
     return f"{kind}_{index}" if index else kind
 
 
-# The attribute under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
-WRAPPED_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+def is_optimizer(item: str) -> bool:
+    """Return whether the name of an item in a checkpoint is an optimizer's, such as `optimizer_1`."""
+    return item.partition("_")[0] == OPTIMIZER
 
 
-_WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+def prefix_of(model: str) -> str:
+    """Return what an optimizer's state puts before the names of a model's parameters, to tell models apart."""
+    return "" if model == MODEL else f"{model}:"
 
 
 def plain_name(name: Any) -> Any:
-    for wrapper in _WRAPPERS if isinstance(name, str) else ():
-        name = name.replace(wrapper, "")
+    """Remove the wrappers from a parameter's name. An index, which optimizers use in place of a name, stays."""
+    if isinstance(name, str):
+        for attribute in WRAPPED_ATTRIBUTES:
+            name = name.replace(f"{attribute}.", "")
     return name

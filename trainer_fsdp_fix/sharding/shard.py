@@ -1,8 +1,4 @@
-"""Pieces: contiguous ranges of named, row-major tensors, and the arithmetic on those ranges.
-
-Every backend leaves a rank with pieces, and every file holds pieces. Positions count elements, and stops are exclusive.
-Files are always row-major. A live piece can count in another order, which its `dim_order` gives.
-"""
+"""`LocalShard`: the part of a named tensor that one rank holds. Every backend presents its state as such shards."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,12 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from trainer_fsdp_fix.sharding.region import _views
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.tensors import DimOrder, as_bytes
 
 
 class TensorKey(NamedTuple):
-    """Names a tensor: a weight of a model, or one slot (`exp_avg`) of an optimizer's state for a weight."""
+    """Names a tensor: a weight of a model, or one slot (`exp_avg`) of an optimizer's state for a weight.
+
+    `item` is the model or optimizer, such as `model` or `optimizer_1`.
+    """
 
     item: str
     name: str
@@ -49,33 +48,26 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LocalShard:
-    """A view of live memory that holds elements `start` onwards of a tensor. It may be empty, and on any device."""
+    """A view of the live memory that holds one region of a tensor. It may be empty, and on any device."""
 
     key: TensorKey
     spec: TensorSpec
-    start: int
+    region: Region
     data: torch.Tensor
     dim_order: DimOrder = field(default=(), kw_only=True)
-    """The order in which `start` and `stop` count. FSDP1 cuts a channels-last tensor as it lies in memory."""
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.data.numel()
+    """The order in which `region` counts elements. FSDP1 cuts a channels-last tensor as it lies in memory."""
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """The elements of a whole tensor that belong in this piece, flat."""
-        ordered = whole.view(self.spec.shape).permute(self.dim_order) if self.dim_order else whole
-        return ordered.reshape(-1)[self.start : self.stop]
+        """Return the elements of a whole tensor that belong in this shard, flat."""
+        if self.dim_order:
+            whole = whole.view(self.spec.shape).permute(self.dim_order)
+        return self.region.read(whole)
 
-    def read(self, start: int, stop: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The bytes of a range, in host memory. No copy is made if they lie there already."""
-        parts = [view.reshape(-1) for view in _views(self.data, start - self.start, stop - self.start)]
-        values = parts[0] if len(parts) == 1 else torch.cat(parts)
+    def read(self, part: Region, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Return the bytes of a part of `region` in host memory, without a copy if they lie there already."""
+        values = part.relative_to(self.region).read(self.data)
         return as_bytes(values.to("cpu", dtype or self.spec.dtype))
 
-    def write(self, start: int, values: torch.Tensor) -> None:
-        """Overwrite the range that begins at `start` with a flat tensor, casting it if need be."""
-        done = 0
-        for view in _views(self.data, start - self.start, start - self.start + values.numel()):
-            view.copy_(values[done : done + view.numel()].view(view.shape))
-            done += view.numel()
+    def write(self, part: Region, values: torch.Tensor) -> None:
+        """Overwrite a part of `region` with flat `values`, which may have another type and device."""
+        part.relative_to(self.region).write(self.data, values)

@@ -4,14 +4,13 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix.messages import readable_size
 from trainer_fsdp_fix.storage.checksum import BLOCK, Checksums, Digest, block_checksum
 
-MISSING = "is missing"
 # Each step takes the GIL again, which costs a background thread up to 5 ms while training runs Python code.
 _STEP = 16 << 20
 
@@ -90,20 +89,6 @@ def read_into(path: Path, offset: int, buffer: memoryview) -> None:
             if not count:
                 raise OSError(errno.EIO, "the file ends too early", str(path))
             buffer = buffer[count:]
-
-
-def fault_in(path: Path, digest: Digest, blocks: Iterable[int]) -> str:
-    """What is wrong with a file's size or with these blocks, in words that follow its name. Empty if nothing is."""
-    try:
-        if not path.is_file():
-            return MISSING
-        if (size := path.stat().st_size) != digest.size:
-            return f"has {size} bytes instead of {digest.size}"
-        if size and any(block_checksum(path, block, size) != digest.checksums[block] for block in blocks):
-            return "does not match its checksum"
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
-    return ""
 
 
 def sync_and_checksum(path: Path) -> Digest:

@@ -6,12 +6,26 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable
+from enum import Enum
 from pathlib import Path
-from typing import Literal
 
 from trainer_fsdp_fix.storage import files
 
-Purpose = Literal["staging", "trash", "scratch", "export"]
+
+class Purpose(Enum):
+    """What a hidden file or folder of ours is for. The value is part of its name."""
+
+    SAVE = "staging"
+    """A checkpoint that is being written. Recovery finishes its commit or removes it."""
+    TRASH = "trash"
+    """A checkpoint that is being deleted."""
+    SCRATCH = "scratch"
+    """Anything that the next run may delete unseen."""
+    EXPORT = "export"
+    """The result of the `export` command, which a run that starts beside it must leave alone."""
+    PROBE = "probe"
+    """A marker by which ranks find out whether they share a disk."""
+
 
 HIDDEN_PREFIX = ".fsdp_safe-"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
@@ -35,12 +49,12 @@ def checkpoints_in(root: Path) -> list[Path]:
 
 
 def hidden(parent: Path, purpose: Purpose, save_id: str) -> Path:
-    return parent / f"{HIDDEN_PREFIX}{purpose}-{save_id}"
+    return parent / f"{HIDDEN_PREFIX}{purpose.value}-{save_id}"
 
 
-def hidden_in(parent: Path, purpose: Purpose | Literal["probe"]) -> dict[str, Path]:
+def hidden_in(parent: Path, purpose: Purpose) -> dict[str, Path]:
     """What we have left in `parent` for this purpose, by id. Nothing that a user would name matches."""
-    pattern = re.compile(f"{re.escape(HIDDEN_PREFIX)}{purpose}-([0-9a-f]{{16}})")
+    pattern = re.compile(f"{re.escape(HIDDEN_PREFIX)}{purpose.value}-([0-9a-f]{{16}})")
     return {match[1]: path for path in _children(parent) if (match := pattern.fullmatch(path.name))}
 
 
@@ -74,7 +88,7 @@ def merge(staged: Path, target: Path, *, last: Iterable[str] = (), obsolete: Ite
 
 def move_to_trash(folder: Path, save_id: str | None = None) -> Path:
     """Take a checkpoint's name away, so that it is never seen half deleted. Returns what to `remove`."""
-    trash = hidden(folder.parent, "trash", save_id or new_id())
+    trash = hidden(folder.parent, Purpose.TRASH, save_id or new_id())
     remove(trash)
     os.rename(folder, trash)
     files.sync(folder.parent)
@@ -103,7 +117,7 @@ def discard(temp_dir: Path) -> None:
 
     It is renamed first. A job that is still writing it then either publishes all of it, or finds all of it gone.
     """
-    rubbish = hidden(temp_dir.parent.parent, "scratch", new_id())
+    rubbish = hidden(temp_dir.parent.parent, Purpose.SCRATCH, new_id())
     with contextlib.suppress(OSError):
         os.rename(temp_dir, rubbish)
     remove(rubbish)

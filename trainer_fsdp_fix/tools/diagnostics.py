@@ -102,7 +102,7 @@ def _disks(output_dir: Path, ranks: Ranks) -> str:
     home = next(path for path in (output_dir, *output_dir.absolute().parents) if path.is_dir())
     report = ""
     if topology.is_first_on_disk:
-        path, sample = folders.hidden(home, "scratch", folders.new_id()), os.urandom(_SAMPLE)
+        path, sample = folders.hidden(home, folders.Purpose.SCRATCH, folders.new_id()), os.urandom(_SAMPLE)
         began = time.perf_counter()
         try:
             files.write_file(path, sample)

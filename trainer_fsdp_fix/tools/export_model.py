@@ -33,6 +33,7 @@ from trainer_fsdp_fix.hf.weights.live_model import LiveModel, cast_spec
 from trainer_fsdp_fix.hf.weights.load_pretrained import weights_in
 from trainer_fsdp_fix.messages import listing, progress
 from trainer_fsdp_fix.sharding.names import MODEL
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
 from trainer_fsdp_fix.tools.inspection import Found, all_tensors
@@ -49,9 +50,9 @@ class _ShardOnDisk(LocalShard):
     fetch: Callable[[LocalShard], None]
 
     @override
-    def read(self, start: int, stop: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        values = torch.empty(stop - start, dtype=dtype or self.spec.dtype, device="cpu")
-        self.fetch(LocalShard(self.key, self.spec, start, values))
+    def read(self, part: Region, dtype: torch.dtype | None = None) -> torch.Tensor:
+        values = torch.empty(part.numel, dtype=dtype or self.spec.dtype, device="cpu")
+        self.fetch(LocalShard(self.key, self.spec, part, values))
         return as_bytes(values)
 
 
@@ -67,7 +68,9 @@ def stream(
             advance(shard.data.nbytes)
 
         shards = {
-            key: _ShardOnDisk(key, tensor.spec, 0, torch.empty(tensor.spec.shape, device="meta"), fetch)
+            key: _ShardOnDisk(
+                key, tensor.spec, Region.whole(tensor.spec.numel), torch.empty(tensor.spec.shape, device="meta"), fetch
+            )
             for key, tensor in tensors.items()
         }
         write_files(
@@ -99,7 +102,7 @@ def write_model(
         saved = _adapter_weights(found, saved, folder)
         tensors, by_file = saved.tensors | beside, dict[str, list[FileEntry]]()
         for name, tensor in tensors.items():
-            entry = SliceEntry(posixpath.basename(name), cast_spec(tensor.spec, dtype), TensorKey(MODEL, name))
+            entry = SliceEntry.whole(posixpath.basename(name), cast_spec(tensor.spec, dtype), TensorKey(MODEL, name))
             is_beside = name in beside or any(extent.file == NON_ADAPTER_FILE for extent in tensor.extents)
             file = NON_ADAPTER_FILE if is_beside else ADAPTER_SAFE_WEIGHTS_NAME
             by_file.setdefault(posixpath.join(posixpath.dirname(name), file), []).append(entry)
@@ -114,7 +117,7 @@ def write_model(
                 model, found.checkpoint.ranks, dtype=dtype, hub=True, ignore_own_saver=True
             )
         entries: list[FileEntry] = [
-            SliceEntry(name, cast_spec(t.spec, dtype), TensorKey(MODEL, name)) for name, t in tensors.items()
+            SliceEntry.whole(name, cast_spec(t.spec, dtype), TensorKey(MODEL, name)) for name, t in tensors.items()
         ]
         if model_files and model_files.streamable:
             entries = [

@@ -85,7 +85,7 @@ def _write_optimizer(checkpoint: Checkpoint, model: LiveModel | None, folder: Pa
         for name, counters in summary["counters"].items()
     }
     scratch = folder / "slots.safetensors"
-    entries = [SliceEntry(f"{key.name}/{key.slot}", tensor.spec, key) for key, tensor in slots.items()]
+    entries = [SliceEntry.whole(f"{key.name}/{key.slot}", tensor.spec, key) for key, tensor in slots.items()]
     stream(checkpoint, slots, [TensorFile.of(scratch.name, entries)], folder)
     for entry, tensor in safetensors.torch.load_file(scratch).items():
         name, _, slot = entry.rpartition("/")

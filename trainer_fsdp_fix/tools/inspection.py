@@ -23,13 +23,14 @@ from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError, NoCheckpo
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.formats.external import detect as detect
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, likely_slices
-from trainer_fsdp_fix.formats.filenames import NAME, TRAINER_STATE
+from trainer_fsdp_fix.formats.filenames import MANIFEST, TRAINER_STATE
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing, progress
-from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
-from trainer_fsdp_fix.storage import files, folders
+from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.faults import find_fault
 
 
 @dataclass
@@ -68,7 +69,9 @@ def discover(paths: Sequence[Path]) -> dict[str, list[Path]]:
     steps = {folders.step_of(path.name) for path in paths} - {None}
     named: dict[str, list[Path]] = {}
     for path in paths:
-        staged = [child for parent in folders.hidden_in(path, "staging").values() for child in parent.iterdir()]
+        staged = [
+            child for parent in folders.hidden_in(path, folders.Purpose.SAVE).values() for child in parent.iterdir()
+        ]
         children = folders.checkpoints_in(path) + [child for child in staged if child.name != transaction.IN_PLACE]
         for child in children or [path] * (len(steps) > 1):
             named.setdefault(child.name + " (staged)" * (child in staged), []).append(child)
@@ -106,7 +109,7 @@ def examine(
         _examine_foreign(found, slice_finder(config) if slice_finder and config else likely_slices, checksums=checksums)
         if any(map(looks_ours, sources)):
             found.kind = "fsdp_safe"
-            found.problems += unreadable or [f"{NAME} is missing, so the optimizer's state cannot be read."]
+            found.problems += unreadable or [f"{MANIFEST} is missing, so the optimizer's state cannot be read."]
     return found
 
 
@@ -124,14 +127,14 @@ def non_finite(found: Found) -> Iterator[str]:
     with progress(f"Reading {found.name}", sum(tensor.spec.nbytes for tensor in tensors.values())) as advance:
         for key, (spec, _, _) in tensors.items():
             count = 0
-            for start, stop in chunks(0, spec.numel, WINDOW // 8):
+            for chunk in Region.whole(spec.numel).chunks(WINDOW // 8):
                 values = torch.empty(
-                    stop - start,
+                    chunk.numel,
                     dtype=torch.promote_types(torch.float32, spec.dtype) if spec.dtype.itemsize > 1 else torch.float32,
                 )
-                reader.fill([LocalShard(key, spec, start, values)], tensors)
+                reader.fill([LocalShard(key, spec, chunk, values)], tensors)
                 count += int((values.isnan() if "mask" in key.name else ~values.isfinite()).sum())
-                advance((stop - start) * spec.dtype.itemsize)
+                advance(chunk.numel * spec.dtype.itemsize)
             if count:
                 yield f"{key} has {count} values that are not finite."
 
@@ -159,7 +162,7 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
         for path, (digest, _, hosts) in record.files.items():
             blocks = range(len(digest.checksums) if checksums else 0)
             faults = {
-                source / path: files.fault_in(source / path, digest, blocks)
+                source / path: find_fault(source / path, digest, blocks)
                 for source in sources
                 if (source / path).is_file()
             }
@@ -169,7 +172,7 @@ def _examine_ours(found: Found, record: Manifest, sources: list[Path], *, checks
             else:
                 found.bad_files.add(path)
             found.problems += [
-                f"{place} {fault}{'; a copy is good' * bool(good)}." for place, fault in faults.items() if fault
+                f"{place} {fault.text}{'; a copy is good' * bool(good)}." for place, fault in faults.items() if fault
             ]
             found.problems += [] if faults else [f"{path} is missing (written on {listing(dict.fromkeys(hosts), 3)})."]
     found.checkpoint = _alone(found, record, paths)

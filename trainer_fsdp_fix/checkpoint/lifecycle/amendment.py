@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek
 from trainer_fsdp_fix.checkpoint.save.file_index import recheck
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.manifest import Manifest
+from trainer_fsdp_fix.formats.manifest import Manifest, Placement
 from trainer_fsdp_fix.storage import files
 
 
@@ -32,7 +32,7 @@ def accept_edits(folder: Path) -> list[str]:
     edited = [
         path
         for path, (digest, placement, _) in record.files.items()
-        if placement == "all"
+        if placement == Placement.ALL
         and not path.endswith((".safetensors", ".pt"))
         and (
             files.sync_and_checksum(folder / path) != digest

@@ -6,9 +6,10 @@ from pathlib import Path
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.formats.manifest import Manifest
-from trainer_fsdp_fix.storage import files, folders
+from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
 
 
 def is_newer(folder: Path) -> bool:
@@ -37,7 +38,7 @@ def peek(folder: Path) -> Manifest | None:
 
 def looks_ours(folder: Path) -> bool:
     """Tells a checkpoint whose manifest is lost or unreadable from one that stock Trainer wrote."""
-    return any((folder / path).exists() for path in (NAME, "rng/rank-00000.pt", "optimizer/state.pt"))
+    return any((folder / path).exists() for path in (MANIFEST, "rng/rank-00000.pt", "optimizer/state.pt"))
 
 
 def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False, strict: bool = False) -> bool:
@@ -48,17 +49,11 @@ def is_damaged(folder: Path, record: Manifest | None, *, quick: bool = False, st
     if record is None:
         return looks_ours(folder) and not is_newer(folder)
     for path, (digest, _, hosts) in record.files.items():
-        try:
-            if (folder / path).stat().st_size != digest.size or not (
-                quick or files.sync_and_checksum(folder / path) == digest
-            ):
-                return True
-        except FileNotFoundError:
-            if len(hosts) == record.info.get("domains"):  # Otherwise it may belong to other domains.
-                return True
-        except OSError:
-            if strict:
-                raise
+        fault = find_fault(folder / path, digest, () if quick else None)
+        if fault and fault.error and strict:
+            raise fault.error
+        may_be_elsewhere = len(hosts) != record.info.get("domains")
+        if fault and not (fault.kind is FaultKind.MISSING and may_be_elsewhere):
             return True
     return False
 

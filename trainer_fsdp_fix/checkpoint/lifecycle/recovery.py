@@ -21,15 +21,15 @@ def recover_root(root: Path, ranks: Ranks) -> None:
         is_first_on_disk = detect_topology(root, ranks, must_write=False).is_first_on_disk
         published = folders.checkpoints_in(root) if is_first_on_disk else []
         _finish_commits(_staged_in(root) if is_first_on_disk else [], published, ranks)
-        trash = folders.hidden_in(root, "trash") if is_first_on_disk else {}
+        trash = folders.hidden_in(root, folders.Purpose.TRASH) if is_first_on_disk else {}
         pruned = {save_id for ids in ranks.gather("trash", list(trash)) for save_id in ids}
         for path in published if pruned else ():
             if (record := peek(path)) and record.save_id in pruned:
                 folders.move_to_trash(path, record.save_id)
         ranks.barrier("pruned")  # Until here, one domain's trash tells the others to finish a pruning.
-        for purpose in ("staging", "trash", "scratch", "probe") if is_first_on_disk else ():
+        for purpose in set(folders.Purpose) - {folders.Purpose.EXPORT} if is_first_on_disk else ():
             for path in folders.hidden_in(root, purpose).values():
-                if purpose != "staging" or not any(child.is_dir() for child in path.glob("*")):
+                if purpose is not folders.Purpose.SAVE or not any(child.is_dir() for child in path.glob("*")):
                     folders.remove(path)
 
 
@@ -66,7 +66,7 @@ def _finish_commits(staged: Sequence[Path], published: Sequence[Path], ranks: Ra
 def _staged_in(home: Path) -> list[Path]:
     return [
         path
-        for parent in folders.hidden_in(home, "staging").values()
+        for parent in folders.hidden_in(home, folders.Purpose.SAVE).values()
         for path in parent.glob("*")
         if path.is_dir() and not is_newer(path)
     ]

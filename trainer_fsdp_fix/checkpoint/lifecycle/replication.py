@@ -10,7 +10,8 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats.manifest import FileRecord
+from trainer_fsdp_fix.formats.manifest import FileRecord, Placement
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
@@ -35,7 +36,7 @@ def missing_copies(
     needed = []
     for path, record in sorted(records.items(), key=lambda item: (-item[1].digest.size, item[0])):
         have = locations[path]
-        required = {"all": topology, "main": [0], "any": []}[record.placement]
+        required = {Placement.ALL: topology, Placement.MAIN: [0], Placement.ANY: []}[record.placement]
         targets = [disk for disk in required if disk not in have]
         others = sorted((disk for disk in topology if disk not in have + targets), key=loads.__getitem__)
         targets += others[: max(0, copies - len(have) - len(targets))]
@@ -65,14 +66,14 @@ def copy_files(
         return
     mine = [(turn, copy) for turn, copy in enumerate(needed) if topology.rank_on(copy.target, turn) == ranks.rank]
     wants = [
-        ReadRequest(topology.rank_on(copy.source, turn), copy.path, 0, records[copy.path].digest.size)
+        ReadRequest(topology.rank_on(copy.source, turn), copy.path, Region.whole(records[copy.path].digest.size))
         for turn, copy in mine
     ]
     route = TransferPlan(ranks, wants)
 
-    def read(path: str, start: int, stop: int) -> torch.Tensor:
-        data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
-        files.read_into(source / path, start, data.numpy().data)
+    def read(path: str, region: Region) -> torch.Tensor:
+        data = torch.empty(region.numel, dtype=torch.uint8, device="cpu")
+        files.read_into(source / path, region.start, data.numpy().data)
         return data
 
     sink = _receive({copy.path: records[copy.path].digest for _, copy in mine}, target)

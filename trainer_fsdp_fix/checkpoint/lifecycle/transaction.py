@@ -15,7 +15,7 @@ from trainer_fsdp_fix.checkpoint.save.file_index import require_files
 from trainer_fsdp_fix.checkpoint.save.pending import Draft
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.storage import files, folders
@@ -26,8 +26,8 @@ IN_PLACE = "in-place"
 
 def staging_for(target: Path, save_id: str, *, in_place: bool) -> Path:
     if in_place:
-        return folders.hidden(target, "staging", save_id) / IN_PLACE
-    return folders.hidden(target.parent, "staging", save_id) / target.name
+        return folders.hidden(target, folders.Purpose.SAVE, save_id) / IN_PLACE
+    return folders.hidden(target.parent, folders.Purpose.SAVE, save_id) / target.name
 
 
 def commit(draft: Draft, record: Manifest, held: Collection[str]) -> None:
@@ -113,7 +113,7 @@ def _merge(temp_dir: Path, record: Manifest, old: Manifest | None) -> None:
     for path in obsolete:
         (home / path).unlink(missing_ok=True)
     stale_files.separate_model_from_adapter(home, record.files)
-    folders.merge(temp_dir, home, last=[NAME])
+    folders.merge(temp_dir, home, last=[MANIFEST])
 
 
 def _carry_over(target: Path, temp_dir: Path, old: Manifest | None) -> None:

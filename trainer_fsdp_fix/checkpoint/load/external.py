@@ -15,7 +15,7 @@ from trainer_fsdp_fix.formats import safe_pickle, torch_save
 from trainer_fsdp_fix.formats.external.base import FileSet, StoredOptimizer
 from trainer_fsdp_fix.formats.external.detect import ExternalContents
 from trainer_fsdp_fix.formats.filenames import for_rank
-from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
@@ -34,7 +34,7 @@ def manifest_of(found: ExternalContents, file_set: FileSet) -> Manifest:
         args = file_set.read(torch_save.read, [("training_args.bin",)])[0].state
         per_rank = args["per_device_train_batch_size"] * max(1, args["_n_gpu"]) * args["gradient_accumulation_steps"]
         info["global_batch"] = per_rank * found.ranks
-    records = {path: FileRecord(Digest(size, ()), "any") for path, size in file_set.sizes.items()}
+    records = {path: FileRecord(Digest(size, ()), Placement.ANY) for path, size in file_set.sizes.items()}
     return Manifest("", 0, info, records, {})
 
 

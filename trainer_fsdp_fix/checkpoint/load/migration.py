@@ -25,6 +25,7 @@ from trainer_fsdp_fix.formats import safe_pickle, torch_save
 from trainer_fsdp_fix.formats.stored_tensor import LoadTransform, StoredTensor
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.sharding.names import prefix_of
+from trainer_fsdp_fix.sharding.region import EMPTY, Region
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.sharding.tensors import DimOrder, dim_order_of, unflatten
 from trainer_fsdp_fix.storage import files
@@ -105,7 +106,7 @@ def segments_as_saved(checkpoint: Checkpoint, optimized: OptimizerParam) -> Sequ
     if not checkpoint.reordered.intersection(segment.name for segment in optimized.segments):
         return optimized.segments
     size = optimized.param.numel()
-    cut = functools.partial(_cut, first=checkpoint.ranks.rank * size, size=size)
+    cut = functools.partial(_cut, partition=Region.at(checkpoint.ranks.rank * size, size))
     if set(cut(_round_robin(optimized.segments, checkpoint))) != set(optimized.segments):
         return None
     return list(cut(optimized.segments))
@@ -166,12 +167,12 @@ def _cut_anew(
     stored: Mapping[TensorKey, StoredTensor], true_order: Sequence[TensorKey]
 ) -> dict[TensorKey, StoredTensor]:
     """Lay the stored tensors end to end, and take the same number of elements for each in its true place."""
-    segments = [Segment(key.name, tensor.spec.shape, 0, 0) for key, tensor in stored.items()]
+    segments = [Segment(key.name, tensor.spec.shape, EMPTY) for key, tensor in stored.items()]
     by_name = {key.name: tensor for key, tensor in stored.items()}
     repaired, first = {}, 0
     for key in true_order:
         spec = stored[key].spec
-        parts = [part for part in _cut(segments, first, spec.numel) if part.stop > part.start]
+        parts = [part for part in _cut(segments, Region.at(first, spec.numel)) if not part.region.is_empty]
         if parts:
             sources = {part.name: by_name[part.name] for part in parts}
             repaired[key] = stored[key]._replace(
@@ -182,16 +183,15 @@ def _cut_anew(
 
 
 def _join(parts: Sequence[Segment], shape: tuple[int, ...], sources: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    return torch.cat([sources[part.name].view(-1)[part.start : part.stop] for part in parts]).view(shape)
+    return torch.cat([part.region.read(sources[part.name]) for part in parts]).view(shape)
 
 
-def _cut(tensors: Sequence[Segment], first: int, size: int) -> Iterator[Segment]:
-    """With the tensors laid end to end, the part of each that lies in the `size` elements from `first` on."""
-    place = -first
-    for name, shape, *_ in tensors:
-        start, stop = max(0, -place), min(math.prod(shape), size - place)
-        yield Segment(name, shape, start, stop, place + start) if start < stop else Segment(name, shape, 0, 0)
-        place += math.prod(shape)
+def _cut(tensors: Sequence[Segment], partition: Region) -> Iterator[Segment]:
+    """Lay the tensors end to end in a flat buffer, and yield the part of each that falls into `partition`."""
+    position = 0
+    for tensor in tensors:
+        yield Segment.in_partition(tensor.name, tensor.shape, position, partition)
+        position += math.prod(tensor.shape)
 
 
 def _round_robin(items: Sequence[Any], checkpoint: Checkpoint) -> list[Any]:

@@ -16,7 +16,7 @@ from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
 from trainer_fsdp_fix.formats import manifest, safe_pickle
 from trainer_fsdp_fix.formats.external import detect as detect
 from trainer_fsdp_fix.formats.external.detect import ExternalContents
-from trainer_fsdp_fix.formats.filenames import NAME, TRAINER_STATE
+from trainer_fsdp_fix.formats.filenames import MANIFEST, TRAINER_STATE
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing, logger, readable_size
 from trainer_fsdp_fix.storage import folders
@@ -68,7 +68,7 @@ class Checkpoint:
             return
         fresh = self.topology.my_disk in absent
         home = self.folder.parent if fresh else self.folder
-        scratch = folders.hidden(home, "scratch", self.ranks.broadcast("repair id", folders.new_id()))
+        scratch = folders.hidden(home, folders.Purpose.SCRATCH, self.ranks.broadcast("repair id", folders.new_id()))
         temp_dir = scratch / self.folder.name
         try:
             replication.copy_files(needed, self.manifest.files, self.folder, temp_dir, self.topology, self.ranks)
@@ -77,7 +77,7 @@ class Checkpoint:
                 manifest.write(self.manifest, temp_dir)
                 folders.sync_tree(temp_dir)
                 if self.folder.exists() and folders.step_of(self.folder.name) is None:
-                    folders.merge(temp_dir, self.folder, last=[NAME])
+                    folders.merge(temp_dir, self.folder, last=[MANIFEST])
                 elif trash := transaction.put_in_place(temp_dir, self.manifest):
                     folders.remove(trash)
             elif self.topology.is_first_on_disk:
@@ -186,7 +186,7 @@ def _choose_manifest(
         if record is None and folder.is_dir():
             names = [path.name for path in folder.iterdir() if not path.name.startswith(folders.HIDDEN_PREFIX)]
             if not problem and looks_ours(folder):
-                problem = f"{NAME} is missing on {ranks.host}"
+                problem = f"{MANIFEST} is missing on {ranks.host}"
     reports = ranks.gather("manifests", (record and (record.created, record.save_id), problem, bool(names)))
     versions = {rank: version for rank, (version, _, _) in enumerate(reports) if version}
     if not versions:

@@ -13,7 +13,7 @@ from trainer_fsdp_fix.formats import safetensors_file
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import progress
-from trainer_fsdp_fix.sharding.region import chunks, overlaps
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
 from trainer_fsdp_fix.storage import files
@@ -30,13 +30,12 @@ class _Stored(NamedTuple):
 
 
 class _ReadItem(NamedTuple):
-    """Elements `start:stop` of `shard`, which lie in `stored` from element `skip` on."""
+    """One `part` of a shard's region, and where those elements lie in a stored tensor."""
 
     shard: LocalShard
-    start: int
-    stop: int
+    part: Region
     stored: _Stored
-    skip: int
+    in_stored: Region
 
 
 def fill(shards: Sequence[LocalShard], checkpoint: Checkpoint) -> None:
@@ -60,14 +59,14 @@ class Reader:
         for shard in shards:
             if not (shard.dim_order or tensors[shard.key].transform):
                 needs += _needs(shard, tensors[shard.key])
-            elif shard.stop > shard.start:
+            elif not shard.region.is_empty:
                 indirect.append(shard)
         self._fill_ranges(needs)
         turns = len(indirect)
         if len(self._checkpoint.topology.ranks_on) > 1:  # A rank that is done must go on sending what the others lack.
             turns = max(self._checkpoint.ranks.gather_counts("whole tensors", turns))
         for shard in indirect:
-            shard.write(shard.start, shard.part_of(self.read_whole(tensors[shard.key])))
+            shard.write(shard.region, shard.part_of(self.read_whole(tensors[shard.key])))
         for _ in range(turns - len(indirect)):
             self._fill_ranges([])
 
@@ -89,39 +88,38 @@ class Reader:
         checkpoint = self._checkpoint
         topology, locations = checkpoint.topology, checkpoint.locations
         remote, wants = [], []
-        total = sum((need.stop - need.start) * need.stored.dtype.itemsize for need in needs)
+        total = sum(need.part.numel * need.stored.dtype.itemsize for need in needs)
         with progress(f"Loading {checkpoint.folder.name}", total, shown=self._shows_progress) as advance:
             for need in needs:
-                size, length, found = need.stored.dtype.itemsize, need.stop - need.start, locations[need.stored.path]
+                size, length, found = need.stored.dtype.itemsize, need.part.numel, locations[need.stored.path]
                 if topology.my_disk in found:
                     self._fill_from_disk(need)
                     advance(length * size)
                 else:
                     source = topology.rank_on(found[topology.rank % len(found)], topology.rank)
                     remote.append(need)
-                    wants.append(ReadRequest(source, need.stored, need.skip * size, (need.skip + length) * size))
+                    wants.append(ReadRequest(source, need.stored, need.in_stored.scale(size)))
 
-            def deliver(index: int, offset: int, data: torch.Tensor) -> None:
-                shard, start, _, stored, _ = remote[index]
-                shard.write(start + offset // stored.dtype.itemsize, data.view(stored.dtype))
+            def deliver(index: int, in_bytes: Region, data: torch.Tensor) -> None:
+                shard, part, stored, in_stored = remote[index]
+                arrived = in_bytes.unscale(stored.dtype.itemsize).relative_to(in_stored).shift(part.start)
+                shard.write(arrived, data.view(stored.dtype))
                 advance(len(data))
 
             if len(topology.ranks_on) > 1:
                 TransferPlan(checkpoint.ranks, wants).run(checkpoint.ranks, self._read, deliver)
 
     def _fill_from_disk(self, need: _ReadItem) -> None:
-        shard, start, stop, stored, skip = need
+        shard, part, stored, in_stored = need
         size = stored.dtype.itemsize
         if shard.data.is_cpu and shard.data.is_contiguous() and shard.data.dtype == stored.dtype:
-            self._read_into(
-                stored, skip * size, as_bytes(shard.data.view(-1)[start - shard.start : stop - shard.start])
-            )
+            self._read_into(stored, in_stored.start * size, as_bytes(part.relative_to(shard.region).read(shard.data)))
             return
-        for low, high in chunks(0, stop - start, WINDOW // size):
-            shard.write(start + low, self._read(stored, (skip + low) * size, (skip + high) * size).view(stored.dtype))
+        for chunk, stored_chunk in zip(part.chunks(WINDOW // size), in_stored.chunks(WINDOW // size), strict=True):
+            shard.write(chunk, self._read(stored, stored_chunk.scale(size)).view(stored.dtype))
 
-    def _read(self, stored: _Stored, start: int, stop: int) -> torch.Tensor:
-        return self._read_into(stored, start, torch.empty(stop - start, dtype=torch.uint8, device="cpu"))
+    def _read(self, stored: _Stored, in_bytes: Region) -> torch.Tensor:
+        return self._read_into(stored, in_bytes.start, torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu"))
 
     def _read_into(self, stored: _Stored, start: int, buffer: torch.Tensor) -> torch.Tensor:
         place = stored.place or self._header(stored.path).get(stored.entry)
@@ -145,12 +143,15 @@ def _plan_whole(tensor: StoredTensor, needs: list[_ReadItem]) -> Callable[[], to
         sources = {name: _plan_whole(source, needs) for name, source in transform.sources.items()}
         return lambda: transform.make({name: compute() for name, compute in sources.items()})
     value = torch.empty(tensor.spec.shape, dtype=tensor.spec.dtype, device="cpu")
-    needs.extend(_needs(LocalShard(TensorKey("source", ""), tensor.spec, 0, value), tensor))
+    needs.extend(
+        _needs(LocalShard(TensorKey("source", ""), tensor.spec, Region.whole(tensor.spec.numel), value), tensor)
+    )
     return lambda: value
 
 
 def _needs(shard: LocalShard, tensor: StoredTensor) -> Iterator[_ReadItem]:
     for extent in tensor.extents:
-        for supplier, base, start, stop in overlaps([extent.run], shard.start, shard.stop):
-            stored = _Stored(extent.path(supplier), extent.entry, tensor.spec.dtype, extent.run.length, extent.place)
-            yield _ReadItem(shard, start, stop, stored, extent.skip + start - base)
+        for rank, part in extent.series.split(shard.region):
+            whole = extent.series.region_of(rank)
+            stored = _Stored(extent.path(rank), extent.entry, tensor.spec.dtype, whole.numel, extent.place)
+            yield _ReadItem(shard, part, stored, part.relative_to(whole).shift(extent.skip))

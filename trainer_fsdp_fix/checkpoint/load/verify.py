@@ -10,7 +10,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing
-from trainer_fsdp_fix.storage import files
+from trainer_fsdp_fix.storage.faults import Fault, find_fault
 
 # One reader does not keep an NVMe drive or a network filesystem busy.
 _READERS = 4
@@ -36,8 +36,8 @@ def survey(
         for path, fault in report.items():
             if disk in locations[path]:
                 locations[path].remove(disk)
-            if fault != files.MISSING:
-                faults.setdefault(path, {})[disk] = fault
+            if not fault.is_absent:
+                faults.setdefault(path, {})[disk] = fault.text
     return locations, faults
 
 
@@ -46,7 +46,7 @@ def describe_losses(record: Manifest, locations: FileLocations, faults: Faults, 
     losses = [
         describe_fault(path, faults[path], topology)
         if path in faults
-        else f"{path} {files.MISSING} (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})"
+        else f"{path} is missing (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})"
         for path, found in locations.items()
         if not found
     ]
@@ -57,13 +57,13 @@ def describe_fault(path: str, faults: dict[int, str], topology: DiskTopology) ->
     return f"{path} " + " and ".join(f"{fault} on {topology.hosts[disk]}" for disk, fault in faults.items())
 
 
-def _check(folder: Path, record: Manifest, paths: Collection[str], topology: DiskTopology) -> dict[str, str]:
+def _check(folder: Path, record: Manifest, paths: Collection[str], topology: DiskTopology) -> dict[str, Fault]:
     blocks = [(path, block) for path in sorted(paths) for block in range(len(record.files[path].digest.checksums) or 1)]
     mine = [
         (path, block) for turn, (path, block) in enumerate(blocks) if _reader(path, turn, topology) == topology.rank
     ]
     with ThreadPoolExecutor(_READERS) as pool:
-        results = pool.map(lambda job: files.fault_in(folder / job[0], record.files[job[0]].digest, [job[1]]), mine)
+        results = pool.map(lambda job: find_fault(folder / job[0], record.files[job[0]].digest, [job[1]]), mine)
         return {path: fault for (path, _), fault in zip(mine, results, strict=True) if fault}
 
 

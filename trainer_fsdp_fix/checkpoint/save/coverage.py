@@ -13,7 +13,8 @@ from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.coverage import solve
-from trainer_fsdp_fix.sharding.region import ShardSeries, chunks
+from trainer_fsdp_fix.sharding.region import EMPTY
+from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
 
@@ -38,7 +39,7 @@ def agree(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
         raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
     tables = ranks.gather_distinct("specs", {key: (shard.spec, shard.dim_order) for key, shard in mine.items()})
     specs, dim_orders = _merge(tables)
-    ranges = np.array([(mine[key].start, mine[key].stop) if key in mine else (0, 0) for key in specs], dtype=np.int64)
+    ranges = np.array([mine[key].region if key in mine else EMPTY for key in specs], dtype=np.int64)
     reports = ranks.exchange("ranges", {0: ranges.reshape(-1, 2)})
     runs: dict[TensorKey, list[ShardSeries]] = {}
     replica_sets = {}
@@ -55,8 +56,8 @@ def agree(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
 
 def fingerprint(shard: LocalShard) -> bytes:
     digest = xxhash.xxh3_64()
-    for start, stop in chunks(shard.start, shard.stop, WINDOW // shard.spec.dtype.itemsize):
-        digest.update(shard.read(start, stop).numpy().data)
+    for chunk in shard.region.chunks(WINDOW // shard.spec.dtype.itemsize):
+        digest.update(shard.read(chunk).numpy().data)
     return bytes(digest.digest())
 
 

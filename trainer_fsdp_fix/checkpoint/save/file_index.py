@@ -12,11 +12,11 @@ from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import safetensors_file
-from trainer_fsdp_fix.formats.filenames import NAME
-from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing
-from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Checksums, Digest
@@ -92,9 +92,9 @@ def index_files(
     if topology.is_first_on_disk:
         known = {path for rank in topology.ranks_on[topology.my_disk] for path in reports[rank]}
         for path in files.walk(folder):
-            if path not in known and path != NAME:
+            if path not in known and path != MANIFEST:
                 digest = files.sync_and_checksum(folder / path)
-                theirs[path] = FileRecord(digest, "all" if digest.size <= _SMALL_FILE else "main")
+                theirs[path] = FileRecord(digest, Placement.ALL if digest.size <= _SMALL_FILE else Placement.MAIN)
     found = [*enumerate(reports), *enumerate(ranks.gather("other files", theirs))]
     return merge_reports([(topology.disk_of[rank], report) for rank, report in found], topology.ranks_on)
 
@@ -112,7 +112,7 @@ def merge_reports(
         first = found[0][1]
         same = [disk for disk, record in found if record.digest == first.digest]
         if len(same) == len(found) or path in _INTERCHANGEABLE:
-            records[path] = first._replace(placement="all") if len(same) == len(topology) > 1 else first
+            records[path] = first._replace(placement=Placement.ALL) if len(same) == len(topology) > 1 else first
             locations[path] = same
     return records, locations
 
@@ -158,8 +158,8 @@ def _digest_as(header: Mapping[str, TensorSpec], path: Path) -> Digest | None:
     checksums = Checksums()
     checksums.update(safetensors_file.encode_header(header))
     for name, spec in header.items():
-        for start, stop in chunks(0, spec.nbytes, WINDOW):
-            buffer = memoryview(bytearray(stop - start))
-            files.read_into(path, found[name].offset + start, buffer)
+        for chunk in Region.whole(spec.nbytes).chunks(WINDOW):
+            buffer = memoryview(bytearray(chunk.numel))
+            files.read_into(path, found[name].offset + chunk.start, buffer)
             checksums.update(buffer)
     return checksums.digest()

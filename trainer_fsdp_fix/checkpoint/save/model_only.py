@@ -14,6 +14,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import detect_topology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.formats.manifest import Placement
 from trainer_fsdp_fix.messages import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders
 
@@ -27,16 +28,16 @@ def exporting(target: Path, ranks: Ranks, *, everywhere: bool = False) -> Iterat
     try:
         with ranks.together(f"save the model to {target.name or target} with save_model"):
             topology = detect_topology(target, ranks)
-            scratch = folders.hidden(target, "scratch", ranks.broadcast("export id", folders.new_id()))
+            scratch = folders.hidden(target, folders.Purpose.SCRATCH, ranks.broadcast("export id", folders.new_id()))
             if everywhere or topology.my_disk == 0:
                 scratch.mkdir(parents=True, exist_ok=True)
             ranks.barrier("staged")
-            draft = Draft(scratch, topology, ranks, Planner(ranks), "main")
+            draft = Draft(scratch, topology, ranks, Planner(ranks), Placement.MAIN)
             yield draft
             ranks.barrier("draft done")
             records, locations = index_files(scratch, draft.written, {}, {}, topology, ranks)
             if everywhere:
-                records = {path: record._replace(placement="all") for path, record in records.items()}
+                records = {path: record._replace(placement=Placement.ALL) for path, record in records.items()}
                 needed = replication.missing_copies(records, locations, topology.ranks_on, 1)
                 replication.copy_files(needed, records, scratch, scratch, topology, ranks)
             if topology.is_first_on_disk and scratch.exists():

@@ -82,7 +82,7 @@ class Draft:
 
     def write_bytes(self, path: str, data: bytes) -> None:
         """A small file from this rank, which every node gets."""
-        self._do(lambda: self._note(path, files.write_file(self.folder / path, data), "all"))
+        self._do(lambda: self._note(path, files.write_file(self.folder / path, data), Placement.ALL))
 
     def write_object(self, path: str, value: object, what: str) -> None:
         """Small Python state from this rank, which every node gets. `what` names it in errors."""
@@ -91,7 +91,7 @@ class Draft:
     def write_large_object(self, path: str, value: object, what: str, packages: Collection[str] = ()) -> None:
         """Python state that holds large tensors, which stays on this node. It is always written at once."""
         safe_pickle.save(value, self.folder / path, what, packages)
-        self._do(lambda: self._note(path, files.sync_and_checksum(self.folder / path), "any"))
+        self._do(lambda: self._note(path, files.sync_and_checksum(self.folder / path), Placement.ANY))
 
     def flush(self, ranks: Ranks) -> None:
         """A collective on `ranks`, which the draft uses from here on."""
@@ -115,7 +115,7 @@ class Draft:
             digests = write_files(plan, shards, self.folder, self.ranks)
         assembled = {file.path for file in contents.files}
         for path, digest in digests.items():
-            self._note(path, digest, self.model_placement if path in assembled else "any")
+            self._note(path, digest, self.model_placement if path in assembled else Placement.ANY)
         self.ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
 
     def _note(self, path: str, digest: Digest, placement: Placement) -> None:

@@ -13,8 +13,9 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import for_rank
-from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
-from trainer_fsdp_fix.sharding.region import ShardSeries, overlaps, tiles
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents_cover
+from trainer_fsdp_fix.sharding.region import EMPTY, Region
+from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 
@@ -37,7 +38,7 @@ class Planner:
 
     def plan(self, contents: TensorWrite, writers: Sequence[int]) -> Plan:
         """`writers` are the ranks among which the assembled files are dealt."""
-        outline = [(shard.key, shard.spec, shard.start, shard.stop, shard.dim_order) for shard in contents.shards]
+        outline = [(shard.key, shard.spec, shard.region, shard.dim_order) for shard in contents.shards]
         signature = (outline, contents.files, contents.rank_files, writers)
         known, plan = self._plans.get(contents.name, (None, None))
         if not all(self._ranks.gather(f"plan {contents.name}", known == signature)) or plan is None:
@@ -78,14 +79,12 @@ def lay_out(
             name = f"{key.name}/{key.slot}" if key.slot else key.name
             runs = coverage.runs[key]
             if key in coverage.dim_orders:  # Files are row-major, so the first rank that has a part reorders all of it.
-                runs = [ShardSeries(0, spec.numel, 1, runs[0].first)]
+                runs = [ShardSeries(Region.whole(spec.numel), runs[0].ranks[:1])]
             stored[key] = StoredTensor(spec, tuple(Extent(run, contents.rank_files, name) for run in runs))
             entries += [
-                SliceEntry(
-                    name, TensorSpec(spec.dtype, (run.length,)), key, run.start + (rank - run.first) * run.length
-                )
+                SliceEntry(name, TensorSpec(spec.dtype, (run.first.numel,)), key, run.region_of(rank))
                 for run in runs
-                if run.first <= rank < run.first + run.repeat
+                if rank in run.ranks
             ]
     if entries:
         files.append(TensorFile.of(for_rank(contents.rank_files, rank), entries))
@@ -98,14 +97,10 @@ def _held_exactly(files: Sequence[TensorFile], specs: Mapping[TensorKey, TensorS
     for file in files:
         for entry in file.entries:
             if isinstance(entry, SliceEntry) and entry.spec.dtype == specs[entry.key].dtype and entry.spec.numel:
-                extent = Extent(ShardSeries(entry.start, entry.spec.numel, 1, 0), file.path, entry.name)
-                extents[entry.key].setdefault(entry.start, extent)
+                extent = Extent(ShardSeries(entry.region), file.path, entry.name)
+                extents[entry.key].setdefault(entry.region.start, extent)
     ordered = {key: tuple(found[start] for start in sorted(found)) for key, found in extents.items()}
-    return {
-        key: StoredTensor(specs[key], found)
-        for key, found in ordered.items()
-        if tiles((extent.run for extent in found), specs[key].numel)
-    }
+    return {key: StoredTensor(specs[key], found) for key, found in ordered.items() if extents_cover(found, specs[key])}
 
 
 def is_streamed(entry: FileEntry, coverage: Coverage) -> TypeGuard[SliceEntry]:
@@ -117,11 +112,11 @@ def requests_for(
     entry: FileEntry, coverage: Coverage, mine: Mapping[TensorKey, LocalShard], rank: int
 ) -> Iterator[ReadRequest]:
     if is_streamed(entry, coverage):
-        needs = [(entry.key, entry.spec, entry.start)]
+        needs = [(entry.key, entry.spec.dtype, entry.region)]
     else:
-        needs = [(key, coverage.specs[key], 0) for key in entry.sources]
-    for key, spec, start in needs:
-        own, size = mine.get(key), spec.dtype.itemsize
-        for supplier, _, low, high in overlaps(coverage.runs[key], start, start + spec.numel):
-            source = rank if own and own.start <= low and high <= own.stop else supplier
-            yield ReadRequest(source, (key, spec.dtype), low * size, high * size)
+        needs = [(key, coverage.specs[key].dtype, Region.whole(coverage.specs[key].numel)) for key in entry.sources]
+    for key, dtype, region in needs:
+        own = mine[key].region if key in mine else EMPTY
+        for series in coverage.runs[key]:
+            for supplier, part in series.split(region):
+                yield ReadRequest(rank if own.contains(part) else supplier, (key, dtype), part.scale(dtype.itemsize))

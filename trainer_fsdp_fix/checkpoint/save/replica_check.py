@@ -10,6 +10,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing, warn_once
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import within_rounding
 
@@ -39,20 +40,19 @@ def compare_replicas(
         return [], []
     keys, drifted = list(references), set[TensorKey]()
 
-    def read(key: TensorKey, start: int, stop: int) -> torch.Tensor:
-        size = shards[key].spec.dtype.itemsize
-        return shards[key].read(start // size, stop // size)
+    def read(key: TensorKey, in_bytes: Region) -> torch.Tensor:
+        return shards[key].read(in_bytes.unscale(shards[key].spec.dtype.itemsize))
 
-    def compare(index: int, offset: int, data: torch.Tensor) -> None:
-        key, start = keys[index], wants[index].start + offset
+    def compare(index: int, in_bytes: Region, data: torch.Tensor) -> None:
+        key = keys[index]
         dtype = shards[key].spec.dtype
-        if not within_rounding(read(key, start, start + len(data)).view(dtype), data.view(dtype)):
+        if not within_rounding(read(key, in_bytes).view(dtype), data.view(dtype)):
             drifted.add(key)
 
-    wants = []
-    for key, source in references.items():
-        size = shards[key].spec.dtype.itemsize
-        wants.append(ReadRequest(source, key, shards[key].start * size, shards[key].stop * size))
+    wants = [
+        ReadRequest(source, key, shards[key].region.scale(shards[key].spec.dtype.itemsize))
+        for key, source in references.items()
+    ]
     TransferPlan(ranks, wants).run(ranks, read, compare)
     mine = [(f"{key} differs between rank {references[key]} and rank {ranks.rank}", key in drifted) for key in keys]
     found = [difference for report in ranks.gather("replica differences", mine) for difference in report]
@@ -72,8 +72,8 @@ def _first_with_other_values(
     summaries = ranks.gather("replica digests", summary)
     if all(seen.setdefault(name, digest) == digest for other in summaries for name, digest in other.items()):
         return None
-    first: dict[tuple[TensorKey, int], tuple[int, bytes]] = {}
-    details = {(key, shards[key].start): digest for key, digest in digests.items()}
+    first: dict[tuple[TensorKey, Region], tuple[int, bytes]] = {}
+    details = {(key, shards[key].region): digest for key, digest in digests.items()}
     for rank, other in ranks.gather_distinct("replica details", details).items():
         for place, digest in other.items():
             first.setdefault(place, (rank, digest))

@@ -26,8 +26,8 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.filenames import NAME
-from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
 from trainer_fsdp_fix.messages import logger, readable_size
 from trainer_fsdp_fix.storage import files, folders
 from trainer_fsdp_fix.version import __version__
@@ -80,7 +80,13 @@ class Saver:
             snapshots = self._snapshots if background else None
             drafts.append(
                 Draft(
-                    temp_dir, topology, ranks, self.planner, "all" if model_everywhere else "main", snapshots, self.last
+                    temp_dir,
+                    topology,
+                    ranks,
+                    self.planner,
+                    Placement.ALL if model_everywhere else Placement.MAIN,
+                    snapshots,
+                    self.last,
                 )
             )
             temp_dir.mkdir(parents=True, exist_ok=True)
@@ -153,7 +159,7 @@ class Saver:
             ranks.barrier("callbacks done")
             old = saved.manifest
             touched = [path for path, stamp in saved.stamps.items() if files.stamp(saved.folder / path) != stamp]
-            if not (saved.folder / NAME).exists():  # The script has moved the checkpoint elsewhere.
+            if not (saved.folder / MANIFEST).exists():  # The script has moved the checkpoint elsewhere.
                 touched = []
             mine = {
                 path: recheck(saved.folder, path, old.files[path], old.tensors, saved.headers.get(path))

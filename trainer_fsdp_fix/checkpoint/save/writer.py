@@ -10,6 +10,7 @@ from trainer_fsdp_fix.checkpoint.save.planner import Plan, is_streamed
 from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.safetensors_file import encode_header
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes, unflatten
 from trainer_fsdp_fix.storage.checksum import Digest
@@ -21,9 +22,9 @@ _Sink = Generator[None, torch.Tensor, None]
 def write_files(plan: Plan, shards: Mapping[TensorKey, LocalShard], folder: Path, ranks: Ranks) -> dict[str, Digest]:
     """A collective. Returns the digests of the files that this rank wrote, which are durable by then."""
 
-    def read(ref: tuple[TensorKey, torch.dtype], start: int, stop: int) -> torch.Tensor:
+    def read(ref: tuple[TensorKey, torch.dtype], in_bytes: Region) -> torch.Tensor:
         key, dtype = ref
-        return shards[key].read(start // dtype.itemsize, stop // dtype.itemsize, dtype)
+        return shards[key].read(in_bytes.unscale(dtype.itemsize), dtype)
 
     digests: dict[str, Digest] = {}
     sink = _fill_files(plan, folder, digests)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 
@@ -15,7 +16,12 @@ class SliceEntry:
     name: str
     spec: TensorSpec
     key: TensorKey
-    start: int = 0
+    region: Region
+
+    @classmethod
+    def whole(cls, name: str, spec: TensorSpec, key: TensorKey) -> "SliceEntry":
+        """Return the entry for all of a live tensor."""
+        return cls(name, spec, key, Region.whole(spec.numel))
 
     @property
     def sources(self) -> tuple[TensorKey, ...]:
@@ -26,7 +32,7 @@ class SliceEntry:
         return {self.name: self.spec}
 
     def make(self, sources: dict[TensorKey, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        return {self.name: sources[self.key].reshape(-1)[self.start : self.start + self.spec.numel]}
+        return {self.name: self.region.read(sources[self.key])}
 
 
 @dataclass(frozen=True)

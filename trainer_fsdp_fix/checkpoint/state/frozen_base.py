@@ -16,7 +16,7 @@ from trainer_fsdp_fix.backends.modules import holds_data
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.sharding.region import chunks
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 from trainer_fsdp_fix.sharding.tensors import as_bytes, within_rounding
 
@@ -43,7 +43,7 @@ class BaseFingerprints:
 
     def __init__(self, *, as_loaded: bool = True) -> None:
         self._as_loaded = as_loaded
-        self._known: dict[tuple[str, str, TensorSpec, int, int], _Known] = {}
+        self._known: dict[tuple[str, str, TensorSpec, Region], _Known] = {}
 
     def fingerprints(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
         """The content of `file_of(owner)` on rank 0, and `None` on the others. Every rank must call it."""
@@ -75,7 +75,7 @@ class BaseFingerprints:
     def _describe(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> dict[str, dict[str, Any]]:
         """On rank 0, each weight's fingerprint. Of several replicas of a range, the first rank's counts."""
         mine = {
-            (weight.name, weight.start): self._read(item, weight)[:2]
+            (weight.name, weight.region): self._read(item, weight)[:2]
             for weight in weights
             if holds_data(weight.data) and weight.data.numel()
         }
@@ -91,7 +91,7 @@ class BaseFingerprints:
 
     def _read(self, item: str, weight: Weight) -> _Known:
         flat = weight.data.reshape(-1)
-        place = (item, weight.name, weight.spec, weight.start, len(flat))
+        place = (item, weight.name, weight.spec, weight.region)
         step = len(flat) // _SAMPLE | 1  # Odd, so that it does not keep to one column of a matrix.
         sample, known = flat[::step].to("cpu", copy=True), self._known.get(place)
         if known is None or not within_rounding(sample, known.sample):
@@ -110,8 +110,8 @@ def _rounded(dtype: torch.dtype) -> torch.dtype:
 
 def _sum_of_bits(flat: torch.Tensor) -> int:
     total = torch.zeros((), dtype=torch.int64, device=flat.device)
-    for start, stop in chunks(0, len(flat), _CHUNK):
-        values = flat[start:stop].to(_rounded(flat.dtype))
+    for chunk in Region.whole(len(flat)).chunks(_CHUNK):
+        values = flat[chunk.slice].to(_rounded(flat.dtype))
         total += (values.view(torch.int16) if values.dtype.itemsize == 2 else as_bytes(values)).sum()
     return int(total)
 
@@ -119,7 +119,9 @@ def _sum_of_bits(flat: torch.Tensor) -> int:
 def _values_to_store(weight: Weight, flat: torch.Tensor) -> list[float]:
     """This shard's share of elements that are spread evenly over the whole tensor."""
     step = weight.spec.numel // _STORED | 1
-    return flat[-weight.start % step :: step].to(_rounded(flat.dtype)).tolist() if flat.is_floating_point() else []
+    return (
+        flat[-weight.region.start % step :: step].to(_rounded(flat.dtype)).tolist() if flat.is_floating_point() else []
+    )
 
 
 def _are_close(now: dict[str, Any], then: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from trainer_fsdp_fix.checkpoint.state.module_state import (
 )
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.messages import listing
+from trainer_fsdp_fix.sharding.region import EMPTY
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 
 # Below this, linking saves less than it is worth to have a model in a single file.
@@ -33,7 +34,7 @@ def model_contents(
             "or train a PEFT adapter on top of these."
         )
     shards = [
-        LocalShard(TensorKey(item, weight.name), weight.spec, 0, weight.data.new_empty(0))
+        LocalShard(TensorKey(item, weight.name), weight.spec, EMPTY, weight.data.new_empty(0))
         if rank and _is_whole_buffer(weight)
         else weight.shard(item)
         for weight in weights

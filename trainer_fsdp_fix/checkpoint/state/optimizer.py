@@ -78,13 +78,13 @@ def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[L
     shards, mine = live.shards(item), live.counters()
     slots = defaultdict(list)
     for shard in shards:
-        if shard.stop > shard.start:
+        if not shard.region.is_empty:
             slots[shard.key.name].append(shard.key.slot)
     held = [
         segment.name
         for optimized in live.optimizer_params
         for segment in optimized.segments
-        if segment.stop > segment.start
+        if not segment.region.is_empty
     ]
     report = {name: (sorted(slots[name]), mine.get(name)) for name in held}
     first: dict[str, tuple[int, list[str], dict[str, ScalarState] | None]] = {}

@@ -95,7 +95,7 @@ def _layout(live: LiveOptimizer, rank: int, size: int, checkpoint: Checkpoint | 
         optimizer_params = []
         for optimized in group.optimizer_params:
             segments = migration.segments_as_saved(checkpoint, optimized) if checkpoint else optimized.segments
-            described = [[*segment[:5], *segment.dim_order] for segment in segments or ()]
+            described = [[s.name, s.shape, *s.region, s.offset, *s.dim_order] for s in segments or ()]
             optimizer_params.append([list(optimized.param.shape), described])
         cuts.append(optimizer_params)
     own = (

@@ -9,10 +9,11 @@ import torch
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
-from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents_cover
 from trainer_fsdp_fix.formats.torch_save import Placeholder
 from trainer_fsdp_fix.sharding.names import plain_name
-from trainer_fsdp_fix.sharding.region import ShardSeries, tiles
+from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 EXTRA_STATE = "_extra_state"
@@ -80,15 +81,16 @@ def joined(
     """Each part is (start, length, file, a tensor there, the element of that tensor at which the part begins)."""
     spec = TensorSpec(dtype, tuple(shape))
     extents = {
-        start: Extent(ShardSeries(start, length, 1, 0), path, name, place, skip)
+        start: Extent(ShardSeries(Region.at(start, length)), path, name, place, skip)
         for start, length, path, place, skip in parts
         if length
     }
     ordered = tuple(extents[start] for start in sorted(extents))
     inside = all(
-        e.place and e.skip + e.run.length <= e.place.spec.numel and e.place.spec.dtype == dtype for e in ordered
+        e.place and e.skip + e.series.region.numel <= e.place.spec.numel and e.place.spec.dtype == dtype
+        for e in ordered
     )
-    if not (inside and tiles((extent.run for extent in ordered), spec.numel)):
+    if not (inside and extents_cover(ordered, spec)):
         raise DamagedCheckpointError(f"the stored parts of {name} do not cover it once.")
     return StoredTensor(spec, ordered)
 

@@ -22,7 +22,8 @@ from trainer_fsdp_fix.formats.external.base import (
 )
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
-from trainer_fsdp_fix.sharding.names import plain_name
+from trainer_fsdp_fix.sharding.names import LOSS_SCALER_FIELDS, plain_name
+from trainer_fsdp_fix.sharding.region import Region
 
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
@@ -91,11 +92,7 @@ def read(file_set: FileSet, folder: str) -> ZeRO:
     scaler = getattr(ranks[0].get("loss_scaler"), "state", None) or {}
     extra = {
         "engine": {name: models[0][name] for name in _ENGINE_COUNTERS if name in models[0]},
-        "loss_scaler": {
-            n: scaler[n]
-            for n in ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-            if scaler.get("dynamic")
-        },
+        "loss_scaler": {n: scaler[n] for n in LOSS_SCALER_FIELDS if scaler.get("dynamic")},
     }
     stage = 3 if is_stage_3 else int(getattr(ranks[0].get("zero_stage"), "args", [ranks[0].get("zero_stage", 1)])[0])
     weights = StoredWeights(
@@ -130,11 +127,11 @@ def _stage_1_parts(flats: list[Any], masters: list[Any], paddings: list[list[int
         borders = [0, *itertools.accumulate(master[flat].spec.numel for master in masters)]
         start = 0
         for index, (name, shape) in enumerate(shapes.items()):
-            stop = start + math.prod(shape)
-            for rank, (low, high) in enumerate(itertools.pairwise(borders)):
-                if max(start, low) < min(stop, high):
-                    parts[name].append(_Part(rank, flat, max(0, start - low), min(stop, high) - max(start, low)))
-            start = stop + (paddings[flat][index] if paddings else 0)
+            param = Region.at(start, math.prod(shape))
+            for rank, partition in enumerate(itertools.starmap(Region, itertools.pairwise(borders))):
+                if not (shared := param.intersect(partition)).is_empty:
+                    parts[name].append(_Part(rank, flat, shared.relative_to(partition).start, shared.numel))
+            start = param.stop + (paddings[flat][index] if paddings else 0)
     return parts
 
 
@@ -150,8 +147,7 @@ def _stage_3_parts(flats: list[Any], ranks: int) -> dict[str, list[_Part]]:
 
 
 def _shares(numel: int, ranks: int) -> list[int]:
-    share = -(-numel // ranks)
-    return [max(0, min(share, numel - rank * share)) for rank in range(ranks)]
+    return [Region.even_share(numel, rank, ranks).numel for rank in range(ranks)]
 
 
 def _unoptimised(paths: list[str], models: list[Any], *, is_stage_3: bool) -> Iterator[tuple[str, StoredTensor]]:

@@ -88,7 +88,7 @@ class _Server:
             self.unwrapped.generate = functools.partial(self._generate, self.unwrapped.generate, synced_gpus=False)
         runs = agree([weight.shard("model") for weight in params], ranks).runs
         self._supplied = {
-            key.name for key, found in runs.items() if any(0 <= ranks.rank - r.first < r.repeat for r in found)
+            key.name for key, found in runs.items() if any(ranks.rank in series.ranks for series in found)
         }
         blocks = _blocks(self.unwrapped)
         self._units: dict[str, list[Weight]] = defaultdict(list)
@@ -152,7 +152,7 @@ class _Server:
                 spec = self._specs[weight.name]
                 flat = part[: spec.nbytes].view(spec.dtype)
                 if weight.name in self._supplied:
-                    flat[weight.start : weight.start + weight.data.numel()] = weight.data.reshape(-1)
+                    weight.region.write(flat, weight.data.reshape(-1))
                 tensors[weight.name] = unflatten(flat, spec.shape, weight.dim_order)
             if self._ranks.size > 1:
                 dist.all_reduce(buffer.view(torch.int32))

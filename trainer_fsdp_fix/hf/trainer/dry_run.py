@@ -16,6 +16,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.formats import safe_pickle
+from trainer_fsdp_fix.formats.manifest import Placement
 from trainer_fsdp_fix.hf.trainer import save_checkpoint, save_model
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.preflight import will_checkpoint
@@ -30,8 +31,8 @@ def dry_run_save(context: TrainerContext) -> None:
     ranks, devices = context.ranks, [context.trainer.args.device]
     before = rng.capture(devices)
     # Each rank works alone, in a folder of its own.
-    scratch, alone = folders.hidden(context.root, "scratch", folders.new_id()), Ranks()
-    draft = Draft(scratch, DiskTopology(0, (0,), (alone.host,)), alone, Planner(alone), "main")
+    scratch, alone = folders.hidden(context.root, folders.Purpose.SCRATCH, folders.new_id()), Ranks()
+    draft = Draft(scratch, DiskTopology(0, (0,), (alone.host,)), alone, Planner(alone), Placement.MAIN)
     try:
         with ranks.together("prepare to save"):
             saves = will_checkpoint(context)

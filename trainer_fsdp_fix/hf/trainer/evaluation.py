@@ -59,7 +59,7 @@ def _own_random_state(context: TrainerContext) -> Iterator[None]:
 def _before_wrapping(context: TrainerContext) -> contextlib.AbstractContextManager[None]:
     """Stock would prepare the model for good here, and never shard or synchronise what is added to it afterwards."""
     trainer = context.trainer
-    if is_engine(context.wrapped) or backend_of(context.wrapped).label().startswith("FSDP"):
+    if is_engine(context.wrapped) or backend_of(context.wrapped).kind.is_fsdp:
         return contextlib.nullcontext()
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return _through_a_copy(trainer)

@@ -26,7 +26,7 @@ class Redirect:
     def into(self, draft: Draft, root: Path) -> Iterator[None]:
         """A collective. Whatever else the block adds to the mirror is moved to `root` afterwards."""
         args, ranks, is_first_on_disk = self._trainer.args, draft.ranks, draft.topology.is_first_on_disk
-        scratch = folders.hidden(root, "scratch", ranks.broadcast("mirror id", folders.new_id()))
+        scratch = folders.hidden(root, folders.Purpose.SCRATCH, ranks.broadcast("mirror id", folders.new_id()))
         mirror = scratch / root.resolve().name  # Model cards take the model's name from the folder's.
         try:
             linked = all(ranks.gather("mirror made", not is_first_on_disk or _link(mirror, root, draft.folder)))

@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+from trainer_fsdp_fix.backends.base import BackendKind
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import refuse_newer
@@ -110,12 +111,12 @@ def _refuse_drift(context: TrainerContext) -> None:
             "If it is a tied weight, wrap the modules that share it in one FSDP unit."
         )
     optimizer = type(compat.bare_optimizer(context.trainer.optimizer)).__name__
-    if not alone and optimizer in ("Lomo", "AdaLomo") and backend.label() == "DDP" and will_checkpoint(context):
+    if not alone and optimizer in ("Lomo", "AdaLomo") and backend.kind is BackendKind.DDP and will_checkpoint(context):
         raise UnsupportedSetupError(
             f"the optimizer ({optimizer}) updates the weights before DDP has averaged their gradients, so the ranks "
             "would drift apart. Train in one process, or use another optimizer."
         )
-    if not alone and backend.label() == "unsharded" and any(weight.trainable for weight in backend.weights()):
+    if not alone and backend.kind is BackendKind.UNSHARDED and any(weight.trainable for weight in backend.weights()):
         raise UnsupportedSetupError(
             "the model is wrapped by neither DDP, FSDP nor DeepSpeed, so the ranks would drift apart. Give the trainer "
             "a model that no Accelerator has prepared."
@@ -123,7 +124,7 @@ def _refuse_drift(context: TrainerContext) -> None:
 
 
 def _try_writing(root: Path) -> None:
-    path = folders.hidden(root, "scratch", folders.new_id())
+    path = folders.hidden(root, folders.Purpose.SCRATCH, folders.new_id())
     try:
         files.write_file(path, b"test")
     except OSError as error:

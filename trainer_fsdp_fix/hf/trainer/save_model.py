@@ -24,7 +24,7 @@ from trainer_fsdp_fix.config import parse_dtype
 from trainer_fsdp_fix.distributed.events import announce, await_announcement, next_event, withdraw
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats.filenames import NAME
+from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.hf.patches.scoped import replaced
 from trainer_fsdp_fix.hf.patches.transformers_model import writing_here
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
@@ -72,7 +72,7 @@ def write_model(context: TrainerContext, model: LiveModel, folder: Path, dtype: 
     ranks = context.ranks if model.backend.sharded else Ranks()
     with ranks.together("save the model with save_model"):
         model_files = model_files_of(context, model, ranks, dtype=dtype, hub=True)
-        is_checkpoint = any(ranks.gather("into a checkpoint", (folder / NAME).exists()))
+        is_checkpoint = any(ranks.gather("into a checkpoint", (folder / MANIFEST).exists()))
     export = functools.partial(exporting, folder, ranks, everywhere=context.trainer.args.save_on_each_node)
     if model_files.streamable:
         with export() as draft:
@@ -163,10 +163,11 @@ def _assembled(
     model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks, *, everywhere: bool
 ) -> Iterator[Path]:
     entries = [
-        SliceEntry(weight.name, exported_spec(weight, dtype), TensorKey(MODEL, weight.name)) for weight in model.weights
+        SliceEntry.whole(weight.name, exported_spec(weight, dtype), TensorKey(MODEL, weight.name))
+        for weight in model.weights
     ]
     contents = model_contents(MODEL, model.weights, [TensorFile.of(_WHOLE, entries)], ranks.rank, resumable=False)
-    scratch = folders.hidden(folder, "scratch", ranks.broadcast("assembly id", folders.new_id()))
+    scratch = folders.hidden(folder, folders.Purpose.SCRATCH, ranks.broadcast("assembly id", folders.new_id()))
     try:
         with exporting(scratch / "model", ranks, everywhere=everywhere) as draft:
             draft.write_tensors(contents)

@@ -56,7 +56,7 @@ class ModelFiles:
         if not draft.ranks.is_main:
             return
         unwrapped, tensors = model.unwrapped(dtype)
-        scratch = folders.hidden(draft.folder, "scratch", folders.new_id())
+        scratch = folders.hidden(draft.folder, folders.Purpose.SCRATCH, folders.new_id())
         with without_progress_bars():
             save(unwrapped, scratch, {name: torch.empty(0) for name in tensors} if model.has_adapters else {})
         for path in (*scratch.rglob(SAFE_WEIGHTS_NAME), *scratch.rglob(ADAPTER_SAFE_WEIGHTS_NAME)):
@@ -108,7 +108,7 @@ class ModelFilesCache:
             s for found in provenances.values() for provenance in found.values() for s in provenance.sources
         )
         if model.has_adapters and any(
-            provenance.start is None for found in provenances.values() for provenance in found.values()
+            provenance.region is None for found in provenances.values() for provenance in found.values()
         ):
             return ModelFiles(sources=sources, streamable=False)
         files, indexes = list[TensorFile](), dict[str, bytes]()
@@ -198,11 +198,12 @@ def _items(provenances: Mapping[str, Provenance], model: LiveModel, item: str, *
     specs = {weight.name: weight.spec for weight in model.weights}
     for group in connected(provenances):
         sources = sorted({source for provenance in group.values() for source in provenance.sources})
-        if all(provenance.start is not None for provenance in group.values()):
-            for name, (spec, (source,), start) in group.items():
-                yield SliceEntry(name, spec, TensorKey(item, source), start or 0)
+        if all(provenance.region is not None for provenance in group.values()):
+            for name, (spec, (source,), region) in group.items():
+                assert region is not None
+                yield SliceEntry(name, spec, TensorKey(item, source), region)
         elif not hub and not group.keys() & sources:  # from_pretrained takes a tensor under its live name as it is.
-            yield from (SliceEntry(source, specs[source], TensorKey(item, source)) for source in sources)
+            yield from (SliceEntry.whole(source, specs[source], TensorKey(item, source)) for source in sources)
         else:
             outputs: dict[str, TensorSpec] = {name: provenance.spec for name, provenance in group.items()}
             yield ComputedEntry(

@@ -77,7 +77,7 @@ def initialise(model: LiveModel, names: Collection[str], seed: int) -> None:
                 conversion_rules.initialise(parents[parent], module)
             for weight in weights:
                 shard, attribute = weight.shard("model"), weight.name.removeprefix(prefix)
-                shard.write(shard.start, shard.part_of(getattr(module, attribute)))
+                shard.write(shard.region, shard.part_of(getattr(module, attribute)))
                 setattr(module, attribute, None)
 
 

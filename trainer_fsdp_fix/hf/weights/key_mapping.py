@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry
 from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.external.flat_slices import refuse_slices
-from trainer_fsdp_fix.formats.stored_tensor import LoadTransform, StoredTensor
+from trainer_fsdp_fix.formats.stored_tensor import LoadTransform, StoredTensor, extents_cover
 from trainer_fsdp_fix.hf.weights import conversion_rules
 from trainer_fsdp_fix.hf.weights.expected_shapes import slices_for_model
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.hf.weights.tracing import trace
-from trainer_fsdp_fix.sharding.region import tiles
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _Stored = dict[str, StoredTensor]
@@ -62,17 +62,13 @@ def _as_exported(left: _Stored, model: LiveModel, model_files: ModelFiles) -> _S
     shapes, found = {weight.name: weight.spec.shape for weight in model.weights}, {}
     for name, candidates in entries.items():
         present = [(path, entry) for path, entry in candidates if path in left]
-        parts = sorted({entry.start: (left[path], entry) for path, entry in present}.items())
+        parts = sorted({entry.region.start: (left[path], entry) for path, entry in present}.items())
         if not parts or any(tensor.spec.shape != entry.spec.shape for _, (tensor, entry) in parts):
             continue
-        extents = tuple(
-            extent._replace(run=extent.run._replace(start=extent.run.start + start))
-            for start, (tensor, _) in parts
-            for extent in tensor.extents
-        )
+        extents = tuple(extent.shift(start) for start, (tensor, _) in parts for extent in tensor.extents)
         dtypes = {tensor.spec.dtype for _, (tensor, _) in parts}
         spec = TensorSpec(dtypes.pop(), shapes[name])
-        if not dtypes and tiles((extent.run for extent in extents), spec.numel):
+        if not dtypes and extents_cover(extents, spec):
             sources = {str(start): tensor for start, (tensor, _) in parts}
             is_computed = any(tensor.transform for tensor in sources.values())
             transform = LoadTransform(sources, functools.partial(_join, spec.shape)) if is_computed else None
@@ -87,11 +83,11 @@ def _converted(conversion: conversion_rules.Conversion, sources: _Stored) -> _St
         return {conversion.target: next(iter(sources.values()))}
     blanks = {name: torch.empty(s.spec.shape, dtype=s.spec.dtype, device="meta") for name, s in sources.items()}
     found = {}
-    for name, (spec, used, start) in trace(functools.partial(conversion.run, blanks), blanks).items():
-        whole: Sequence[Any] = sources[min(used)].extents if start is not None else ()
-        if start is not None and len(whole) == 1 and not sources[min(used)].transform:
-            run = whole[0].run._replace(length=spec.numel)
-            found[name] = StoredTensor(spec, (whole[0]._replace(run=run, skip=whole[0].skip + start),))
+    for name, (spec, used, region) in trace(functools.partial(conversion.run, blanks), blanks).items():
+        whole: Sequence[Any] = sources[min(used)].extents if region is not None else ()
+        if region is not None and len(whole) == 1 and not sources[min(used)].transform:
+            series = whole[0].series._replace(first=Region.whole(spec.numel))
+            found[name] = StoredTensor(spec, (whole[0]._replace(series=series, skip=whole[0].skip + region.start),))
         else:
             found[name] = StoredTensor(spec, (), LoadTransform(sources, functools.partial(_pick, conversion, name)))
     return found

@@ -31,7 +31,7 @@ def with_non_adapter_file(
             "Or list their modules in modules_to_save.",
         )
     entries = [
-        SliceEntry(weight.name, exported_spec(weight, dtype), TensorKey(item, weight.name)) for weight in weights
+        SliceEntry.whole(weight.name, exported_spec(weight, dtype), TensorKey(item, weight.name)) for weight in weights
     ]
     return replace(
         model_files,

@@ -10,15 +10,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 
 class Provenance(NamedTuple):
-    """The inputs that a result depends on. If it is a plain range of its only one, `start` is where that begins."""
+    """The inputs that a result depends on. If it is just a part of its only input, `region` says which."""
 
     spec: TensorSpec
     sources: frozenset[str]
-    start: int | None
+    region: Region | None
 
 
 def trace(
@@ -62,8 +63,8 @@ def _trace(
     for name, tensor in results.items():
         storage = tensor.untyped_storage()
         is_range = storage in originals and tensor.is_contiguous() and tensor.dtype == originals[storage].dtype
-        start = int(tensor.storage_offset()) if is_range else None
-        provenances[name] = Provenance(TensorSpec.of(tensor), watcher.sources.get(storage, frozenset()), start)
+        region = Region.at(int(tensor.storage_offset()), tensor.numel()) if is_range else None
+        provenances[name] = Provenance(TensorSpec.of(tensor), watcher.sources.get(storage, frozenset()), region)
     return provenances
 
 

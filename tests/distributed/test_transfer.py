@@ -9,6 +9,7 @@ from trainer_fsdp_fix.distributed import transfer
 from trainer_fsdp_fix.distributed.registry import job_ranks
 from trainer_fsdp_fix.distributed.topology import detect_topology
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
+from trainer_fsdp_fix.sharding.region import Region
 
 
 @pytest.fixture(autouse=True)
@@ -29,14 +30,15 @@ def test_every_rank_gets_what_it_wants_in_order_through_a_small_window():
     def job():
         ranks, chance = connect(), random.Random(rank())
         wants = [
-            ReadRequest(chance.randrange(3), None, *sorted(chance.sample(range(500), 2))) for _ in range(20 * rank())
+            ReadRequest(chance.randrange(3), None, Region(*sorted(chance.sample(range(500), 2))))
+            for _ in range(20 * rank())
         ]
         got = []
         TransferPlan(ranks, wants).run(
-            ranks, lambda _, low, high: bytes_of(rank())[low:high], lambda *part: got.append(part[2].tolist())
+            ranks, lambda _, region: bytes_of(rank())[region.slice], lambda *part: got.append(part[2].tolist())
         )
         assert all(len(part) <= 64 for part in got)
-        expected = [value for want in wants for value in bytes_of(want.source)[want.start : want.stop].tolist()]
+        expected = [value for want in wants for value in bytes_of(want.source)[want.region.slice].tolist()]
         return [value for part in got for value in part] == expected
 
     assert run(job, 3) == [True] * 3
@@ -49,7 +51,9 @@ def test_a_sender_that_fails_does_not_leave_the_receivers_waiting():
     def job():
         ranks = connect()
         with ranks.together("copy"):
-            TransferPlan(ranks, [ReadRequest(1, None, 0, 500)] * (rank() != 1)).run(ranks, read, lambda *_: None)
+            TransferPlan(ranks, [ReadRequest(1, None, Region(0, 500))] * (rank() != 1)).run(
+                ranks, read, lambda *_: None
+            )
 
     assert "could not copy: rank 1 on " in failure(job, 3, timeout=20)
 
