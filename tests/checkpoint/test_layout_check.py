@@ -10,9 +10,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ful
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
-from tests.hf.test_loops import Loop, resumed
 from tests.support import models
 from tests.support.backends import accelerator_options, live_backend, zero_config
+from tests.support.layout_faults import ignore_strides, trust_deepspeeds_table
+from tests.support.loops import Loop, resumed
 from tests.support.ranks import failure, rank, run
 from tests.support.training import CrashAfter, assert_opens, assert_same, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import (
@@ -22,12 +23,10 @@ from trainer_fsdp_fix import (
     load_state,
     save_state,
 )
-from trainer_fsdp_fix.backends import dtensor, fsdp1, optimizer, zero, zero_buffers
-from trainer_fsdp_fix.backends.base import Segment
+from trainer_fsdp_fix.backends import dtensor, fsdp1, optimizer, zero_buffers
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.distributed.registry import job_ranks
-from trainer_fsdp_fix.sharding.region import EMPTY, Region
 
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 
@@ -35,26 +34,6 @@ ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 def zeroed(build):
     """Every weight is the same, so no comparison of values could tell one from another."""
     return lambda: build().apply(lambda module: [param.data.zero_() for param in module.parameters(recurse=False)])
-
-
-def trust_deepspeeds_table(monkeypatch):
-    """Take out the fix for `round_robin_gradients`."""
-
-    def segments(group, names):
-        for param in group.params:
-            if (mapping := param._hp_mapping) is None:
-                yield Segment(names[id(param)], tuple(param.shape), EMPTY)
-            else:
-                part, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-                yield Segment(names[id(param)], tuple(param.shape), Region.at(part.start, part.numel), place.start)
-
-    monkeypatch.setattr(zero_buffers, "stage_1_segments", segments)
-    monkeypatch.setattr(zero.ZeROBackend, "has_diverged", lambda _: False)
-
-
-def ignore_strides(monkeypatch):
-    """Take out the fix for parameters that are not row-major."""
-    monkeypatch.setattr(fsdp1, "_dim_order", lambda *_: ())
 
 
 def swap_ranks_in_fsdp2(monkeypatch):

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from tests.hf.test_pretrained import sharded
 from tests.support import models
 from tests.support.ranks import rank, run
+from tests.support.sharding import sharded
 from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, flags, install, load_pretrained, sharded_inference
 
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
 from tests.support import preload  # noqa: F401
 
@@ -127,3 +127,8 @@ def logits_of(model):
         logits = model(input_ids=PROBE.to(next(model.parameters()).device))["logits"].float().cpu()
     model.train(was_training)
     return logits
+
+
+def add_lora(model):
+    set_seed(1)
+    return peft.get_peft_model(model, lora_config())

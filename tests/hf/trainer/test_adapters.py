@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import set_seed
 
-from tests.hf.test_loops import Loop
 from tests.support import models
 from tests.support.backends import shape_of
 from tests.support.commands import cli
+from tests.support.loops import Loop
 from tests.support.ranks import failure, run
 from tests.support.training import (
     At,

@@ -2,9 +2,6 @@
 
 import json
 import os
-import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +13,7 @@ from tests.support import models
 from tests.support.faults import assert_all_whole
 from tests.support.ranks import failure, rank, run
 from tests.support.training import At, best_at, check_exact_resume, make_trainer, names_in, train, trained
-from trainer_fsdp_fix import FSDPSafeCallback, FSDPSafeConfig, FSDPSafeMixin, FSDPSafeTrainer
+from trainer_fsdp_fix import FSDPSafeMixin, FSDPSafeTrainer
 
 
 class WritesAround(Trainer):
@@ -153,44 +150,3 @@ def test_save_model_into_a_checkpoint_leaves_it_resumable(tmp_path, dtype):
     assert "write its own version of the model to another folder" in failure(job) if dtype else run(job)
     assert ("edited" in (tmp_path / "checkpoint-3/config.json").read_text()) == (dtype is None)
     assert trained(tmp_path, "fsdp2", resume=True)[0].first_step == 3
-
-
-class Named(FSDPSafeTrainer):
-    def __init__(self, *args, safe_config, **kwargs):
-        super().__init__(*args, safe_config=FSDPSafeConfig(timeout=safe_config.timeout + 1), **kwargs)
-
-
-def test_construction(tmp_path):
-    def job():
-        trainer = make_trainer(tmp_path, "single", cls=Named)
-        assert isinstance(trainer, Named)
-        assert type(trainer).__name__ == "Named"
-        assert trainer.safe_config.timeout == 61
-        assert sum(isinstance(one, FSDPSafeCallback) for one in trainer.callback_handler.callbacks) == 1
-        copy = pickle.loads(pickle.dumps(trainer))
-        assert type(copy) is type(trainer)
-        return copy.train().global_step
-
-    assert run(job, 1) == [6]
-
-
-def test_misuse_at_construction():
-    with pytest.raises(TypeError, match="must also derive from Trainer"):
-        FSDPSafeMixin()
-    with pytest.raises(TypeError, match="safe_config must be an FSDPSafeConfig, not dict"):
-        FSDPSafeTrainer(safe_config={"timeout": 3})
-
-
-def test_importing_the_package_patches_nothing():
-    script = """
-import sys, trainer_fsdp_fix as package
-assert "torch" not in sys.modules
-import accelerate, transformers, transformers.trainer
-from torch.distributed.fsdp._flat_param import FlatParamHandle
-owners = (transformers.Trainer, transformers.HfArgumentParser, transformers.trainer, accelerate.Accelerator,
-          accelerate.state.AcceleratorState, FlatParamHandle)
-before = [dict(vars(owner)) for owner in owners]
-[getattr(package, name) for name in package.__all__]
-assert before == [dict(vars(owner)) for owner in owners]
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from tests.hf.test_loops import Loop
 from tests.support import models
 from tests.support.commands import cli
 from tests.support.faults import DAMAGES, assert_all_whole
+from tests.support.loops import Loop
 from tests.support.ranks import failure, node, rank, run
 from tests.support.training import (
     At,

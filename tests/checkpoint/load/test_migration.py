@@ -12,15 +12,15 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, ConvNextForImageClassification
 
-from tests.checkpoint.test_layout_check import ignore_strides, trust_deepspeeds_table
-from tests.hf.test_loops import resumed as resumed_loop
-from tests.hf.test_loops import through
+from tests.formats.test_stored_checkpoints import FORMATS, counting
 from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.commands import cli
+from tests.support.layout_faults import ignore_strides, trust_deepspeeds_table
+from tests.support.loops import resumed as resumed_loop
+from tests.support.loops import through
 from tests.support.ranks import failure, run
 from tests.support.training import make_trainer, train, trained
-from tests.test_formats import FORMATS, counting
 from trainer_fsdp_fix import load_pretrained
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek
 from trainer_fsdp_fix.formats import manifest

@@ -1,4 +1,7 @@
-"""Checkpoints of every format that a release has written still resume. `python -m tests.test_formats` adds one."""
+"""Checkpoints of every format that a release has written still resume.
+
+`python -m tests.formats.test_stored_checkpoints` adds one.
+"""
 
 import contextlib
 import json
@@ -17,7 +20,7 @@ from tests.support import models
 from tests.support.training import trained
 from trainer_fsdp_fix.formats import manifest
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parent
 
 
 @pytest.mark.core

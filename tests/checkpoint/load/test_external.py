@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
-from tests.hf.test_loops import Loop, resumed
 from tests.support import models
 from tests.support.backends import shape_of
+from tests.support.loops import Loop, resumed
 from tests.support.ranks import failure, launch, node, run
 from tests.support.stock import SHARDED, train_stock
 from tests.support.training import assert_close, best_at, train, trained

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.hf.test_loops import Loop
 from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.commands import cli
+from tests.support.loops import Loop
 from tests.support.ranks import failure, run
 from tests.support.stock import train_stock
 from tests.support.training import (

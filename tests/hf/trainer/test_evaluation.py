@@ -1,20 +1,15 @@
 """Evaluation and generation on sharded models, against one process."""
 
-import os
-
-import peft
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator
-from torch.distributed.fsdp import fully_shard
 from transformers import set_seed
 
 from tests.support import models
-from tests.support.backends import BACKENDS, accelerator_options, live_backend, shape_of
-from tests.support.ranks import failure, launch, rank, run
+from tests.support.backends import BACKENDS, live_backend
+from tests.support.ranks import failure, run
 from tests.support.training import assert_close, assert_same, make_trainer, train, trained
-from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer, enable_cpu_sharding, sharded_copy, sharded_inference
+from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer
 
 SHARDED = ["fsdp2", "fsdp1", "zero2", "zero3"]
 
@@ -58,11 +53,6 @@ def test_a_model_that_training_would_leave_unwrapped_is_refused(tmp_path):
     assert "wrapped by neither DDP" in failure(lambda: train(tmp_path, "ddp", before=prepare))
 
 
-def add_lora(model):
-    set_seed(1)
-    return peft.get_peft_model(model, models.lora_config())
-
-
 def add_a_gain(model):
     model.requires_grad_(False)
     model.model.gain = torch.nn.Parameter(torch.ones(12))
@@ -72,7 +62,7 @@ def add_a_gain(model):
 
 @pytest.mark.parametrize(
     ("backend", "extend"),
-    [*((name, add_lora) for name in (*SHARDED, "ddp")), ("fsdp1", add_a_gain), ("fsdp2", add_a_gain)],
+    [*((name, models.add_lora) for name in (*SHARDED, "ddp")), ("fsdp1", add_a_gain), ("fsdp2", add_a_gain)],
 )
 def test_evaluate_extend_and_train(tmp_path, backend, extend):
     def before(trainer):
@@ -95,29 +85,6 @@ def test_parameters_that_nothing_synchronises_are_refused(tmp_path, backend):
     error = failure(lambda: train(tmp_path, backend, before=before, max_steps=1, save_strategy="no"))
     assert "input_layernorm.late is trainable" in error
     assert "would drift apart" in error
-
-
-@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2", "zero3"])
-def test_evaluate_extend_and_train_in_a_custom_loop(backend):
-    def job(backend):
-        enable_cpu_sharding()
-        accelerator = Accelerator(**accelerator_options(backend))
-        set_seed(0)
-        model = models.llama()
-        with sharded_copy(accelerator, model) as copy:
-            assert live_backend(copy) == BACKENDS[backend].live
-            before = models.logits_of(copy)
-        model = add_lora(model)
-        model, optimizer = accelerator.prepare(
-            model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=5)
-        )
-        accelerator.backward(model(input_ids=models.PROBE, labels=models.PROBE).loss)
-        optimizer.step()
-        return before, models.logits_of(model)
-
-    expected = run(lambda: job("single"), 1)[0]
-    assert not torch.allclose(*expected)
-    torch.testing.assert_close(run(lambda: job(backend)), [expected] * 2)
 
 
 def t5():
@@ -157,69 +124,3 @@ def test_predict_with_generate(tmp_path, backend):
     expected = run(lambda: job("single"), 1)[0]
     assert [len(rows) for rows, _, _ in expected[1]] == [7, 1]
     assert run(lambda: job(backend), 3) == [expected] * 3
-
-
-def prepared(backend, policy="TRANSFORMER_BASED_WRAP"):
-    enable_cpu_sharding()
-    os.environ["FSDP_MIN_NUM_PARAMS"] = "100"
-    accelerator = Accelerator(**accelerator_options(backend, policy))
-    set_seed(0)
-    model = models.llama(tie_word_embeddings=policy != "SIZE_BASED_WRAP")
-    if (backend, policy) == ("fsdp2", "SIZE_BASED_WRAP"):  # accelerate would wrap the list of layers too, and fail.
-        for module in [one for one in model.modules() if isinstance(one, torch.nn.Linear | torch.nn.Embedding)]:
-            fully_shard(module)
-        fully_shard(model)
-    model = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0]
-    assert live_backend(model) == BACKENDS[backend].live
-    model.eval()
-    return model
-
-
-def uneven_work(model, worker):
-    """Worker 2 does nothing."""
-    logits = [model(input_ids=models.PROBE[:, : 2 + call]).logits.detach() for call in range([3, 1, 0, 2][worker])]
-    lengths = [[2], [5, 1], [], []][worker]
-    return logits, [model.generate(models.PROBE[:1], max_new_tokens=length).tolist() for length in lengths]
-
-
-@pytest.mark.parametrize(
-    ("backend", "policy"),
-    [
-        *(
-            (name, policy)
-            for name in ("fsdp1-flat", "fsdp2")
-            for policy in ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP")
-        ),
-        *((name, "TRANSFORMER_BASED_WRAP") for name in ("zero3", "hybrid")),
-    ],
-)
-def test_uneven_work(backend, policy):
-    def job():
-        model = prepared(backend, policy)
-        before = models.logits_of(model)
-        with sharded_inference(model) as twin:
-            results = uneven_work(model, rank())
-            assert twin.model.layers[0].mlp.up_proj.weight.untyped_storage().nbytes() == 4, "a block stayed gathered"
-        assert torch.equal(models.logits_of(model), before)
-        return results
-
-    set_seed(0)
-    reference = models.llama(tie_word_embeddings=policy != "SIZE_BASED_WRAP").eval()
-    for worker, (logits, tokens) in enumerate(run(job, **shape_of(backend) if backend == "hybrid" else {"ranks": 3})):
-        expected = uneven_work(reference, worker)
-        torch.testing.assert_close(logits, expected[0])
-        assert tokens == expected[1]
-
-
-def test_an_exception_on_one_rank_ends_all():
-    def job():
-        with sharded_inference(model := prepared("fsdp2")):
-            if rank() == 1:
-                model(input_ids=models.PROBE + 1000)
-            while rank() == 0:
-                model(input_ids=models.PROBE)
-
-    errors = [outcome.error for outcome in launch(job, 3, timeout=40)]
-    assert errors[1].startswith("IndexError")
-    assert errors[0] == errors[2]
-    assert "rank 1 on" in errors[0]

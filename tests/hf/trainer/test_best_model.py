@@ -1,4 +1,4 @@
-"""`load_best_model_at_end` and rotation."""
+"""`load_best_model_at_end`."""
 
 import shutil
 
@@ -53,13 +53,3 @@ def test_a_lost_best_checkpoint_is_reported_at_the_start(tmp_path):
     trained(tmp_path, "single", stop=3, **best_at(2))
     shutil.rmtree(tmp_path / "checkpoint-2")
     assert "checkpoint-2, is on no node" in failure(lambda: train(tmp_path, "fsdp2", resume=True, **best_at(2)))
-
-
-def test_rotation_leaves_other_files_alone(tmp_path):
-    theirs = [".fsdp_safe-staging-notes", "checkpoint-1.tmp", "checkpoint-99", "checkpoint-final"]
-    for name in theirs:
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "notes.txt").write_text("mine")
-    (tmp_path / f".fsdp_safe-staging-{'a' * 16}/checkpoint-7").mkdir(parents=True)
-    trained(tmp_path, "fsdp2", save_steps=1, save_total_limit=2)
-    assert names_in(tmp_path) == sorted([*theirs, "checkpoint-5", "checkpoint-6"])

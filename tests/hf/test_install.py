@@ -1,4 +1,4 @@
-"""`--fsdp_safe`, in forked processes so that the patches end with them. The launchers are in test_examples."""
+"""`--fsdp_safe`, in forked processes so that the patches end with them. The launchers are in tests/integration."""
 
 import dataclasses
 import inspect

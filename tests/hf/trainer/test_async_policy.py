@@ -1,0 +1,69 @@
+"""Choosing between saves that block and saves in the background."""
+
+import inspect
+import os
+
+import pytest
+from transformers import TrainerCallback
+from transformers.integrations.integration_utils import MLflowCallback, WandbCallback, WandbLogModel
+
+from tests.support.faults import assert_all_whole
+from tests.support.ranks import run
+from tests.support.training import catch_logs, make_trainer
+from trainer_fsdp_fix import FSDPSafeTrainer
+from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.trainer import async_policy
+
+
+class Reads(TrainerCallback):
+    def on_save(self, args, state, control, **kwargs):
+        assert os.path.exists(f"{args.output_dir}/checkpoint-{state.global_step}/fsdp_safe.json")
+
+
+class Overrides(FSDPSafeTrainer):
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+
+
+@pytest.mark.parametrize(
+    ("options", "share", "line"),
+    [
+        ({}, 0.5, "Saves go on in the background."),
+        ({}, 1e-9, "Saves block, because snapshots would take"),
+        ({"given": {"callbacks": [Reads()]}, "safe": {"async_save": True}}, 0.5, "Saves block, because Reads.on_save"),
+        ({"cls": Overrides}, 0.5, "Saves block, because the script's _save_checkpoint"),
+        ({"cls": Overrides, "safe": {"async_save": True}}, 1e-9, "Saves go on in the background."),
+    ],
+)
+def test_the_choice_is_logged_once(tmp_path, monkeypatch, options, share, line):
+    monkeypatch.setattr(async_policy, "_MEMORY_SHARE", share)
+
+    def job():
+        lines = catch_logs("INFO")
+        make_trainer(tmp_path, "single", **options).train()
+        return lines
+
+    lines = run(job, 1)[0]
+    (choice,) = (text for text in lines if text.startswith("Saves "))
+    assert choice.startswith(line)
+    assert sum("training waited" in text for text in lines) == 2 * ("background" in line)
+    assert_all_whole(tmp_path)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("kind", "name", "off", "on"),
+    [
+        (WandbCallback, "_log_model", WandbLogModel.END, WandbLogModel.CHECKPOINT),
+        (MLflowCallback, "_log_artifacts", False, True),
+    ],
+)
+def test_a_tracker_blocks_saves_only_if_it_uploads_them(kind, name, off, on):
+    assert f"self.{name}" in inspect.getsource(kind.on_save)
+    callback = object.__new__(kind)  # Its constructor needs the tracker's own library.
+    callback._auto_end_run = False  # MLflow's destructor reads it.
+    assert not compat.uploads_nothing(callback)
+    setattr(callback, name, off)
+    assert compat.uploads_nothing(callback)
+    setattr(callback, name, on)
+    assert not compat.uploads_nothing(callback)

@@ -1,0 +1,45 @@
+"""A signal saves a checkpoint and stops training."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.ranks import rank, run
+from tests.support.training import At, assert_same, best_at, names_in, train, trained
+from trainer_fsdp_fix.hf.compat import IS_V5
+
+JIT = {"enable_jit_checkpoint": True} if IS_V5 else {"safe": {"enable_jit_checkpoint": True}}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return folder, trained(folder, "fsdp2", save_steps=2)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("number", "victim"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0)])
+def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, saved, number, victim, monkeypatch):
+    monkeypatch.setenv("FSDP_SAFE_ASYNC_SAVE", str(bool(victim)))
+    send = At(2, lambda _: rank() == victim and os.kill(os.getpid(), number))
+    stopped = trained(tmp_path, "fsdp2", save_strategy="epoch", given={"callbacks": [send]}, **JIT)
+    assert [max(result.losses) for result in stopped] == [2, 2]
+    assert names_in(tmp_path) == ["checkpoint-2"]
+    assert_same(trained(tmp_path, "fsdp2", resume=True, **JIT), saved[1], resumed_at=2)
+
+
+def test_the_checkpoint_of_a_signal_outlives_the_last_pruning(tmp_path):
+    options = best_at(1)
+    options["given"]["callbacks"].append(At(3, lambda _: os.kill(os.getpid(), signal.SIGTERM)))
+    trained(tmp_path, "single", save_total_limit=1, **options, **JIT)
+    assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-3"]
+
+
+def test_the_signal_handlers_return_when_train_raises(tmp_path):
+    def job():
+        before = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)]
+        train(tmp_path, "single", stop=1, **JIT)
+        return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)] == before
+
+    assert run(job, 1) == [True]
