@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 # A child of transformers' logger, so that its handlers and `log_level` govern this one.
 logger = logging.getLogger("transformers.trainer_fsdp_fix")
+# Seconds before a progress bar appears.
 PROGRESS_DELAY = 3.0
 
 _warned_about: set[str] = set()
@@ -21,7 +22,7 @@ def warn_once(topic: str, message: str) -> None:
 
 @contextlib.contextmanager
 def progress(what: str, total: int, *, shown: bool = True) -> Iterator[Callable[[int], object]]:
-    """A bar of bytes, which appears only if the work is long. Yields the function that advances it."""
+    """Show a progress bar of `total` bytes if the block takes long. Yields the function that advances it."""
     from tqdm.auto import tqdm
 
     hidden = not shown or logger.getEffectiveLevel() > logging.WARNING
@@ -30,7 +31,7 @@ def progress(what: str, total: int, *, shown: bool = True) -> Iterator[Callable[
 
 
 def readable_size(size: float) -> str:
-    """`14.2 GB` for 14_200_000_000."""
+    """Format a number of bytes in decimal units: `14.2 GB` for 14_200_000_000."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -39,13 +40,14 @@ def readable_size(size: float) -> str:
 
 
 def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
-    """The first few items, and how many more there are."""
+    """Join the first `limit` items, and say how many more there are."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return separator.join(texts[:limit]) + rest
+    if len(texts) > limit:
+        return f"{separator.join(texts[:limit])} and {len(texts) - limit} more"
+    return separator.join(texts)
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest name, with a space before it, or nothing."""
+    """Return ` Did you mean X?` to append to a message, or an empty string if no known name is close to `wrong`."""
     nearest = difflib.get_close_matches(wrong, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

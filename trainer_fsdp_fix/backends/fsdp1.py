@@ -22,8 +22,8 @@ from trainer_fsdp_fix.backends.base import (
 )
 from trainer_fsdp_fix.backends.modules import group_ties, module_prefixes, named_modules, named_tensors
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.shard import TensorSpec
 from trainer_fsdp_fix.sharding.region import EMPTY, Region
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder, dim_order_of
 
 

@@ -25,7 +25,7 @@ MODEL_ENTRY_FILES = (MODEL_FILE, MODEL_INDEX, "pytorch_model.bin", "pytorch_mode
 
 
 def for_rank(pattern: str, rank: int) -> str:
-    """Return the file of one rank: `rng/rank-00003.pt` for `rng/rank-*.pt`."""
+    """Return the path of one rank's file: `rng/rank-00003.pt` for `rng/rank-*.pt`."""
     return pattern.replace("*", f"{rank:05d}")
 
 
@@ -36,7 +36,7 @@ def rank_of(path: str) -> int | None:
 
 
 def state_folder(model: str) -> str:
-    """Return the folder, with its slash, for what a resume needs of a model beyond the files of `from_pretrained`."""
+    """Return the folder, with a trailing slash, for the state of a model that `from_pretrained` does not read."""
     return f"{model}_state/"
 
 
@@ -46,7 +46,7 @@ def weight_shards(model: str) -> str:
 
 
 def frozen_shards(model: str) -> str:
-    """Return the pattern of the files for such weights that are frozen."""
+    """Return the pattern of the files that take the place of `weight_shards` for frozen weights."""
     return f"{state_folder(model)}frozen-*.safetensors"
 
 

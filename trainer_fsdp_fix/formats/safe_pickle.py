@@ -1,4 +1,4 @@
-"""Small Python state on disk, read back without running code."""
+"""Saves Python state with `torch.save`, and loads it with `weights_only=True`, so that no code in a file is run."""
 
 import contextlib
 import io
@@ -29,9 +29,9 @@ _PLAIN_DATA = [
 
 
 def encode(value: object, what: str, packages: Collection[str] = ()) -> bytes:
-    """Serialise `value`, and refuse now what could not be read back at a resume.
+    """Serialise `value`. Raises `UnsupportedSetupError` now, and not at a resume, if `load` could not read it back.
 
-    `what` names it in errors. It may hold instances of the classes in `packages`.
+    `what` names the value in errors. It may hold instances of classes from the top-level packages in `packages`.
     """
     buffer = io.BytesIO()
     with _pickling(what):
@@ -41,7 +41,7 @@ def encode(value: object, what: str, packages: Collection[str] = ()) -> bytes:
 
 
 def save(value: object, path: Path, what: str, packages: Collection[str] = ()) -> None:
-    """As `encode`, for state that is too large to copy in memory."""
+    """Serialise `value` like `encode`, but straight into a file, for state that is too large to copy in memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with _pickling(what):
         torch.save(value, path)
@@ -53,41 +53,45 @@ def load(path: Path, packages: Collection[str] = (), device: torch.device | None
 
     Tensors that were on a GPU go to `device`, if one is given. All others stay in host memory.
     """
-    place: Any = "cpu"
-    if device is not None and device.type != "cpu":  # The rank may have had another GPU. torch looks up both spellings.
-        gpus = [torch.device(device.type, index) for index in range(_MOST_GPUS)]
-        place = dict.fromkeys(gpus, device) | dict.fromkeys(map(str, gpus), str(device))
     try:
-        with allowing(_allowed_classes(path, str(path), packages) if packages else _PLAIN_DATA):
-            return torch.load(path, map_location=place, weights_only=True)
+        with _allowing(_allowed_classes(path, str(path), packages) if packages else _PLAIN_DATA):
+            return torch.load(path, map_location=_map_location(device), weights_only=True)
     except pickle.UnpicklingError as error:
-        _allowed_classes(path, str(path), packages)
+        _allowed_classes(path, str(path), packages)  # Raises a better error if an unknown class is the cause.
         raise CheckpointError(f"{path} cannot be read safely: {error}") from error
 
 
 def fingerprint(value: object, what: str) -> str:
-    """A digest that is the same for equal values, in any process and on any device."""
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item: object) -> object:
-            if not isinstance(item, torch.Tensor) or type(item) not in (torch.Tensor, torch.nn.Parameter):
-                return None
-            return (
-                str(item.dtype),
-                tuple(item.shape),
-                xxhash.xxh3_128_digest(as_bytes(item.detach().cpu()).numpy().data),
-            )
-
+    """Return a hash that is the same for equal values, in any process and on any device."""
     buffer = io.BytesIO()
-    pickler = Pickler(buffer)
+    pickler = _TensorHashingPickler(buffer)
     pickler.fast = True  # Otherwise the bytes would depend on which equal values are the same object.
     with _pickling(what):
         pickler.dump(value)
     return str(xxhash.xxh3_128_hexdigest(buffer.getvalue()))
 
 
-def allowing(classes: Iterable[Any]) -> AbstractContextManager[Any]:
-    """Extend torch's allow-list for a block, and leave what the script has put on it."""
+class _TensorHashingPickler(pickle.Pickler):
+    """Pickles a plain tensor as its type, shape and hash, which leaves out its device and storage."""
+
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        data = as_bytes(value.detach().cpu()).numpy().data
+        return str(value.dtype), tuple(value.shape), xxhash.xxh3_128_digest(data)
+
+
+def _map_location(device: torch.device | None) -> Any:
+    """Return the `map_location` that sends the tensors of every GPU to `device`: the writer may have had another."""
+    if device is None or device.type == "cpu":
+        return "cpu"
+    gpus = [torch.device(device.type, index) for index in range(_MOST_GPUS)]
+    # torch looks a device up as an object in some places, and as a string in others.
+    return dict.fromkeys(gpus, device) | dict.fromkeys(map(str, gpus), str(device))
+
+
+def _allowing(classes: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Extend torch's allow-list for a block. Entries that the script has made itself are still there afterwards."""
     allowed = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([kind for kind in classes if kind not in allowed])
 
@@ -101,11 +105,14 @@ def _pickling(what: str) -> Iterator[None]:
 
 
 def _allowed_classes(source: Path | io.BytesIO, what: str, packages: Collection[str]) -> list[Any]:
-    """What to put on the allow-list for loading `source`. Raises if that would not be enough. Imports nothing."""
+    """Return what torch's allow-list needs for loading `source`: NumPy's types, and its classes from `packages`.
+
+    Raises if `source` names anything else. Only modules that are imported already are looked at.
+    """
     if isinstance(source, io.BytesIO):
         source.seek(0)
     allowed, unsafe = list[Any](_PLAIN_DATA), []
-    with allowing(allowed):
+    with _allowing(allowed):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(source)
     for name in sorted(names):
         module, _, attribute = name.rpartition(".")

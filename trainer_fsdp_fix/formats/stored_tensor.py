@@ -13,9 +13,13 @@ from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 
 class Extent(NamedTuple):
-    """Stored regions of a tensor. Each is the tensor `entry` of a safetensors file, and `*` in `file` is its rank.
+    """A series of stored shards of a tensor, and the files that hold them.
 
-    In an external checkpoint there is one region, which is the tensor at `place` from its element `skip` on.
+    In our checkpoints, each rank's shard is the tensor named `entry` in a safetensors file. The file's path is `file`
+    with the rank in place of any `*`.
+
+    In an external checkpoint, the series has a single shard, and `file` is a plain path. `place` locates a tensor in
+    that file, and the shard begins at that tensor's element `skip`.
     """
 
     series: ShardSeries
@@ -33,7 +37,7 @@ class Extent(NamedTuple):
         return [self.path(rank) for rank in self.series.ranks]
 
     def shift(self, offset: int) -> "Extent":
-        """Return the same stored elements as those that lie `offset` further on in a larger tensor."""
+        """Return an extent that places the same stored elements `offset` further on, as part of a larger tensor."""
         return self._replace(series=self.series._replace(first=self.series.first.shift(offset)))
 
 
@@ -43,14 +47,18 @@ def extents_cover(extents: Iterable[Extent], spec: TensorSpec) -> bool:
 
 
 class LoadTransform(NamedTuple):
-    """How to compute a tensor from whole stored ones."""
+    """Computes a tensor during a load: the stored tensors in `sources` are read whole, and passed to `make`."""
 
     sources: Mapping[str, Any]
     make: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]
 
 
 class StoredTensor(NamedTuple):
-    """A `transform` overrides the extents. It converts a foreign tensor or repairs an old one, and is never written."""
+    """A tensor in a checkpoint: its type and shape, and the extents that cover it.
+
+    If there is a `transform`, a load uses that instead of the extents, to convert an external tensor or to repair one
+    of an old format. A transform exists only in memory, never in a manifest's file.
+    """
 
     spec: TensorSpec
     extents: tuple[Extent, ...]

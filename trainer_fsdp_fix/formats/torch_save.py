@@ -1,6 +1,6 @@
 """Reads what `torch.save` wrote without loading its tensors and without running its code.
 
-Tensors come back as places in the file. Only the names on an allow-list are resolved; any other class or function
+Each tensor comes back as a `TensorInFile`. Only the names on an allow-list are resolved; any other class or function
 becomes a `Placeholder` that records its arguments, so DeepSpeed's checkpoints can be read without DeepSpeed.
 """
 
@@ -18,6 +18,7 @@ import torch
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _STORAGE_TYPES = {
@@ -34,52 +35,64 @@ _STORAGE_TYPES = {
     "ComplexFloatStorage": torch.complex64,
     "UntypedStorage": torch.uint8,
 }
+# What precedes an entry of a zip archive. It ends with the lengths of the name and of the extra field, which follow it.
 _ZIP_HEADER = struct.Struct("<26xHH")
+# In the legacy format, the number of elements precedes each storage.
+_LEGACY_COUNT_BYTES = 8
 
 
 class Placeholder:
-    """An object whose class is not on the allow-list. `state` is what it would have been given."""
+    """Stands in for an object whose class is not on the allow-list.
+
+    `name` is the full name of that class, `args` are the arguments of its constructor, and `state` is what its
+    `__setstate__` would have been given: usually the object's attributes.
+    """
 
     name = ""
     args: tuple[Any, ...] = ()
     state: Any = None
 
     def __new__(cls, *args: Any, **_: Any) -> "Placeholder":
-        made = super().__new__(cls)
-        made.args = args
-        return made
+        placeholder = super().__new__(cls)
+        placeholder.args = args
+        return placeholder
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """The items of a class that derives from `dict` are not needed."""
+        """Discard an item. Pickle calls this if the real class derives from `dict`."""
 
     def extend(self, items: Any) -> None:
-        """Nor are those of one that derives from `list`."""
+        """Discard items. Pickle calls this if the real class derives from `list`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inert, (self.name, self.args, self.state)
+        return _make_placeholder, (self.name, self.args, self.state)
 
 
 class _Unresolved(type):
-    """So that a class which is named as a value can be sent to another rank."""
+    """The metaclass of the `Placeholder` subclass that is made for each unknown name.
+
+    A file may hold a class itself as a value. Pickle cannot find these subclasses by name, so the metaclass has a
+    reducer, at the end of this module, by which such a value can be sent to another rank.
+    """
 
 
-def _inert(name: str, args: tuple[Any, ...] = (), state: Any = None) -> Placeholder:
-    made = Placeholder(*args)
-    made.name, made.state = name, state
-    return made
+def _make_placeholder(name: str, args: tuple[Any, ...] = (), state: Any = None) -> Placeholder:
+    placeholder = Placeholder(*args)
+    placeholder.name, placeholder.state = name, state
+    return placeholder
 
 
 class _Storage(NamedTuple):
+    """A storage's type, and which bytes of the window hold it."""
+
     dtype: torch.dtype
-    offset: int
-    size: int
+    data: Region
 
 
 def read(path: Path, start: int = 0, length: int | None = None) -> Any:
-    """The object in a file or in a part of one. Each tensor in it is `TensorInFile`."""
+    """Return the object that is saved in a file, or in the `length` bytes from `start` on."""
     try:
         with path.open("rb") as file:
             window = _Window(file, start, path.stat().st_size - start if length is None else length)
@@ -91,9 +104,9 @@ def read(path: Path, start: int = 0, length: int | None = None) -> Any:
 
 
 def read_pickle(path: Path) -> Any:
-    """A plain pickle, such as the `.metadata` of torch.distributed.checkpoint."""
+    """Return the object in a plain pickle, such as the `.metadata` of torch.distributed.checkpoint."""
     try:
-        return _Unpickler(io.BytesIO(path.read_bytes()), None, None).load()
+        return _Unpickler(io.BytesIO(path.read_bytes())).load()
     except OSError:
         raise
     except Exception as error:
@@ -101,48 +114,59 @@ def read_pickle(path: Path) -> Any:
 
 
 def _read_zip(window: "_Window") -> Any:
+    """Read torch's present format: a zip archive with the pickle in `data.pkl`, and each storage in `data/<key>`."""
     archive: Any = zipfile.ZipFile(window)  # type: ignore[call-overload]
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
-    def locate(key: str) -> tuple[int, int]:
+    def locate(key: str) -> Region:
         entry = entries[f"data/{key}"]
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it has been compressed")
         window.seek(entry.header_offset)
-        return entry.header_offset + _ZIP_HEADER.size + sum(
-            _ZIP_HEADER.unpack(window.read(_ZIP_HEADER.size))
-        ), entry.file_size
+        name_length, extra_length = _ZIP_HEADER.unpack(window.read(_ZIP_HEADER.size))
+        return Region.at(entry.header_offset + _ZIP_HEADER.size + name_length + extra_length, entry.file_size)
 
     return _Unpickler(io.BytesIO(archive.read(entries["data.pkl"])), window, locate).load()
 
 
 def _read_legacy(window: "_Window") -> Any:
-    """Before torch 1.6: three small pickles, the object, the keys of its storages, and then those."""
+    """Read the format from before torch 1.6: three small pickles, the object, the storages' keys, and the storages.
+
+    The object is unpickled twice, because the positions of the storages follow from their sizes, which only it has.
+    """
     window.seek(0)
     stream = io.BufferedReader(window)
     for _ in range(3):
-        _Unpickler(stream, None, None).load()
-    begin, first_pass = stream.tell(), _Unpickler(stream, None, lambda _: (0, window.size))
+        _Unpickler(stream).load()
+    object_start = stream.tell()
+    first_pass = _Unpickler(stream, locate=lambda _: Region.whole(window.size))
     first_pass.load()
-    keys, end, places = _Unpickler(stream, None, None).load(), stream.tell(), {}
-    stream.seek(begin)
-    text, position = stream.read(end - begin), end
+    keys = _Unpickler(stream).load()
+    position = stream.tell()
+    stream.seek(object_start)
+    pickled = stream.read(position - object_start)
     stream.detach()
+    storages = {}
     for key in keys:
-        places[key] = (position + 8, first_pass.sizes[key])
-        position += 8 + first_pass.sizes[key]
+        storages[key] = Region.at(position + _LEGACY_COUNT_BYTES, first_pass.storage_sizes[key])
+        position = storages[key].stop
     if position > window.size:
         raise ValueError("it ends too early")
-    return _Unpickler(io.BytesIO(text), window, places.__getitem__).load()
+    return _Unpickler(io.BytesIO(pickled), window, storages.__getitem__).load()
 
 
 class _Unpickler(pickle.Unpickler):
+    """Resolves only the names on the allow-list, and turns tensors into `TensorInFile`.
+
+    `locate` takes a storage's key, and returns which bytes of `window` hold it.
+    """
+
     def __init__(
-        self, text: IO[bytes], window: "_Window | None", locate: Callable[[str], tuple[int, int]] | None
+        self, pickled: IO[bytes], window: "_Window | None" = None, locate: Callable[[str], Region] | None = None
     ) -> None:
-        super().__init__(text)
+        super().__init__(pickled)
         self._window, self._locate = window, locate
-        self.sizes: dict[str, int] = {}
+        self.storage_sizes: dict[str, int] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if module in ("torch", "torch.storage") and name in _STORAGE_TYPES:
@@ -154,39 +178,46 @@ class _Unpickler(pickle.Unpickler):
             "builtins.set": set,
             "__builtin__.set": set,
             "torch.Size": tuple,
-            "torch._utils._rebuild_tensor_v2": lambda *args: self._tensor(*args[:4]),
-            "torch._utils._rebuild_tensor_v3": lambda *args: self._tensor(args[0]._replace(dtype=args[6]), *args[1:4]),
+            "torch._utils._rebuild_tensor_v2": self._rebuild_tensor,
+            "torch._utils._rebuild_tensor_v3": self._rebuild_typed_tensor,
             "torch._utils._rebuild_parameter": lambda data, *_: data,
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
             "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, args, __: rebuild(*args),
         }
-        return allowed.get(f"{module}.{name}") or _Unresolved(
-            "Placeholder", (Placeholder,), {"name": f"{module}.{name}"}
-        )
+        full_name = f"{module}.{name}"
+        return allowed.get(full_name) or _Unresolved("Placeholder", (Placeholder,), {"name": full_name})
 
     def persistent_load(self, saved: Any) -> _Storage:
-        _, dtype, key, _, count, *_ = saved
+        _tag, dtype, key, _device, numel, *_ = saved
         assert self._locate
-        self.sizes[key] = count * dtype.itemsize
-        return _Storage(dtype, *self._locate(key))
+        self.storage_sizes[key] = numel * dtype.itemsize
+        return _Storage(dtype, self._locate(key))
 
-    def _tensor(self, storage: _Storage, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        spec, size = TensorSpec(storage.dtype, tuple(shape)), storage.dtype.itemsize
-        plain = torch.empty_strided(shape, strides, device="meta").is_contiguous()
-        located = TensorInFile(spec, storage.offset + first * size, None if plain else tuple(strides))
-        if spec.numel and (first < 0 or (first + located.span) * size > storage.size):
+    def _rebuild_typed_tensor(self, storage: _Storage, *args: Any) -> TensorInFile:
+        """Locate a tensor of a newer type, such as float8. Its storage is untyped, and its type is an argument."""
+        first, shape, strides, _requires_grad, _hooks, dtype, *_ = args
+        return self._rebuild_tensor(storage._replace(dtype=dtype), first, shape, strides)
+
+    def _rebuild_tensor(
+        self, storage: _Storage, first: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
+    ) -> TensorInFile:
+        """Locate the tensor that begins at element `first` of a storage. A scalar's value is read as well."""
+        spec, itemsize = TensorSpec(storage.dtype, tuple(shape)), storage.dtype.itemsize
+        is_row_major = torch.empty_strided(shape, strides, device="meta").is_contiguous()
+        located = TensorInFile(spec, storage.data.start + first * itemsize, None if is_row_major else tuple(strides))
+        if spec.numel and not storage.data.contains(Region.at(located.offset, located.span * itemsize)):
             raise ValueError("a tensor lies outside its storage")
         if self._window is None:
             return located
         if not shape:
             self._window.seek(located.offset)
-            value = torch.frombuffer(bytearray(self._window.read(size)), dtype=spec.dtype).view(())
+            value = torch.frombuffer(bytearray(self._window.read(itemsize)), dtype=spec.dtype).view(())
             located = located._replace(value=value.clone())
         return located._replace(offset=located.offset + self._window.start)
 
 
 class _Window(io.RawIOBase):
-    """A part of a file, as a file."""
+    """Presents the `size` bytes of a file from `start` on as a read-only file of their own."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file, self.start, self.size, self._position = file, start, size, 0
@@ -197,8 +228,9 @@ class _Window(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self.size)[whence])
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}[whence]
+        self._position = max(0, origin + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -209,4 +241,4 @@ class _Window(io.RawIOBase):
         return len(data)
 
 
-copyreg.pickle(_Unresolved, lambda kind: (_inert, (kind.name,)))  # type: ignore[arg-type,attr-defined,return-value]
+copyreg.pickle(_Unresolved, lambda kind: (_make_placeholder, (kind.name,)))  # type: ignore[arg-type,attr-defined,return-value]

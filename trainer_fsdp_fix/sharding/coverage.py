@@ -1,6 +1,10 @@
-"""Checks that the ranks' shards cover each tensor once, and chooses who supplies each region."""
+"""Checks that the ranks' shards cover each tensor once, and chooses the rank that supplies each region.
+
+It works on NumPy arrays instead of `Region`s, since a large job has thousands of tensors on each of thousands of ranks.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,49 +14,70 @@ from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 
 
-def solve(
-    specs: Mapping[TensorKey, TensorSpec], ranges: np.ndarray
-) -> tuple[dict[TensorKey, list[ShardSeries]], np.ndarray]:
-    """From `ranges[tensor, rank] = (start, stop)`, choose one supplier for each range. Replicas share the work.
+class Solution(NamedTuple):
+    """The result of `solve`."""
 
-    Also returns, by tensor and rank, a number for the set of ranks that hold the same range, or 0 if no other does.
+    series: dict[TensorKey, list[ShardSeries]]
+    """For each tensor, its regions in order, with the rank that supplies each."""
+    replica_sets: np.ndarray
+    """By tensor and rank, an id of the set of ranks that hold the same region, or 0 if no other rank does."""
+
+
+def solve(specs: Mapping[TensorKey, TensorSpec], regions: np.ndarray) -> Solution:
+    """Choose one rank to supply each region, spreading the work over replicas.
+
+    `regions[tensor, rank]` is `(start, stop)`, with the tensors in the order of `specs`. Raises `CheckpointError` if
+    the distinct regions of a tensor leave a gap or overlap.
     """
-    runs: dict[TensorKey, list[ShardSeries]] = {}
-    replica_sets = np.zeros(ranges.shape[:2], dtype=np.int64)
-    # Their sum identifies a set of ranks.
-    tokens = np.asarray(np.random.default_rng(0).integers(1, 1 << 40, ranges.shape[1]))
-    loads = np.zeros(ranges.shape[1], dtype=np.int64)
+    tensor_count, rank_count, _ = regions.shape
+    series: dict[TensorKey, list[ShardSeries]] = {}
+    replica_sets = np.zeros((tensor_count, rank_count), dtype=np.int64)
+    # Each rank gets a large random number, and the id of a set of ranks is the sum of theirs. So a set has the same id
+    # for every tensor, and two different sets almost never share one.
+    rank_ids = np.asarray(np.random.default_rng(0).integers(1, 1 << 40, rank_count))
+    # The bytes given so far to the first replica of each region, to the second, and so on.
+    loads = np.zeros(rank_count, dtype=np.int64)
     for row, (key, spec) in enumerate(specs.items()):
-        ranks = np.flatnonzero(ranges[row, :, 1] > ranges[row, :, 0])
-        ranks = ranks[np.lexsort((ranges[row, ranks, 1], ranges[row, ranks, 0]))]
-        starts, stops = ranges[row, ranks].T
+        # Sort the ranks that hold anything by their region. Replicas become neighbours, and `firsts` has the position
+        # of the first of each set.
+        ranks = np.flatnonzero(regions[row, :, 1] > regions[row, :, 0])
+        ranks = ranks[np.lexsort((regions[row, ranks, 1], regions[row, ranks, 0]))]
+        starts, stops = regions[row, ranks].T
         firsts = np.flatnonzero((np.diff(starts, prepend=-1) != 0) | (np.diff(stops, prepend=-1) != 0))
-        _check_tiling(key, spec, starts[firsts], stops[firsts], ranks[firsts])
-        runs[key] = []
+        _check_covered_once(key, spec, starts[firsts], stops[firsts], ranks[firsts])
         if not len(firsts):
+            series[key] = []
             continue
-        counts = np.diff(firsts, append=len(ranks))
-        replica_sets[row, ranks] = np.repeat(np.where(counts > 1, np.add.reduceat(tokens[ranks], firsts), 0), counts)
-        replica = int(loads[: counts.min()].argmin())
+        replica_counts = np.diff(firsts, append=len(ranks))
+        set_ids = np.where(replica_counts > 1, np.add.reduceat(rank_ids[ranks], firsts), 0)
+        replica_sets[row, ranks] = np.repeat(set_ids, replica_counts)
+        replica = int(loads[: replica_counts.min()].argmin())
         loads[replica] += spec.nbytes
-        runs[key] = _compress(starts[firsts], stops[firsts] - starts[firsts], ranks[firsts + replica])
-    return runs, replica_sets
+        series[key] = _to_series(starts[firsts], stops[firsts] - starts[firsts], ranks[firsts + replica])
+    return Solution(series, replica_sets)
 
 
-def _check_tiling(key: TensorKey, spec: TensorSpec, starts: np.ndarray, stops: np.ndarray, ranks: np.ndarray) -> None:
-    ends, beginnings = np.append(0, stops), np.append(starts, spec.numel)
-    for index in np.flatnonzero(ends != beginnings)[:1]:
-        before = f"rank {ranks[index - 1]}'s piece" if index else "the start"
-        after = f"rank {ranks[index]}'s piece" if index < len(ranks) else "the end"
-        low, high = sorted((ends[index], beginnings[index]))
-        fault = "no rank holds" if ends[index] < beginnings[index] else "pieces overlap in"
-        raise CheckpointError(
-            f"{fault} elements {low}:{high} of {key}, between {before} and {after}. The ranks disagree about how it "
-            "is sharded: look for code that changes parameters or optimizer state on some ranks only."
-        )
+def _check_covered_once(
+    key: TensorKey, spec: TensorSpec, starts: np.ndarray, stops: np.ndarray, ranks: np.ndarray
+) -> None:
+    """Raise unless each of these sorted regions starts where the one before it stops, from 0 to the tensor's end."""
+    expected, actual = np.append(0, stops), np.append(starts, spec.numel)
+    mismatches = np.flatnonzero(expected != actual)
+    if not len(mismatches):
+        return
+    index = mismatches[0]
+    before = f"rank {ranks[index - 1]}'s piece" if index else "the start"
+    after = f"rank {ranks[index]}'s piece" if index < len(ranks) else "the end"
+    low, high = sorted((expected[index], actual[index]))
+    fault = "no rank holds" if expected[index] < actual[index] else "pieces overlap in"
+    raise CheckpointError(
+        f"{fault} elements {low}:{high} of {key}, between {before} and {after}. The ranks disagree about how it "
+        "is sharded: look for code that changes parameters or optimizer state on some ranks only."
+    )
 
 
-def _compress(starts: np.ndarray, lengths: np.ndarray, ranks: np.ndarray) -> list[ShardSeries]:
+def _to_series(starts: np.ndarray, lengths: np.ndarray, ranks: np.ndarray) -> list[ShardSeries]:
+    """Merge adjacent regions into a series for as long as they have the same length and consecutive ranks."""
     breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(ranks, prepend=-2) != 1))
     rows = np.stack([starts[breaks], lengths[breaks], ranks[breaks], np.diff(breaks, append=len(starts))], axis=1)
     return [

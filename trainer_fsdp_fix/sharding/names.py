@@ -1,4 +1,4 @@
-"""The names that live state and stored state have in common."""
+"""Names of items and parameters, which are the same in a live model and in a checkpoint."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ WRAPPED_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_or
 """The attributes under which FSDP1, activation checkpointing and torch.compile keep the module that they wrap."""
 
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-"""The state of DeepSpeed's dynamic loss scaler."""
+"""The attributes that hold the state of DeepSpeed's dynamic loss scaler."""
 
 
 def numbered(kind: str, index: int) -> str:

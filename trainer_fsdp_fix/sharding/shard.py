@@ -32,6 +32,7 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        """Return the type and shape of `tensor`."""
         return cls(tensor.dtype, tuple(tensor.shape))
 
     @property
@@ -64,7 +65,7 @@ class LocalShard:
         return self.region.read(whole)
 
     def read(self, part: Region, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Return the bytes of a part of `region` in host memory, without a copy if they lie there already."""
+        """Return the bytes of a part of `region` in host memory, cast to `dtype`. It copies only if it has to."""
         values = part.relative_to(self.region).read(self.data)
         return as_bytes(values.to("cpu", dtype or self.spec.dtype))
 

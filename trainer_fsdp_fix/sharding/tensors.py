@@ -9,7 +9,7 @@ DimOrder = tuple[int, ...]
 
 
 def dim_order_of(shape: Sequence[int], strides: Sequence[int]) -> DimOrder | None:
-    """How a tensor with these strides lies in memory, or `None` if its elements overlap or have gaps between them."""
+    """Return the memory order of a tensor with these strides, or `None` if its elements overlap or have gaps."""
     tensor = torch.empty_strided(shape, strides, device="meta")
     if tensor.is_contiguous():
         return ()
@@ -25,19 +25,20 @@ def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: DimOrder) -> 
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors of one type are equal, with NaN equal to NaN."""
+    """Return whether two tensors of one type are equal, with NaN equal to NaN."""
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors of one type differ by rounding errors at most.
+    """Return whether two tensors of one type differ by rounding errors at most.
 
-    A value near zero keeps the error that it had when it was larger, so the tensor's typical size counts too.
+    The tolerance also has an absolute part, scaled by the mean magnitude of `second`: a weight that training has
+    brought near zero still carries the rounding error from when it was larger.
     """
     if not first.is_floating_point():
         return torch.equal(first, second)
     limits = torch.finfo(first.dtype)
-    # Rounding errors add up over the steps. 16-bit floats have no precision to spare for that.
+    # Allow for errors that add up over many steps, except in 16 bits, where 128 eps would hide real differences.
     tolerance = limits.eps * (128 if limits.bits >= 32 else 2)
     first, second = first.double(), second.double()
     typical = float(second.nan_to_num(0, 0, 0).abs().mean())
@@ -45,7 +46,7 @@ def within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's elements in row-major order, as flat `uint8`. A view, if the tensor is contiguous."""
+    """Return a tensor's elements in row-major order as flat `uint8`. It is a view if the tensor is contiguous."""
     flat = tensor.contiguous().view(-1)
     # A tensor of one element or none counts as contiguous with any stride, but only stride 1 can be reinterpreted.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

@@ -20,7 +20,7 @@ class Digest(NamedTuple):
 
 
 class Checksums:
-    """Works out the digest of bytes that come in parts of any length."""
+    """Computes the digest of a stream of bytes that arrives in parts of any length."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -28,6 +28,7 @@ class Checksums:
         self._whole_blocks: list[str] = []
 
     def update(self, data: memoryview | bytes) -> None:
+        """Append `data` to the stream."""
         data = memoryview(data)
         while data:
             step = data[: BLOCK - self.size % BLOCK]
@@ -39,12 +40,20 @@ class Checksums:
                 self._hash.reset()
 
     def digest(self) -> Digest:
-        last = [self._hash.hexdigest()] if self.size % BLOCK else []
-        return Digest(self.size, (*self._whole_blocks, *last))
+        """Return the digest of the bytes so far."""
+        checksums = list(self._whole_blocks)
+        if self.size % BLOCK:
+            checksums.append(self._hash.hexdigest())
+        return Digest(self.size, tuple(checksums))
+
+
+def block_count(size: int) -> int:
+    """Return how many blocks, and so how many checksums, a file of `size` bytes has."""
+    return -(-size // BLOCK)
 
 
 def block_checksum(path: Path, index: int, size: int) -> str:
-    """The checksum of one block of a file of `size` bytes."""
+    """Return the checksum of block `index` of a file of `size` bytes."""
     digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_READ_STEP, size)))
     with path.open("rb", buffering=0) as file:
         file.seek(index * BLOCK)

@@ -1,4 +1,4 @@
-"""Durable, checksummed files."""
+"""Writes, reads and links single files, with checksums and `fsync`."""
 
 import contextlib
 import errno
@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix.messages import readable_size
-from trainer_fsdp_fix.storage.checksum import BLOCK, Checksums, Digest, block_checksum
+from trainer_fsdp_fix.storage.checksum import Checksums, Digest, block_checksum, block_count
 
-# Each step takes the GIL again, which costs a background thread up to 5 ms while training runs Python code.
+# Bytes in one write. It is large because a background thread waits up to 5 ms for the GIL after each one.
 _STEP = 16 << 20
 
 
 class Stamp(NamedTuple):
-    """Changes when a file is written or replaced."""
+    """The parts of a file's status that change when it is written or replaced."""
 
     inode: int
     size: int
@@ -24,7 +24,11 @@ class Stamp(NamedTuple):
 
 
 class FileWriter:
-    """Writes a new file from front to back, and checksums it on the way."""
+    """Writes a new file from front to back, and checksums it on the way.
+
+    An old file at `path` is unlinked, not overwritten, since it may be a hard link into another checkpoint.
+    `expected_size` only serves the message about a full disk.
+    """
 
     def __init__(self, path: Path, expected_size: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,36 +38,39 @@ class FileWriter:
         self._checksums, self._flushed = Checksums(), 0
 
     def write(self, data: memoryview | bytes) -> None:
+        """Append `data` to the file."""
         data = memoryview(data)
         while data:
             try:
                 written = self._file.write(data[:_STEP])
             except OSError as error:
-                raise self._explained(error) from error
+                raise self._with_details(error) from error
             self._checksums.update(data[:written])
             data = data[written:]
             if self._checksums.size - self._flushed >= _STEP:
                 self._start_flush()
 
     def finish(self) -> Digest:
-        """Make the file durable and close it."""
+        """Flush the file to the disk, close it, and return its digest."""
         try:
             with self._file:
                 os.fsync(self._file.fileno())
         except OSError as error:
-            raise self._explained(error) from error
+            raise self._with_details(error) from error
         return self._checksums.digest()
 
     def close(self) -> None:
+        """Close the file without flushing it. Does nothing after `finish`."""
         self._file.close()
 
     def _start_flush(self) -> None:
-        """Let the disk work while more is being written. Pages that it has finished with leave the cache."""
+        """Have the kernel start writing to the disk now, and drop the pages that it has written from its cache."""
         self._flushed = self._checksums.size
         with contextlib.suppress(OSError):
             os.posix_fadvise(self._file.fileno(), 0, self._flushed, os.POSIX_FADV_DONTNEED)
 
-    def _explained(self, error: OSError) -> OSError:
+    def _with_details(self, error: OSError) -> OSError:
+        """Return `error` with the file's name in its text and, if the disk is full, the space needed and free."""
         detail = self._path.name
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             needed, free = self._expected_size - self._checksums.size, shutil.disk_usage(self._path.parent).free
@@ -72,16 +79,14 @@ class FileWriter:
 
 
 def write_file(path: Path, data: bytes) -> Digest:
-    writer = FileWriter(path, len(data))
-    try:
+    """Write a whole file, flush it to the disk, and return its digest."""
+    with contextlib.closing(FileWriter(path, len(data))) as writer:
         writer.write(data)
         return writer.finish()
-    finally:
-        writer.close()
 
 
 def read_into(path: Path, offset: int, buffer: memoryview) -> None:
-    """Fill `buffer` from `offset` on."""
+    """Read the bytes from `offset` on into all of `buffer`. Raises `OSError` if the file is too short."""
     with path.open("rb", buffering=0) as file:
         file.seek(offset)
         while buffer:
@@ -92,14 +97,17 @@ def read_into(path: Path, offset: int, buffer: memoryview) -> None:
 
 
 def sync_and_checksum(path: Path) -> Digest:
-    """Checksum a file that other code wrote, and make it durable."""
+    """Flush a file that other code wrote to the disk, and return its digest."""
     sync(path)
     size = path.stat().st_size
-    return Digest(size, tuple(block_checksum(path, index, size) for index in range(-(-size // BLOCK))))
+    return Digest(size, tuple(block_checksum(path, index, size) for index in range(block_count(size))))
 
 
 def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
-    """Give a file a second name, or copy it where that is not possible. Damage is not handed on."""
+    """Hard-link `source` to `target` if it still matches `digest`, and return whether it did.
+
+    On a filesystem without hard links, the file is copied.
+    """
     try:
         if sync_and_checksum(source) != digest:
             return False
@@ -115,7 +123,7 @@ def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
 
 
 def stamp(path: Path) -> Stamp | None:
-    """`None` if the file is absent."""
+    """Return a file's stamp, or `None` if there is no such file."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -136,7 +144,8 @@ def sync(path: Path) -> None:
 
 
 def walk(folder: Path, *, links: bool = False) -> Iterator[str]:
-    """The relative paths of the files under `folder`, in a fixed order."""
+    """Yield the relative paths of the files under `folder`, sorted. Symbolic links are included only with `links`."""
     for path in sorted(folder.rglob("*")):
-        if links if path.is_symlink() else path.is_file():
+        is_included = links if path.is_symlink() else path.is_file()
+        if is_included:
             yield path.relative_to(folder).as_posix()

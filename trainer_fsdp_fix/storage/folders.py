@@ -1,4 +1,8 @@
-"""The life of a folder in one storage domain: staged, published, retired. Each change of state is one rename."""
+"""Names, publishes and deletes checkpoint folders on one disk.
+
+A checkpoint is written in a hidden temporary directory, renamed into place, and renamed to the trash before it is
+deleted. So a folder named `checkpoint-N` is never half written or half deleted, whenever the job is killed.
+"""
 
 import contextlib
 import os
@@ -20,7 +24,7 @@ class Purpose(Enum):
     TRASH = "trash"
     """A checkpoint that is being deleted."""
     SCRATCH = "scratch"
-    """Anything that the next run may delete unseen."""
+    """Temporary files, which the next run deletes without looking at them."""
     EXPORT = "export"
     """The result of the `export` command, which a run that starts beside it must leave alone."""
     PROBE = "probe"
@@ -32,62 +36,64 @@ _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 
 
 def new_id() -> str:
-    """Random, and not from any generator that training seeds or draws from."""
+    """Return 16 random hexadecimal digits, without touching any generator that training seeds or draws from."""
     return secrets.token_hex(8)
 
 
 def step_of(name: str) -> int | None:
-    """500 for `checkpoint-500`; `None` for any other name."""
+    """Return 500 for `checkpoint-500`, and `None` for a name of any other form."""
     match = _CHECKPOINT.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def checkpoints_in(root: Path) -> list[Path]:
-    """The `checkpoint-N` folders in `root`, lowest step first."""
+    """Return the `checkpoint-N` folders in `root`, lowest step first."""
     found = [path for path in _children(root) if step_of(path.name) is not None and path.is_dir()]
     return sorted(found, key=lambda path: step_of(path.name) or 0)
 
 
 def hidden(parent: Path, purpose: Purpose, save_id: str) -> Path:
+    """Return the path in `parent` for a hidden file or folder, such as `.fsdp_safe-trash-<id>`."""
     return parent / f"{HIDDEN_PREFIX}{purpose.value}-{save_id}"
 
 
 def hidden_in(parent: Path, purpose: Purpose) -> dict[str, Path]:
-    """What we have left in `parent` for this purpose, by id. Nothing that a user would name matches."""
+    """Return the paths in `parent` that `hidden` has named for this purpose, by id."""
     pattern = re.compile(f"{re.escape(HIDDEN_PREFIX)}{purpose.value}-([0-9a-f]{{16}})")
     return {match[1]: path for path in _children(parent) if (match := pattern.fullmatch(path.name))}
 
 
 def sync_tree(folder: Path) -> None:
-    """Make the names of all files under `folder` durable."""
+    """Flush the entries of `folder` and of every folder under it to the disk."""
     for path, _, _ in os.walk(folder):
         files.sync(Path(path))
 
 
-def publish(staged: Path, target: Path) -> None:
-    """Give a finished folder its name. Whatever had that name must have been retired."""
-    os.rename(staged, target)
+def publish(temp_dir: Path, target: Path) -> None:
+    """Rename a finished temporary directory to `target`. Move any old `target` to the trash first."""
+    os.rename(temp_dir, target)
     files.sync(target.parent)
 
 
-def merge(staged: Path, target: Path, *, last: Iterable[str] = (), obsolete: Iterable[str] = ()) -> None:
+def merge(temp_dir: Path, target: Path, *, last: Iterable[str] = (), obsolete: Iterable[str] = ()) -> None:
     """Move finished files into a folder that holds other things too. Can be run again after a crash.
 
-    The files in `last` say that the others are there (an index, the manifest), so they move at the end.
+    The files in `obsolete` are deleted from `target` first. Those in `last` move at the end, because a reader takes
+    them (an index, the manifest) as a sign that the others are there.
     """
     for path in obsolete:
         (target / path).unlink(missing_ok=True)
-    ends = set(last)
-    paths = sorted(files.walk(staged, links=True), key=lambda path: path in ends)
+    last = set(last)
+    paths = sorted(files.walk(temp_dir, links=True), key=lambda path: path in last)
     for path in paths:
         (target / path).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(staged / path, target / path)
+        os.replace(temp_dir / path, target / path)
     for parent in {(target / path).parent for path in paths}:
         files.sync(parent)
 
 
 def move_to_trash(folder: Path, save_id: str | None = None) -> Path:
-    """Take a checkpoint's name away, so that it is never seen half deleted. Returns what to `remove`."""
+    """Rename a checkpoint to a hidden name, so that it is never seen half deleted. Returns the path to `remove`."""
     trash = hidden(folder.parent, Purpose.TRASH, save_id or new_id())
     remove(trash)
     os.rename(folder, trash)
@@ -96,7 +102,7 @@ def move_to_trash(folder: Path, save_id: str | None = None) -> Path:
 
 
 def quarantine(folder: Path, tag: str) -> Path:
-    """Keep a damaged checkpoint under a name that neither a resume nor rotation looks at."""
+    """Rename a damaged checkpoint so that neither a resume nor pruning sees it, and return the new path."""
     kept = folder.with_name(f"damaged-{folder.name}-{tag[:8]}")
     os.rename(folder, kept)
     files.sync(folder.parent)
@@ -104,7 +110,7 @@ def quarantine(folder: Path, tag: str) -> Path:
 
 
 def remove(path: Path) -> None:
-    """Delete something hidden of ours. What cannot be deleted now is tried again at the start of the next run."""
+    """Delete a hidden file or folder of ours. Errors are ignored: the next run tries again when it starts."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -113,14 +119,14 @@ def remove(path: Path) -> None:
 
 
 def discard(temp_dir: Path) -> None:
-    """Delete staging, and the hidden folder around it unless another domain on the same disk still uses that.
+    """Delete a save's temporary directory, and the hidden folder around it if nothing else is in that.
 
     It is renamed first. A job that is still writing it then either publishes all of it, or finds all of it gone.
     """
-    rubbish = hidden(temp_dir.parent.parent, Purpose.SCRATCH, new_id())
+    scratch = hidden(temp_dir.parent.parent, Purpose.SCRATCH, new_id())
     with contextlib.suppress(OSError):
-        os.rename(temp_dir, rubbish)
-    remove(rubbish)
+        os.rename(temp_dir, scratch)
+    remove(scratch)
     with contextlib.suppress(OSError):
         temp_dir.parent.rmdir()
 
