@@ -2,11 +2,17 @@
 
 import json
 import re
+import runpy
 import shutil
+import string
 import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast, set_seed
 
 from tests.support import models
 from tests.support.commands import ACCELERATE, ROOT, call, torchrun
@@ -15,17 +21,34 @@ from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.inference import lm_eval
 
 
-def test_demo():
-    output = call([sys.executable, "examples/demo.py"], CUDA_VISIBLE_DEVICES="")
-    assert "Training with FSDP2 on 2 ranks" in output
-    assert "Training with FSDP2 on 3 ranks" in output
+def test_demo(tmp_path):
+    """With a tiny model that reads letter by letter, which is quick and does not amplify rounding errors."""
+    letters = Tokenizer(BPE({letter: index for index, letter in enumerate(" A" + string.ascii_lowercase)}, []))
+    letters.decoder = Fuse()
+    names = ["input_ids", "attention_mask"]
+    PreTrainedTokenizerFast(tokenizer_object=letters, model_input_names=names).save_pretrained(tmp_path / "base")
+    set_seed(0)
+    models.llama(vocab_size=letters.get_vocab_size()).save_pretrained(tmp_path / "base")
+    options = ["--model", tmp_path / "base", "--output", tmp_path]
+    output = call([sys.executable, "examples/demo.py", *options], CUDA_VISIBLE_DEVICES="")
+
+    assert re.findall(r"Training with FSDP2 on (\d) ranks", output) == ["2", "2", "3", "3"]
+    assert output.count(f"Loaded {tmp_path}/uninterrupted/checkpoint-6 ") == 2
     assert "Loaded the best model from" in output
-    losses = [tuple(map(float, row)) for row in re.findall(r"^ +\d+ +(\d\.\d+) +(\d\.\d+)", output, re.MULTILINE)]
-    assert len(losses) == 12
-    differences = [abs(whole - resumed) for whole, resumed in losses]
-    assert max(differences[:8]) < 1e-4
-    assert max(differences) < 0.02  # This model amplifies the rounding of another order of summation.
-    assert re.search("from checkpoint-12: .A class definition.{30}", output)
+    rows = [line.split() for line in re.findall(r"^ +\d+ +\d\.\d+ .*", output, re.MULTILINE)]
+    _, _, resumed, resumed_on_three, always_on_three = zip(*rows, strict=True)
+    assert resumed == ("-",) * 6 + ("0",) * 6
+    assert max(abs(float(drift)) for drift in resumed_on_three[6:] + always_on_three) < 1e-5
+    assert "Resumed on 2 ranks: bit for bit" in output
+    assert re.search("checkpoint-12 that 3 ranks saved: 'A class definition[ Aa-z]{30}'", output)
+
+    require_exact = runpy.run_path(str(ROOT / "examples/demo.py"))["require_exact"]
+    last, earlier = tmp_path / "uninterrupted/checkpoint-12", tmp_path / "uninterrupted/checkpoint-6"
+    with pytest.raises(SystemExit, match="its losses differ"):
+        require_exact({12: 1.0}, {12: 1.0000001}, last, last)
+    shutil.copy(earlier / "optimizer/rank-00001.safetensors", tmp_path / "resumed/checkpoint-12/optimizer")
+    with pytest.raises(SystemExit, match=r"optimizer/rank-00001\.safetensors differs"):
+        require_exact({}, {}, last, tmp_path / "resumed/checkpoint-12")
 
 
 def test_hybrid_shard_with_a_folder_for_each_node(tmp_path):
