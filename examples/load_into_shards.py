@@ -1,4 +1,4 @@
-"""Builds a model without memory, shards it, and loads ordinary weights so that no rank ever holds all of them.
+"""Build a model on the meta device, shard it, and load ordinary weights without any rank holding all of them.
 
 torchrun --nproc-per-node 2 examples/load_into_shards.py [MODEL]
 """
@@ -28,7 +28,7 @@ load_pretrained(model, name)
 
 tokenizer = AutoTokenizer.from_pretrained(name)
 with sharded_inference(model.eval()):
-    if dist.get_rank() == 0:  # The other ranks only serve their shards.
+    if dist.get_rank() == 0:  # The other ranks wait at the end of the block, and send their shards when needed.
         prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
         print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, pad_token_id=tokenizer.eos_token_id)[0]))
 dist.destroy_process_group()

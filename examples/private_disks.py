@@ -1,6 +1,6 @@
 """A custom accelerate loop in which each node saves to a folder of its own, and resumes from it.
 
-On each node, with its number in place of 0:
+Run this on each node, with the node's number as `--machine_rank`:
 
     accelerate launch --config_file examples/private_disks.yaml --machine_rank 0 --main_process_ip HOST \\
         examples/private_disks.py checkpoints [--resume]
@@ -23,7 +23,7 @@ parser.add_argument("--resume", action="store_true", help="start from the state 
 options = parser.parse_args()
 
 if not torch.cuda.is_available():
-    enable_cpu_sharding()
+    enable_cpu_sharding()  # Otherwise accelerate would ignore the FSDP settings on CPU ranks.
 accelerator = Accelerator()
 folder = options.folder / f"node-{os.environ['GROUP_RANK']}"
 

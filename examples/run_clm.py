@@ -1,4 +1,6 @@
-"""Fine-tunes a causal language model with stock `Trainer`. It knows nothing of trainer_fsdp_fix; the launch line does:
+"""Fine-tune a causal language model with stock `Trainer`, resuming from the last checkpoint if there is one.
+
+The script does not import trainer_fsdp_fix. The launch line adds it:
 
     torchrun --nproc-per-node 2 -m trainer_fsdp_fix run examples/run_clm.py \\
         --model_name_or_path EleutherAI/pythia-14m --train_file README.md \\
@@ -13,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from datasets import Dataset
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -39,12 +40,13 @@ else:
     script_args, args = parser.parse_args_into_dataclasses()
 
 tokenizer = AutoTokenizer.from_pretrained(script_args.model_name_or_path)
-tokens, size = tokenizer(Path(script_args.train_file).read_text())["input_ids"], script_args.block_size
+tokens = tokenizer(Path(script_args.train_file).read_text())["input_ids"]
+size = script_args.block_size
 blocks = [tokens[start : start + size] for start in range(0, len(tokens) - size, size)]
 trainer = Trainer(
     AutoModelForCausalLM.from_pretrained(script_args.model_name_or_path, dtype=torch.float32),
     args,
-    train_dataset=Dataset.from_dict({"input_ids": blocks, "labels": blocks}),
+    train_dataset=[{"input_ids": block, "labels": block} for block in blocks],
     data_collator=default_data_collator,
     processing_class=tokenizer,
 )
