@@ -1,11 +1,9 @@
-"""What the readers are given, and what they return."""
+"""What the readers of external checkpoints are given, what they return, and the helpers that they share."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-import torch
+from typing import Any, NamedTuple, Protocol
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
@@ -17,82 +15,106 @@ from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 EXTRA_STATE = "_extra_state"
+"""The ending of the keys under which a state dict holds the results of `Module.get_extra_state`."""
+
+_MOST_FILES_NAMED = 4
 
 
 class FileSet(Protocol):
     """The files of one checkpoint, which may lie on several nodes or in several folders."""
 
     @property
-    def sizes(self) -> Mapping[str, int]: ...
+    def sizes(self) -> Mapping[str, int]:
+        """The size of each file, by its path relative to the checkpoint."""
 
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """`reader(path, *rest)` for each request `(name, *rest)`, run wherever that file is."""
+        """Return `reader(path, *arguments)` for each request `(name, *arguments)`, run wherever that file is.
+
+        If the files lie on the nodes of a job, every rank must call it, and so must call each reader in this package.
+        """
 
 
 @dataclass
 class StoredWeights:
-    """With `live_names`, the names and shapes are those of the model in memory, not the Hub's."""
+    """A model's weights in an external checkpoint. `source` is the file or folder that they were found in."""
 
     source: str
     tensors: dict[str, StoredTensor]
     live_names: bool
+    """Whether names and shapes are those of the model in memory, and not those that `save_pretrained` writes."""
     extra_state: dict[str, Any] = field(default_factory=dict)
-    """What `get_extra_state` gave, by the module's prefix. The tensors in it are `StoredTensor`s."""
+    """What `get_extra_state` returned, by the module's prefix. The tensors in it are `StoredTensor`s."""
 
 
 @dataclass
 class StoredOptimizer:
-    """As in torch's state dict: parameters go by name or by index. A slot is a `StoredTensor` or a counter."""
+    """An optimizer in an external checkpoint, laid out as torch's state dict: parameters go by name or by index."""
 
     state: dict[Any, dict[str, Any]]
+    """By parameter and slot, a `StoredTensor`, or the value itself for a scalar such as `step`."""
     groups: list[dict[str, Any]]
     extra: dict[str, Any] = field(default_factory=dict)
+    """DeepSpeed's counters and loss scale, in the form that `LiveOptimizer.load_extra_state` takes."""
 
 
-def read_one(file_set: FileSet, reader: Callable[..., Any], name: str) -> Any:
-    require(file_set, [name])
-    return file_set.read(reader, [(name,)])[0]
+class StoredPart(NamedTuple):
+    """A region of a tensor. It is stored in the file `path`, in the tensor at `place`, from its element `skip` on."""
+
+    region: Region
+    path: str
+    place: TensorInFile
+    skip: int = 0
 
 
-def require(file_set: FileSet, names: Iterable[str]) -> None:
+def read_each(file_set: FileSet, reader: Callable[..., Any], paths: Sequence[str]) -> list[Any]:
+    """Return the result of `reader` for each of these files. Raises if one is missing or empty."""
+    require_files(file_set, paths)
+    return file_set.read(reader, [(path,) for path in paths])
+
+
+def read_one(file_set: FileSet, reader: Callable[..., Any], path: str) -> Any:
+    """Return the result of `reader` for one file. Raises if it is missing or empty."""
+    return read_each(file_set, reader, [path])[0]
+
+
+def require_files(file_set: FileSet, paths: Iterable[str]) -> None:
+    """Raise `DamagedCheckpointError` if any of these files is missing or empty."""
     faults = [
-        f"{name} is {'empty' if name in file_set.sizes else 'missing'}"
-        for name in names
-        if not file_set.sizes.get(name)
+        f"{path} is {'empty' if path in file_set.sizes else 'missing'}"
+        for path in paths
+        if not file_set.sizes.get(path)
     ]
-    if faults:
-        more = f", and {len(faults) - 4} more files are too" if len(faults) > 4 else ""
-        raise DamagedCheckpointError(
-            f"{'; '.join(faults[:4])}{more}. If nodes wrote to their own disks, all are needed."
-        )
+    if not faults:
+        return
+    text = "; ".join(faults[:_MOST_FILES_NAMED])
+    if len(faults) > _MOST_FILES_NAMED:
+        text += f", and {len(faults) - _MOST_FILES_NAMED} more files are too"
+    raise DamagedCheckpointError(f"{text}. If nodes wrote to their own disks, all are needed.")
 
 
-def stored(path: str, name: str, value: Any) -> StoredTensor:
-    """A whole tensor in one file."""
+def whole_tensor(path: str, name: str, value: Any) -> StoredTensor:
+    """Describe a tensor that lies in one file. Raises if `value`, which was read from that file, is no plain tensor."""
     if not isinstance(value, TensorInFile):
         kind = value.name if isinstance(value, Placeholder) else type(value).__name__
         raise CheckpointError(f"{name} in {path} is not a plain tensor but {kind}, which is not on the allow-list.")
-    return joined(name, value.spec.shape, [(0, value.spec.numel, path, value, 0)], value.spec.dtype)
+    return join_parts(name, value.spec, [StoredPart(Region.whole(value.spec.numel), path, value)])
 
 
-def joined(
-    name: str, shape: Sequence[int], parts: Iterable[tuple[int, int, str, TensorInFile, int]], dtype: torch.dtype
-) -> StoredTensor:
-    """Each part is (start, length, file, a tensor there, the element of that tensor at which the part begins)."""
-    spec = TensorSpec(dtype, tuple(shape))
-    extents = {
-        start: Extent(ShardSeries(Region.at(start, length)), path, name, place, skip)
-        for start, length, path, place, skip in parts
-        if length
-    }
-    ordered = tuple(extents[start] for start in sorted(extents))
-    inside = all(
-        e.place and e.skip + e.series.region.numel <= e.place.spec.numel and e.place.spec.dtype == dtype
-        for e in ordered
+def join_parts(name: str, spec: TensorSpec, parts: Iterable[StoredPart]) -> StoredTensor:
+    """Describe a tensor that is stored in parts, given in any order. Raises if they do not cover it once.
+
+    Of several parts that start at the same element, as replicas do, the last is used.
+    """
+    by_start = {part.region.start: part for part in parts if not part.region.is_empty}
+    ordered = [by_start[start] for start in sorted(by_start)]
+    extents = tuple(Extent(ShardSeries(part.region), part.path, name, part.place, part.skip) for part in ordered)
+    all_fit = all(
+        part.skip + part.region.numel <= part.place.spec.numel and part.place.spec.dtype == spec.dtype
+        for part in ordered
     )
-    if not (inside and extents_cover(ordered, spec)):
+    if not (all_fit and extents_cover(extents, spec)):
         raise DamagedCheckpointError(f"the stored parts of {name} do not cover it once.")
-    return StoredTensor(spec, ordered)
+    return StoredTensor(spec, extents)
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -105,14 +127,14 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def locate_tensors(path: str, value: Any) -> Any:
-    """Turn the tensors in an object that `torch_files.read` gave into `StoredTensor`s."""
+    """Turn the tensors in an object that `torch_save.read` returned into `StoredTensor`s, at any depth."""
     if isinstance(value, TensorInFile):
-        return stored(path, "a tensor", value)
+        return whole_tensor(path, "a tensor", value)
     return map_nested(lambda item: locate_tensors(path, item), value)
 
 
 def extra_state_in(path: str, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """The modules' extra state in a state dict, by their prefixes."""
+    """Return the modules' extra state in a model's state dict, by the modules' prefixes."""
     return {
         plain_name(key).removesuffix(EXTRA_STATE): locate_tensors(path, value)
         for key, value in state_dict.items()
@@ -121,9 +143,9 @@ def extra_state_in(path: str, state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> StoredOptimizer:
-    """From torch's state dict, as `torch_files.read` gives it or with `StoredTensor`s in it already."""
+    """Convert an optimizer's state dict, in which each tensor is a `TensorInFile` or already a `StoredTensor`."""
     state = {
-        plain_name(param): {slot: _slot(path, f"{param}.{slot}", value) for slot, value in slots.items()}
+        plain_name(param): {slot: _slot_value(path, f"{param}.{slot}", value) for slot, value in slots.items()}
         for param, slots in state_dict.get("state", {}).items()
     }
     groups = [
@@ -132,7 +154,9 @@ def optimizer_in(path: str, state_dict: Mapping[str, Any]) -> StoredOptimizer:
     return StoredOptimizer(state, groups)
 
 
-def _slot(path: str, name: str, value: Any) -> Any:
-    if isinstance(value, TensorInFile) and not value.spec.shape:
+def _slot_value(path: str, name: str, value: Any) -> Any:
+    if not isinstance(value, TensorInFile):
+        return value
+    if not value.spec.shape:
         return value.value
-    return stored(path, name, value) if isinstance(value, TensorInFile) else value
+    return whole_tensor(path, name, value)

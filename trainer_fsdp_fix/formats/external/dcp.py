@@ -1,8 +1,12 @@
-"""torch.distributed.checkpoint, which FSDP's sharded state dicts use: `.metadata`, and chunks in `.distcp` files."""
+"""Reads folders of torch.distributed.checkpoint, which FSDP's sharded state dicts use.
+
+The `.distcp` files hold chunks, each written by `torch.save`. The pickle `.metadata` says where each chunk lies, and
+which part of which entry of the state dict it is.
+"""
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.formats import torch_save
@@ -10,85 +14,125 @@ from trainer_fsdp_fix.formats.external.base import (
     EXTRA_STATE,
     FileSet,
     StoredOptimizer,
+    StoredPart,
     StoredWeights,
     extra_state_in,
-    joined,
+    join_parts,
     locate_tensors,
     optimizer_in,
-    require,
+    read_one,
+    require_files,
 )
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.sharding.names import plain_name
+from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.shard import TensorSpec
+
+_Keys = tuple[Any, ...]
+"""The keys that lead to a value in a nested state dict. An integer is an index into a list."""
+
+
+class _Chunk(NamedTuple):
+    """A box of a tensor, or a whole object of another type."""
+
+    path: str
+    value: Any
+    """What `torch_save.read` returned for it."""
+    corner: tuple[int, ...]
+    """The index of the box's first element in the whole tensor."""
 
 
 def read_weights(file_set: FileSet, folder: str) -> StoredWeights:
-    tensors, nested = {}, dict[Any, Any]()
-    for (_, name, *inside), value in _items(file_set, folder).items():
+    """Locate the weights in a folder that holds `{"model": state_dict}`."""
+    tensors = {}
+    extra_state: dict[str, Any] = {}
+    for (_, name, *inner_keys), value in _read_entries(file_set, folder).items():
         if str(name).endswith(EXTRA_STATE):  # torch has flattened any dictionaries and lists in it.
-            _insert(nested, (name, *inside), value)
+            _insert(extra_state, (name, *inner_keys), value)
         elif isinstance(value, StoredTensor):
-            tensors[plain_name(".".join(map(str, (name, *inside))))] = value
-    return StoredWeights(folder, tensors, live_names=True, extra_state=extra_state_in(folder, nested))
+            tensors[plain_name(".".join(map(str, (name, *inner_keys))))] = value
+    return StoredWeights(folder, tensors, live_names=True, extra_state=extra_state_in(folder, extra_state))
 
 
 def read_optimizer(file_set: FileSet, folder: str) -> StoredOptimizer:
-    tree: dict[Any, Any] = {}
-    for path, value in _items(file_set, folder).items():
-        branch = tree
-        for key in path[:-1]:
-            branch = branch.setdefault(key, {})
-        is_counter = isinstance(value, StoredTensor) and not value.spec.shape
-        branch[path[-1]] = value.extents[0].place.value if is_counter else value
-    state, groups = tree["optimizer"].get("state", {}), tree["optimizer"]["param_groups"]
-    groups = [groups[index] for index in sorted(groups)] if isinstance(groups, dict) else groups
-    state = {int(key) if str(key).isdigit() else key: slots for key, slots in state.items()}
-    return optimizer_in(folder, {"state": state, "param_groups": groups})
+    """Locate the state in a folder that holds `{"optimizer": state_dict}`."""
+    tree: dict[str, Any] = {}
+    for keys, value in _read_entries(file_set, folder).items():
+        is_scalar = isinstance(value, StoredTensor) and not value.spec.shape
+        _insert(tree, keys, value.extents[0].place.value if is_scalar else value)
+    saved = tree["optimizer"]
+    # torch has turned the indices of parameters into strings.
+    state = {int(key) if str(key).isdigit() else key: slots for key, slots in saved.get("state", {}).items()}
+    return optimizer_in(folder, {"state": state, "param_groups": saved["param_groups"]})
 
 
-def _insert(tree: Any, path: tuple[Any, ...], value: Any) -> None:
-    """Put a value into nested containers, making them as needed. A number in the path is an index into a list."""
-    for key, following in zip(path, (*path[1:], None), strict=True):
-        if isinstance(tree, list):
-            tree.extend([None] * (key + 1 - len(tree)))
-        if following is None:
-            tree[key] = value
-        elif (tree[key] if isinstance(tree, list) else tree.get(key)) is None:
-            tree[key] = [] if isinstance(following, int) else {}
-        tree = tree[key]
+def _insert(tree: Any, keys: _Keys, value: Any) -> None:
+    """Put a value into nested dictionaries and lists, making them as needed."""
+    key, *inner_keys = keys
+    if isinstance(tree, list):
+        tree.extend([None] * (key + 1 - len(tree)))
+    else:
+        tree.setdefault(key, None)
+    if not inner_keys:
+        tree[key] = value
+        return
+    if tree[key] is None:
+        tree[key] = [] if isinstance(inner_keys[0], int) else {}
+    _insert(tree[key], tuple(inner_keys), value)
 
 
-def _items(file_set: FileSet, folder: str) -> dict[tuple[Any, ...], Any]:
-    """Each item by its path in the state dict that was saved."""
-    if not file_set.sizes.get(f"{folder}/.metadata"):
-        empty = sum(path.startswith(f"{folder}/") and not size for path, size in file_set.sizes.items())
-        also = f", and {empty} of its files are empty, as those of replicas are" if empty else ""
-        raise DamagedCheckpointError(
-            f"{folder}/.metadata is missing{also}. Only the main node writes it: that node's folder is needed too."
-        )
-    metadata = file_set.read(torch_save.read_pickle, [(f"{folder}/.metadata",)])[0].state
-    chunks = [(index.state, place.state) for index, place in metadata["storage_data"].items()]
-    if any(place.get("transform_descriptors") for _, place in chunks):
-        raise UnsupportedSetupError(f"{folder} is compressed. Save it again without stream extensions.")
-    requests = [(f"{folder}/{place['relative_path']}", place["offset"], place["length"]) for _, place in chunks]
-    require(file_set, sorted({request[0] for request in requests}))
-    parts = defaultdict(list)
-    for (index, _), request, value in zip(chunks, requests, file_set.read(torch_save.read, requests), strict=True):
-        parts[index["fqn"]].append((index.get("offset"), request[0], value))
-    items = {}
+def _read_entries(file_set: FileSet, folder: str) -> dict[_Keys, Any]:
+    """Return the entries of the state dict that was saved, with a `StoredTensor` for each tensor."""
+    metadata = _read_metadata(file_set, folder)
+    chunks = _read_chunks(file_set, folder, metadata)
+    keys_by_name = metadata.get("planner_data") or {}
+    entries = {}
     for name, description in metadata["state_dict_metadata"].items():
-        is_tensor = description.name.endswith("TensorStorageMetadata")
-        path = (metadata.get("planner_data") or {}).get(name) or name.split(".", 1)
-        items[tuple(path)] = _tensor(name, description.state["size"], parts[name]) if is_tensor else parts[name][0][2]
-        if not is_tensor and EXTRA_STATE in name:
-            items[tuple(path)] = locate_tensors(parts[name][0][1], parts[name][0][2])
-    return items
+        keys = tuple(keys_by_name.get(name) or name.split(".", 1))
+        if description.name.endswith("TensorStorageMetadata"):
+            entries[keys] = _join_chunks(name, description.state["size"], chunks[name])
+        else:
+            chunk = chunks[name][0]
+            entries[keys] = locate_tensors(chunk.path, chunk.value) if EXTRA_STATE in name else chunk.value
+    return entries
 
 
-def _tensor(name: str, shape: tuple[int, ...], chunks: list[Any]) -> StoredTensor:
-    if any(any(corner[1:]) or (chunk.spec.numel and chunk.spec.shape[1:] != shape[1:]) for corner, _, chunk in chunks):
-        raise UnsupportedSetupError(
-            f"{name} is cut along another dimension than the first, as tensor parallelism does."
+def _read_metadata(file_set: FileSet, folder: str) -> dict[str, Any]:
+    """Return the attributes of torch's `Metadata`. The objects among them are `Placeholder`s."""
+    metadata_path = f"{folder}/.metadata"
+    if not file_set.sizes.get(metadata_path):
+        empty = [path for path, size in file_set.sizes.items() if path.startswith(f"{folder}/") and not size]
+        also = f", and {len(empty)} of its files are empty, as those of replicas are" if empty else ""
+        raise DamagedCheckpointError(
+            f"{metadata_path} is missing{also}. Only the main node writes it: that node's folder is needed too."
         )
-    row = math.prod(shape[1:])
-    parts = [(sum(corner[:1]) * row, chunk.spec.numel, path, chunk, 0) for corner, path, chunk in chunks]
-    return joined(name, shape, parts, chunks[0][2].spec.dtype)
+    return read_one(file_set, torch_save.read_pickle, metadata_path).state
+
+
+def _read_chunks(file_set: FileSet, folder: str, metadata: dict[str, Any]) -> dict[str, list[_Chunk]]:
+    """Return the chunks of each entry, by the entry's flattened name."""
+    indices = [index.state for index in metadata["storage_data"]]
+    places = [place.state for place in metadata["storage_data"].values()]
+    if any(place.get("transform_descriptors") for place in places):
+        raise UnsupportedSetupError(f"{folder} is compressed. Save it again without stream extensions.")
+    paths = [f"{folder}/{place['relative_path']}" for place in places]
+    require_files(file_set, sorted(set(paths)))
+    requests = [(path, place["offset"], place["length"]) for path, place in zip(paths, places, strict=True)]
+    chunks = defaultdict(list)
+    for index, path, value in zip(indices, paths, file_set.read(torch_save.read, requests), strict=True):
+        chunks[index["fqn"]].append(_Chunk(path, value, index.get("offset")))
+    return chunks
+
+
+def _join_chunks(name: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> StoredTensor:
+    """Describe a tensor whose chunks consist of whole rows, so that each is one region of it."""
+    parts = []
+    for chunk in chunks:
+        spec = chunk.value.spec
+        if any(chunk.corner[1:]) or (spec.numel and spec.shape[1:] != shape[1:]):
+            raise UnsupportedSetupError(
+                f"{name} is cut along another dimension than the first, as tensor parallelism does."
+            )
+        first_row = chunk.corner[0] if chunk.corner else 0
+        parts.append(StoredPart(Region.at(first_row * math.prod(shape[1:]), spec.numel), chunk.path, chunk.value))
+    return join_parts(name, TensorSpec(chunks[0].value.spec.dtype, tuple(shape)), parts)

@@ -1,6 +1,10 @@
-"""DeepSpeed's `global_step` folders: each rank's flat partitions of the master weights and of the optimizer's slots."""
+"""Reads DeepSpeed's `global_step` folders.
 
-import itertools
+ZeRO lays the trainable parameters end to end in flat buffers, and each rank saves its partition of every buffer: the
+master weights, and each slot of the optimizer. Stages 1 and 2 cut a buffer as a whole, so a parameter lies on one rank
+or a few. Stage 3 cuts every parameter evenly, and pads the last ranks' shards.
+"""
+
 import math
 import re
 from collections import defaultdict
@@ -13,22 +17,29 @@ from trainer_fsdp_fix.formats.external.base import (
     EXTRA_STATE,
     FileSet,
     StoredOptimizer,
+    StoredPart,
     StoredWeights,
     extra_state_in,
-    joined,
+    join_parts,
+    read_each,
     read_one,
-    require,
-    stored,
+    whole_tensor,
 )
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.sharding.names import LOSS_SCALER_FIELDS, plain_name
 from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
+_Buffers = list[dict[str, tuple[int, ...]]]
+"""For each flat buffer, the names and shapes of its parameters, in the order in which they lie there."""
 
-class ZeRO(NamedTuple):
+
+class ZeROCheckpoint(NamedTuple):
+    """What a `global_step` folder holds. The trainable weights are the master weights."""
+
     stage: int
     ranks: int
     weights: StoredWeights
@@ -36,142 +47,199 @@ class ZeRO(NamedTuple):
     scheduler: dict[str, Any] | None
 
 
-class _Part(NamedTuple):
-    """`length` elements of a parameter, which lie from `offset` on in a rank's partition number `flat`."""
+class _OptimizerFile(NamedTuple):
+    """One rank's `*_optim_states.pt`. `state` is the state dict of DeepSpeed's wrapper around the optimizer."""
+
+    path: str
+    state: dict[str, Any]
+
+    @property
+    def stage(self) -> int:
+        if "fp32_flat_groups" in self.state:
+            return 3
+        stage = self.state.get("zero_stage", 1)
+        return int(stage.args[0] if isinstance(stage, torch_save.Placeholder) else stage)  # It may be an enum.
+
+    @property
+    def masters(self) -> list[TensorInFile]:
+        """The rank's partition of the master weights of each buffer."""
+        return self.state["fp32_flat_groups" if self.stage == 3 else "single_partition_of_fp32_groups"]
+
+    @property
+    def inner(self) -> dict[str, Any]:
+        """The state dict of the wrapped optimizer, which has one parameter for each buffer."""
+        return self.state["optimizer_state_dict" if self.stage == 3 else "base_optimizer_state"]
+
+    def is_elementwise(self, buffer: int, slot: TensorInFile) -> bool:
+        """Return whether a slot is as long as the master weights, which stages 1 and 2 save without their padding."""
+        padding = 0 if self.stage == 3 else self.state["group_paddings"][buffer]
+        return slot.spec.numel - self.masters[buffer].spec.numel in (0, padding)
+
+
+class _ModelFile(NamedTuple):
+    """A `*_model_states.pt`. At stage 3 each rank writes one, and at the other stages only rank 0 does."""
+
+    path: str
+    state: dict[str, Any]
+
+    @property
+    def module(self) -> dict[str, Any]:
+        """The model's state dict."""
+        return self.state["module"] or {}
+
+
+class _Shard(NamedTuple):
+    """A region of a parameter, which lies from `offset` on in the partition of `rank`."""
 
     rank: int
-    flat: int
+    region: Region
     offset: int
-    length: int
 
 
-def read(file_set: FileSet, folder: str) -> ZeRO:
-    paths = _rank_files(file_set, folder)
-    ranks = [content["optimizer_state_dict"] for content in file_set.read(torch_save.read, [(path,) for path in paths])]
-    is_stage_3 = "fp32_flat_groups" in ranks[0]
-    model_paths = [f"{folder}/zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(len(paths))]
-    model_paths = model_paths if is_stage_3 else [f"{folder}/mp_rank_00_model_states.pt"]
-    require(file_set, model_paths)
-    models = file_set.read(torch_save.read, [(path,) for path in model_paths])
-    flats = models[0]["param_shapes"]
-    shapes = {name: shape for flat in flats for name, shape in flat.items()}
-    masters = [rank["fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"] for rank in ranks]
-    if is_stage_3:
-        parts = _stage_3_parts(flats, len(paths))
-    else:
-        parts = _stage_1_parts(flats, masters, ranks[0].get("param_alignment_paddings"))
-    inner = [rank["optimizer_state_dict" if is_stage_3 else "base_optimizer_state"] for rank in ranks]
+class _Param(NamedTuple):
+    """A parameter, and where its shards lie in the ranks' partitions."""
 
-    def gathered(name: str, partitions: list[TensorInFile]) -> StoredTensor:
-        return _joined(
-            name, shapes[name], [(paths[p.rank], partitions[p.rank], p.offset, p.length) for p in parts[name]]
-        )
+    name: str
+    shape: tuple[int, ...]
+    shards: list[_Shard]
 
-    def slot_of(name: str, number: int, slot: str) -> Any:
-        values = [one["state"][number][slot] for one in inner]
-        if not (isinstance(values[0], TensorInFile) and values[0].spec.shape):
-            return getattr(values[0], "value", values[0])
-        for rank, master, value in zip(ranks, masters, values, strict=True):
-            padding = 0 if is_stage_3 else rank["group_paddings"][number]
-            if value.spec.numel - master[number].spec.numel not in (0, padding):
-                return value  # Not element-wise, like Muon's momentum at stages 1 and 2. A resume refuses it.
-        return gathered(name, values)
+    def locate(self, paths: list[str], partitions: list[TensorInFile]) -> StoredTensor:
+        """Describe the parameter's elements in one buffer, given each rank's file and its partition there."""
+        parts = [StoredPart(region, paths[rank], partitions[rank], offset) for rank, region, offset in self.shards]
+        return join_parts(self.name, TensorSpec(partitions[0].spec.dtype, tuple(self.shape)), parts)
 
-    tensors = dict(_unoptimised(model_paths, models, is_stage_3=is_stage_3))
+
+def read(file_set: FileSet, folder: str) -> ZeROCheckpoint:
+    """Locate the weights and the optimizer's state in one `global_step` folder."""
+    files = _read_optimizer_files(file_set, folder)
+    paths, stage = [file.path for file in files], files[0].stage
+    models = _read_model_files(file_set, folder, stage, len(files))
+    buffers: _Buffers = models[0].state["param_shapes"]
+    shards = _stage_3_shards(buffers, len(files)) if stage == 3 else _stage_1_shards(buffers, files)
+
+    tensors = dict(_tensors_without_masters(models, stage))
     state: dict[Any, dict[str, Any]] = {}
-    for number, flat in enumerate(flats):
-        for name in flat:
-            tensors[plain_name(name)] = gathered(name, [master[number] for master in masters])
-            state[plain_name(name)] = {slot: slot_of(name, number, slot) for slot in inner[0]["state"].get(number, ())}
-    for alias, name in (models[0].get("shared_params") or {}).items():
-        if name in shapes:
+    for buffer, shapes in enumerate(buffers):
+        masters, slots = [file.masters[buffer] for file in files], files[0].inner["state"].get(buffer, ())
+        for name, shape in shapes.items():
+            param = _Param(name, shape, shards[name])
+            tensors[plain_name(name)] = param.locate(paths, masters)
+            state[plain_name(name)] = {slot: _read_slot(files, buffer, param, slot) for slot in slots}
+    # The model's state dict has a tied weight under its other names too, but rounded to 16 bits.
+    for alias, name in (models[0].state.get("shared_params") or {}).items():
+        if any(name in shapes for shapes in buffers):
             tensors.pop(alias, None)
+
     groups = [
-        {**g, "params": [plain_name(name) for n in g["params"] for name in flats[n]]} for g in inner[0]["param_groups"]
+        {**group, "params": [plain_name(name) for buffer in group["params"] for name in buffers[buffer]]}
+        for group in files[0].inner["param_groups"]
     ]
-    scaler = getattr(ranks[0].get("loss_scaler"), "state", None) or {}
-    extra = {
-        "engine": {name: models[0][name] for name in _ENGINE_COUNTERS if name in models[0]},
-        "loss_scaler": {n: scaler[n] for n in LOSS_SCALER_FIELDS if scaler.get("dynamic")},
-    }
-    stage = 3 if is_stage_3 else int(getattr(ranks[0].get("zero_stage"), "args", [ranks[0].get("zero_stage", 1)])[0])
     weights = StoredWeights(
-        folder, tensors, live_names=True, extra_state=extra_state_in(model_paths[0], models[0]["module"] or {})
+        folder, tensors, live_names=True, extra_state=extra_state_in(models[0].path, models[0].module)
     )
-    return ZeRO(stage, len(paths), weights, StoredOptimizer(state, groups, extra), models[0].get("lr_scheduler"))
+    optimizer = StoredOptimizer(state, groups, _counters_and_loss_scale(files[0], models[0]))
+    return ZeROCheckpoint(stage, len(files), weights, optimizer, models[0].state.get("lr_scheduler"))
 
 
-def _rank_files(file_set: FileSet, folder: str) -> list[str]:
-    pattern = re.compile(rf"{re.escape(folder)}/((?:bf16_)?)zero_pp_rank_\d+_mp_rank_(\d+)_optim_states\.pt")
+def _read_optimizer_files(file_set: FileSet, folder: str) -> list[_OptimizerFile]:
+    """Read every rank's file. Any one of them says how many there must be."""
+    pattern = re.compile(
+        rf"{re.escape(folder)}/(?P<prefix>(bf16_)?)zero_pp_rank_\d+_mp_rank_(?P<model_rank>\d+)_optim_states\.pt"
+    )
     found = [match for path in file_set.sizes if (match := pattern.fullmatch(path))]
     if not found:
         raise DamagedCheckpointError(f"{folder} has no *_optim_states.pt file, which is where ZeRO keeps the weights.")
-    if any(int(match[2]) for match in found):
+    if any(int(match["model_rank"]) for match in found):
         raise UnsupportedSetupError(
             f"{folder} was written with model parallelism. Convert it with DeepSpeed's own tools."
         )
-    counts = read_one(file_set, torch_save.read, found[0][0])["optimizer_state_dict"]["partition_count"]
-    count = max(counts) if isinstance(counts, list) else counts
-    paths = [f"{folder}/{found[0][1]}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(count)]
-    require(file_set, paths)
-    return paths
+    counts = read_one(file_set, torch_save.read, found[0].string)["optimizer_state_dict"]["partition_count"]
+    ranks = max(counts) if isinstance(counts, list) else counts
+    paths = [f"{folder}/{found[0]['prefix']}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
+    contents = read_each(file_set, torch_save.read, paths)
+    return [_OptimizerFile(path, saved["optimizer_state_dict"]) for path, saved in zip(paths, contents, strict=True)]
 
 
-def _stage_1_parts(flats: list[Any], masters: list[Any], paddings: list[list[int]] | None) -> dict[str, list[_Part]]:
-    """`flats` lists the parameters in the order of the buffer, of which the ranks' `masters` are consecutive parts.
+def _read_model_files(file_set: FileSet, folder: str, stage: int, ranks: int) -> list[_ModelFile]:
+    if stage == 3:
+        paths = [f"{folder}/zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(ranks)]
+    else:
+        paths = [f"{folder}/mp_rank_00_model_states.pt"]
+    contents = read_each(file_set, torch_save.read, paths)
+    return [_ModelFile(path, saved) for path, saved in zip(paths, contents, strict=True)]
 
-    The files also have a table of places, `param_slice_mappings`, but it is wrong under `round_robin_gradients`.
+
+def _stage_1_shards(buffers: _Buffers, files: list[_OptimizerFile]) -> dict[str, list[_Shard]]:
+    """Return each parameter's shards at stages 1 and 2: its overlaps with the ranks' consecutive partitions.
+
+    The files also have a table of these, `param_slice_mappings`, but it is wrong under `round_robin_gradients`.
     """
-    parts = defaultdict(list)
-    for flat, shapes in enumerate(flats):
-        borders = [0, *itertools.accumulate(master[flat].spec.numel for master in masters)]
+    paddings = files[0].state.get("param_alignment_paddings")
+    shards = defaultdict(list)
+    for buffer, shapes in enumerate(buffers):
+        partitions, start = [], 0
+        for file in files:
+            partitions.append(Region.at(start, file.masters[buffer].spec.numel))
+            start = partitions[-1].stop
         start = 0
         for index, (name, shape) in enumerate(shapes.items()):
             param = Region.at(start, math.prod(shape))
-            for rank, partition in enumerate(itertools.starmap(Region, itertools.pairwise(borders))):
-                if not (shared := param.intersect(partition)).is_empty:
-                    parts[name].append(_Part(rank, flat, shared.relative_to(partition).start, shared.numel))
-            start = param.stop + (paddings[flat][index] if paddings else 0)
-    return parts
+            for rank, partition in enumerate(partitions):
+                overlap = param.intersect(partition)
+                if not overlap.is_empty:
+                    shards[name].append(_Shard(rank, overlap.relative_to(param), overlap.relative_to(partition).start))
+            start = param.stop + (paddings[buffer][index] if paddings else 0)
+    return shards
 
 
-def _stage_3_parts(flats: list[Any], ranks: int) -> dict[str, list[_Part]]:
-    parts = {}
-    for flat, shapes in enumerate(flats):
+def _stage_3_shards(buffers: _Buffers, ranks: int) -> dict[str, list[_Shard]]:
+    """Return each parameter's shards at stage 3, where it takes the same room in every rank's partition."""
+    shards = {}
+    for shapes in buffers:
         offset = 0
         for name, shape in shapes.items():
-            lengths = _shares(math.prod(shape), ranks)
-            parts[name] = [_Part(rank, flat, offset, length) for rank, length in enumerate(lengths)]
-            offset += lengths[0]
-    return parts
+            shards[name] = _even_shards(shape, ranks, offset)
+            offset += shards[name][0].region.numel
+    return shards
 
 
-def _shares(numel: int, ranks: int) -> list[int]:
-    return [Region.even_share(numel, rank, ranks).numel for rank in range(ranks)]
+def _even_shards(shape: tuple[int, ...], ranks: int, offset: int = 0) -> list[_Shard]:
+    return [_Shard(rank, Region.even_share(math.prod(shape), rank, ranks), offset) for rank in range(ranks)]
 
 
-def _unoptimised(paths: list[str], models: list[Any], *, is_stage_3: bool) -> Iterator[tuple[str, StoredTensor]]:
-    """Buffers and frozen weights. Stage 3 leaves empty stand-ins for all parameters in its module state."""
-    for name, value in (models[0]["module"] or {}).items():
-        if (
-            isinstance(value, TensorInFile)
-            and not name.endswith(EXTRA_STATE)
-            and (not is_stage_3 or name in models[0]["buffer_names"])
-        ):
-            yield plain_name(name), stored(paths[0], name, value)
-    for name, shape in ((is_stage_3 and models[0].get("frozen_param_shapes")) or {}).items():
-        lengths = _shares(math.prod(shape), len(paths))
-        fragments = [model["frozen_param_fragments"][name] for model in models]
-        yield (
-            plain_name(name),
-            _joined(name, shape, list(zip(paths, fragments, [0] * len(paths), lengths, strict=True))),
-        )
+def _read_slot(files: list[_OptimizerFile], buffer: int, param: _Param, slot: str) -> Any:
+    """Return one slot of a parameter's optimizer state: a `StoredTensor`, or the value of a scalar such as `step`."""
+    values = [file.inner["state"][buffer][slot] for file in files]
+    if not isinstance(values[0], TensorInFile):
+        return values[0]
+    if not values[0].spec.shape:
+        return values[0].value
+    for file, value in zip(files, values, strict=True):
+        if not file.is_elementwise(buffer, value):
+            # Muon's momentum at stages 1 and 2 is such a slot. It stays a `TensorInFile`, which a resume refuses.
+            return value
+    return param.locate([file.path for file in files], values)
 
 
-def _joined(name: str, shape: Any, parts: list[tuple[str, TensorInFile, int, int]]) -> StoredTensor:
-    """Each part is (file, partition, offset in it, length), in the order of the ranks."""
-    start, placed = 0, []
-    for path, partition, offset, length in parts:
-        placed.append((start, length, path, partition, offset))
-        start += length
-    return joined(name, shape, placed, parts[0][1].spec.dtype)
+def _tensors_without_masters(models: list[_ModelFile], stage: int) -> Iterator[tuple[str, StoredTensor]]:
+    """Yield the buffers and frozen weights. Below stage 3, 16-bit copies of the trainable weights come with them."""
+    first = models[0]
+    for name, value in first.module.items():
+        if not isinstance(value, TensorInFile) or name.endswith(EXTRA_STATE):
+            continue
+        # At stage 3, the state dict has an empty tensor for each parameter.
+        if stage < 3 or name in first.state["buffer_names"]:
+            yield plain_name(name), whole_tensor(first.path, name, value)
+    if stage == 3:
+        for name, shape in (first.state.get("frozen_param_shapes") or {}).items():
+            param = _Param(name, shape, _even_shards(shape, len(models)))
+            fragments = [model.state["frozen_param_fragments"][name] for model in models]
+            yield plain_name(name), param.locate([model.path for model in models], fragments)
+
+
+def _counters_and_loss_scale(optimizer: _OptimizerFile, model: _ModelFile) -> dict[str, Any]:
+    scaler = getattr(optimizer.state.get("loss_scaler"), "state", None) or {}
+    return {
+        "engine": {name: model.state[name] for name in _ENGINE_COUNTERS if name in model.state},
+        "loss_scaler": {name: scaler[name] for name in LOSS_SCALER_FIELDS} if scaler.get("dynamic") else {},
+    }

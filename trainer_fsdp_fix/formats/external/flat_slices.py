@@ -1,6 +1,7 @@
 """Recognises flat slices: one rank's part of a matrix, which FSDP1 leaves in a file when a gather did not happen.
 
-Only the model can tell for sure, since a norm's weight is a vector too. Without one, the file's own shapes must do.
+A flat slice is a vector, but so is a norm's weight. A caller that has the model compares the shapes with the model's.
+The functions here guess from the file alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ SliceFinder = Callable[[StoredWeights], list[str]]
 
 
 def evident_slices(weights: StoredWeights) -> list[str]:
-    """Return what no model has: FSDP's flat parameters, and the empty weights that stand for other ranks' parts."""
+    """Return the tensors that no whole model has: FSDP's flat parameters, and empty slices of weights."""
     return [
         name
         for name, tensor in weights.tensors.items()
@@ -23,7 +24,10 @@ def evident_slices(weights: StoredWeights) -> list[str]:
 
 
 def likely_slices(weights: StoredWeights) -> list[str]:
-    """Return the weight vectors that are too long to be a norm's, being longer than any side of any matrix."""
+    """Return the weight vectors that are too long to be a norm's, being longer than any side of any matrix.
+
+    A vector with a bias of the same length is taken for a norm's in any case.
+    """
     shapes = {name: tensor.spec.shape for name, tensor in weights.tensors.items()}
     vectors = {name: shape[0] for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 1}
     sides = [side for shape in shapes.values() if len(shape) > 1 for side in shape]
