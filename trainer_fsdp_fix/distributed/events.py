@@ -6,16 +6,16 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.registry import _store, is_distributed
+from trainer_fsdp_fix.distributed.registry import is_distributed, job_store
 from trainer_fsdp_fix.errors import CheckpointError
 
 _events: Counter[str] = Counter()
 
 
 def next_event(what: str, ranks: Ranks) -> str:
-    """A name for something that one rank does alone. Each rank gets the same at the same point of the script.
+    """Return a name for work that one rank does alone. Every rank gets the same name at the same point of the script.
 
-    Calls are counted from the last collective, so a call that only some ranks made before that does no harm.
+    The count starts again at each collective, so an earlier call that only some ranks made does no harm.
     """
     place = f"{what}, after {ranks.position}"
     _events[place] += 1
@@ -23,20 +23,23 @@ def next_event(what: str, ranks: Ranks) -> str:
 
 
 def withdraw(event: str) -> None:
-    """Forget what this rank announced before a restart, which is possible for events ahead of the first collective."""
+    """Delete any announcement of `event` that this rank made before the job was restarted.
+
+    The store can outlive a restart, and events that come before the first collective get the same names again.
+    """
     if is_distributed():
-        _store("events").delete_key(f"{dist.get_rank()}/{event}")
+        job_store("events").delete_key(f"{dist.get_rank()}/{event}")
 
 
 def announce(event: str, failure: str = "") -> None:
-    """Tell any rank that cares that this one has done something alone. Waits for nobody."""
+    """Tell the waiting ranks that this one has finished `event`, or why it has failed. Does not block."""
     if is_distributed():
-        _store("events").set(f"{dist.get_rank()}/{event}", failure)
+        job_store("events").set(f"{dist.get_rank()}/{event}", failure)
 
 
 def await_announcement(rank: int, event: str, timeout: float) -> None:
     """Wait until `rank` has announced `event`, and raise its failure if it had one."""
-    store, key = _store("events"), f"{rank}/{event}"
+    store, key = job_store("events"), f"{rank}/{event}"
     try:
         store.wait([key], timedelta(seconds=timeout))
         failure = store.get(key).decode()

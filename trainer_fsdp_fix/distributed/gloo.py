@@ -17,31 +17,33 @@ _POLL_SECONDS = 0.005
 
 
 def agree_on_session(store: dist.Store, rank: int, size: int, timeout: float) -> str:
-    """A new random name, the same on all ranks, for keys that no earlier attempt of this job can have set.
+    """Return a new random name, the same on all ranks, to prefix keys of the store with. Every rank must call it.
 
-    torchrun's store can outlive a restart, and its count of restarts differs by node. So each rank posts a token, and
-    rank 0 answers the tokens that it finds. The answer to a dead rank's token is never read.
+    torchrun's store can outlive a restart and still hold the keys of the last attempt, and its count of restarts
+    differs by node. So each rank posts a new token, and rank 0 answers each token that it finds with the name. A token
+    that was left by the last attempt gets an answer too, but nobody reads that.
     """
     token = secrets.token_hex(8)
-    if rank:
+    if rank != 0:
         store.set(f"token/{rank}", token)
         store.wait([f"answer/{token}"], timedelta(seconds=timeout))
         session = store.get(f"answer/{token}").decode()
         store.set(f"joined/{session}/{rank}", "")
         return session
-    waiting, deadline = list(range(1, size)), time.monotonic() + timeout
-    while waiting := [other for other in waiting if not store.check([f"joined/{token}/{other}"])]:
+    session, waiting, deadline = token, list(range(1, size)), time.monotonic() + timeout
+    while waiting := [other for other in waiting if not store.check([f"joined/{session}/{other}"])]:
         if time.monotonic() > deadline:
             raise RuntimeError(f"rank {waiting[0]} has not connected")
         for other in waiting:
             if store.check([f"token/{other}"]):
-                store.set(f"answer/{store.get(f'token/{other}').decode()}", token)
+                other_token = store.get(f"token/{other}").decode()
+                store.set(f"answer/{other_token}", session)
         time.sleep(_POLL_SECONDS)
-    return token
+    return session
 
 
 def connect(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
-    """A gloo group of all ranks. Blocks until each of them has called this with the same `store`."""
+    """Return a new gloo group of all ranks. Every rank must call it, with the same `store`."""
     limit = timedelta(seconds=timeout)
     address = _own_address(store, rank, size, limit)
     interface = None if _INTERFACE in os.environ else _interface_of(address)
@@ -54,14 +56,15 @@ def connect(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
             del os.environ[_INTERFACE]
 
 
-def _own_address(store: dist.Store, rank: int, size: int, limit: timedelta) -> str:
-    """The address at which the other ranks can reach this one.
+def _own_address(store: dist.Store, rank: int, size: int, limit: timedelta) -> str | None:
+    """Return the address at which the other ranks can reach this one.
 
     Left alone, gloo listens on whatever the host name resolves to. That is a loopback address on many clusters, where
-    NCCL works all the same. So take the route to the main node, and on the main node the route to any other.
+    NCCL works all the same. So use the local address of the route to the main node. On the main node that may be a
+    loopback address too, so there use the route to any other node.
     """
     address = _route_to(os.environ.get("MASTER_ADDR", ""))
-    store.set(f"address/{rank}", address)
+    store.set(f"address/{rank}", address or "")
     keys = [f"address/{other}" for other in range(size)]
     store.wait(keys, limit)
     if _is_external(address):
@@ -70,21 +73,23 @@ def _own_address(store: dist.Store, rank: int, size: int, limit: timedelta) -> s
     return _route_to(other) if other else address
 
 
-def _route_to(host: str) -> str:
-    """The local address of the route to `host`, or nothing. Connecting a datagram socket sends no packet."""
+def _route_to(host: str) -> str | None:
+    """Return the local address of the route to `host`, or `None`. Connecting a datagram socket sends no packet."""
     with contextlib.suppress(OSError):
         family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as detect_topology:
-            detect_topology.connect(target)
-            return str(detect_topology.getsockname()[0])
-    return ""
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    return None
 
 
-def _is_external(address: str) -> bool:
-    return bool(address) and not ipaddress.ip_address(address).is_loopback
+def _is_external(address: str | None) -> bool:
+    if not address:
+        return False
+    return not ipaddress.ip_address(address).is_loopback
 
 
-def _interface_of(address: str) -> str | None:
+def _interface_of(address: str | None) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return str(name)

@@ -1,4 +1,4 @@
-"""This host's memory, as far as this process may use it."""
+"""Finds out how much of this host's memory the process may use."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,32 +7,48 @@ from typing import NamedTuple
 
 import psutil
 
-# By cgroup version: the files with the limit and the usage, and the entries of `memory.stat` that can be reclaimed.
-_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+
+class _CgroupFiles(NamedTuple):
+    """Where one version of cgroups reports memory."""
+
+    subfolder: str
+    limit: str
+    usage: str
+    reclaimable: tuple[str, ...]
+    """The entries of `memory.stat` that count as used, but that the kernel frees when it needs to: the page cache."""
+
+
+_V1 = _CgroupFiles(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+)
+_V2 = _CgroupFiles("", "memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
 class Memory(NamedTuple):
+    """Amounts of memory, in bytes."""
+
     total: int
     available: int
 
 
 def host_memory(proc: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> Memory:
-    """The tightest of the machine and of every cgroup around this process, such as a container or a SLURM job."""
+    """Return the tightest limits of the machine and of the cgroups around this process (a container, a SLURM job)."""
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.available), *_cgroup_limits(proc, mount)]
     return Memory(min(limit.total for limit in limits), min(limit.available for limit in limits))
 
 
 def _cgroup_limits(proc: Path, mount: Path) -> Iterator[Memory]:
-    for line in proc.read_text().splitlines() if proc.exists() else ():
+    if not proc.exists():
+        return
+    for line in proc.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        root, (limit_file, usage_file, cache) = (mount / "memory", _V1) if controllers else (mount, _V2)
+        version = _V1 if controllers else _V2
         inner = Path(path.lstrip("/"))
-        for folder in (root / part for part in (inner, *inner.parents)):
+        for folder in (mount / version.subfolder / part for part in (inner, *inner.parents)):
             with contextlib.suppress(OSError, ValueError):  # Not visible from a container, or the limit is "max".
-                limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+                limit, used = (int((folder / name).read_text()) for name in (version.limit, version.usage))
                 stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                yield Memory(limit, limit - used + sum(int(stats.get(name, 0)) for name in cache))
+                yield Memory(limit, limit - used + sum(int(stats.get(name, 0)) for name in version.reclaimable))

@@ -1,9 +1,10 @@
-"""Moves byte ranges between ranks through a bounded window. It serves assembly, copies and loading alike.
+"""Moves bytes between ranks through a buffer of fixed size, the window. Saves, copies and loads all use it.
 
-Each rank lists what it wants, in order. The list is cut into rounds of one window each. In a round a rank posts its
+Each rank lists its read requests, in order. The list is cut into rounds of one window each. In a round a rank posts its
 receives before its sends, so no two ranks can wait for each other.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -15,9 +16,9 @@ from trainer_fsdp_fix.sharding.region import Region
 
 # Large enough to hide the cost of a message, small enough that a few windows are nothing beside a model.
 WINDOW = 16 << 20
-# Bounds the receives that are posted at once when the ranges are tiny.
+# Bounds the receives that are posted at once when the requests are tiny.
 _MESSAGES_PER_ROUND = 1024
-# Any element type can be viewed at a multiple of this.
+# Messages start at multiples of this in the window, so that their bytes can be viewed as any element type.
 _ALIGNMENT = 16
 
 
@@ -36,39 +37,52 @@ Deliver = Callable[[int, Region, torch.Tensor], None]
 """Takes the index of a request, a part of its region, and the bytes there, which are valid only during the call."""
 
 
-class _Slice(NamedTuple):
-    request: int
+class _Message(NamedTuple):
+    """A part of a request that is small enough for one round."""
+
+    request_index: int
     part: ReadRequest
-    place: int
+    in_window: Region
+
+
+class _Send(NamedTuple):
+    """A message as its sender knows it. `tag` is its position in the receiver's round."""
+
+    receiver: int
+    round: int
+    tag: int
+    part: ReadRequest
 
 
 class TransferPlan:
-    """Who sends what to whom, and in which round. Making one is a collective; it can be run any number of times.
+    """Who sends what to whom, and in which round. Every rank must make one, from its own requests.
 
-    It may be run on another connection between the same ranks.
+    A plan can be run any number of times, also on another connection between the same ranks.
     """
 
-    def __init__(self, ranks: Ranks, wants: Iterable[ReadRequest]) -> None:
-        self._rounds = cut_into_rounds(wants)
-        requests = defaultdict(list)
-        for number, slices in enumerate(self._rounds):
-            for tag, (_, part, _) in enumerate(slices):
-                if part.source != ranks.rank:
-                    requests[part.source].append((number, tag, part))
-        self._sends: dict[int, list[tuple[int, int, ReadRequest]]] = defaultdict(list)
-        for receiver, asked in ranks.exchange("route", requests).items():
-            for number, tag, part in asked:
-                self._sends[number].append((receiver, tag, part))
+    def __init__(self, ranks: Ranks, requests: Iterable[ReadRequest]) -> None:
+        self._rounds = cut_into_rounds(requests)
+        by_sender = defaultdict(list)
+        for number, messages in enumerate(self._rounds):
+            for tag, message in enumerate(messages):
+                if message.part.source != ranks.rank:
+                    by_sender[message.part.source].append(_Send(ranks.rank, number, tag, message.part))
+        self._sends: dict[int, list[_Send]] = defaultdict(list)
+        for sends in ranks.exchange("transfer plan", by_sender).values():
+            for send in sends:
+                self._sends[send.round].append(send)
 
     def run(self, ranks: Ranks, read: Read, deliver: Deliver) -> None:
-        """Deliver this rank's wants in order, and serve the others'.
+        """Deliver this rank's requests in order, and serve those of the others. Every rank must call it.
 
-        If `read` or `deliver` fails, the rank goes through the remaining rounds empty-handed before it raises,
-        because a message that never comes would cost the others a timeout and the connection.
+        If `read` or `deliver` fails, the rank still goes through the remaining rounds before it raises, and sends
+        zeros, because a message that never comes would cost the others a timeout and the connection. So call this
+        inside `Ranks.together`, which tells the others that what they received is not to be used.
         """
         failures: list[Exception] = []
 
         def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+            """Call `function` unless something has failed. Returns `None` instead of raising."""
             if not failures:
                 try:
                     return function(*arguments)
@@ -76,45 +90,65 @@ class TransferPlan:
                     failures.append(error)
             return None
 
+        def read_part(part: ReadRequest) -> torch.Tensor | None:
+            return attempt(read, part.ref, part.region)
+
         window = torch.empty(WINDOW, dtype=torch.uint8, device="cpu")
         ranks.barrier("transfer")
         for number in range(max(len(self._rounds), max(self._sends, default=-1) + 1)):
-            slices = self._rounds[number] if number < len(self._rounds) else []
-            arriving = [_receive(ranks, window, tag, planned) for tag, planned in enumerate(slices)]
-            leaving = _send(ranks, self._sends.get(number, []), lambda part: attempt(read, *part[1:]))
-            for planned, (data, work) in zip(slices, arriving, strict=True):
-                if work is None:
-                    data = attempt(read, *planned.part[1:])
+            messages = self._rounds[number] if number < len(self._rounds) else []
+            receiving = _post_receives(ranks, messages, window)
+            sending = _post_sends(ranks, self._sends.get(number, []), read_part)
+            for tag, message in enumerate(messages):
+                if message.part.source == ranks.rank:
+                    data = read_part(message.part)
                 else:
-                    _wait(ranks, [work])
-                attempt(deliver, planned.request, planned.part.region, data)
-            _wait(ranks, leaving)
+                    _wait(ranks, [receiving[tag]])
+                    data = window[message.in_window.slice]
+                attempt(deliver, message.request_index, message.part.region, data)
+            _wait(ranks, sending)
         if failures:
             raise failures[0]
 
 
-def _receive(ranks: Ranks, window: torch.Tensor, tag: int, planned: _Slice) -> tuple[torch.Tensor, Any]:
-    data = window[Region.at(planned.place, planned.part.region.numel).slice]
-    if planned.part.source == ranks.rank:
-        return data, None
-    with ranks.connection() as group:
-        return data, group.recv([data], planned.part.source, tag)
+def cut_into_rounds(requests: Iterable[ReadRequest]) -> list[list[_Message]]:
+    """Cut requests into messages, and pack those, in order, into rounds that each fit the window."""
+    rounds: list[list[_Message]] = []
+    used = 0
+    for index, request in enumerate(requests):
+        for chunk in request.region.chunks(WINDOW):
+            if not rounds or used + chunk.numel > WINDOW or len(rounds[-1]) == _MESSAGES_PER_ROUND:
+                rounds.append([])
+                used = 0
+            rounds[-1].append(_Message(index, request._replace(region=chunk), Region.at(used, chunk.numel)))
+            used += math.ceil(chunk.numel / _ALIGNMENT) * _ALIGNMENT
+    return rounds
 
 
-def _send(
-    ranks: Ranks, sends: list[tuple[int, int, ReadRequest]], read: Callable[[ReadRequest], torch.Tensor | None]
-) -> list[Any]:
-    works, pending = list[Any](), 0
-    for receiver, tag, part in sends:
-        if pending > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
+def _post_receives(ranks: Ranks, messages: list[_Message], window: torch.Tensor) -> dict[int, Any]:
+    """Start to receive the messages that come from other ranks. Returns gloo's handle of each, by tag."""
+    works = {}
+    for tag, message in enumerate(messages):
+        if message.part.source != ranks.rank:
+            with ranks.connection() as group:
+                works[tag] = group.recv([window[message.in_window.slice]], message.part.source, tag)
+    return works
+
+
+def _post_sends(ranks: Ranks, sends: list[_Send], read: Callable[[ReadRequest], torch.Tensor | None]) -> list[Any]:
+    """Start to send one round's messages. Returns gloo's handles of those that may not have left yet."""
+    works: list[Any] = []
+    pending_bytes = 0
+    for send in sends:
+        if pending_bytes > 2 * WINDOW:  # Bytes read from a GPU or a file are a copy, held until they have left.
             _wait(ranks, works)
-            works, pending = [], 0
-        data = read(part)
+            works, pending_bytes = [], 0
+        data = read(send.part)
         if data is None:
-            data = torch.zeros(part.region.numel, dtype=torch.uint8, device="cpu")
+            data = torch.zeros(send.part.region.numel, dtype=torch.uint8, device="cpu")
         with ranks.connection() as group:
-            works.append(group.send([data], receiver, tag))
-        pending += len(data)
+            works.append(group.send([data], send.receiver, send.tag))
+        pending_bytes += len(data)
     return works
 
 
@@ -122,16 +156,3 @@ def _wait(ranks: Ranks, works: list[Any]) -> None:
     for work in works:
         with ranks.connection():
             work.wait()
-
-
-def cut_into_rounds(wants: Iterable[ReadRequest]) -> list[list[_Slice]]:
-    rounds: list[list[_Slice]] = []
-    used = WINDOW
-    for index, request in enumerate(wants):
-        for chunk in request.region.chunks(WINDOW):
-            if used + chunk.numel > WINDOW or len(rounds[-1]) == _MESSAGES_PER_ROUND:
-                rounds.append([])
-                used = 0
-            rounds[-1].append(_Slice(index, request._replace(region=chunk), used))
-            used += -(-chunk.numel // _ALIGNMENT) * _ALIGNMENT
-    return rounds
