@@ -1,4 +1,16 @@
-"""What every backend offers, and the walk through a wrapped model that they share."""
+"""The interface of a backend: it tells which elements of a live model this rank holds, and where they lie in memory.
+
+A backend reads and writes no files. A save copies bytes out of the views that it returns, and a load copies bytes into
+them, so a checkpoint of one backend loads into any other, on any number of ranks.
+
+To add a backend:
+
+1. Add a member to `BackendKind`, and subclass `Backend` in a module of its own. `replicated.py` is the smallest one.
+2. Set `sharded`, and implement `kind`, `weights` and `optimizer_params`.
+3. If it shards, implement `gathered_units`. The layout check compares the views with that, and fails without it.
+4. If it keeps gathered or rounded copies of the weights, override `reshard` and `sync_compute_weights`.
+5. Make `detect.backend_of` recognise it, and `modules.unwrap` see through any wrapper module that it adds.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +28,7 @@ from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
 
 GatheredUnit = AbstractContextManager[dict[str, torch.Tensor]]
-"""While it is entered, which every rank must do, one unit's parameters are whole. It gives them by name."""
+"""A context manager that gathers one unit's parameters and gives them whole, by name. Every rank must enter it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,23 +36,34 @@ class Weight:
     """This rank's part of a parameter or persistent buffer. Tied weights are one `Weight` with several names."""
 
     names: tuple[str, ...]
+    """Its keys in the state dict of the model without any wrappers."""
     spec: TensorSpec
+    """The type and shape of the whole tensor."""
     region: Region
+    """The elements that this rank holds, without any padding. It may be empty."""
     data: torch.Tensor
+    """Those elements, in any shape: a view of the live memory that is detached from autograd."""
     trainable: bool
     is_buffer: bool = False
     dim_order: DimOrder = ()
+    """The order in which `region` counts elements, if that is not row-major."""
 
     @property
     def name(self) -> str:
+        """The first of its names, under which it is stored."""
         return self.names[0]
 
     def shard(self, item: str) -> LocalShard:
+        """Return it as a shard of the model that a checkpoint calls `item`."""
         return LocalShard(TensorKey(item, self.name), self.spec, self.region, self.data, dim_order=self.dim_order)
 
 
 class Segment(NamedTuple):
-    """A region of a weight, which lies from `offset` on in this rank's part of an optimizer's parameter."""
+    """The part of one weight that lies in this rank's part of an `OptimizerParam`.
+
+    `name`, `shape`, `region` and `dim_order` describe the weight. The elements of `region` lie from `offset` on in the
+    rank's flattened part of the parameter, and at the same place in each slot of the optimizer's state for it.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -84,77 +107,112 @@ class BackendKind(Enum):
 
 
 class Backend(ABC):
-    """A live model, seen as pieces. Only `sync_compute_weights` and the methods that say so may be collectives."""
+    """Presents a live, wrapped model as this rank's shards.
+
+    A backend is made anew whenever one is needed, so its constructor must be cheap and must not communicate. Methods
+    may use collectives only if their docstring says that every rank must call them.
+    """
 
     sharded: bool
+    """Whether a rank may hold only a part of a weight, so that saving the model takes every rank."""
     has_masters = False
-    """Whether `weights` are the optimizer's copy, while the forward pass uses another."""
+    """Whether `weights` are master weights: the optimizer steps them, while the forward pass uses a rounded copy."""
     masters: "Backend | None" = None
-    """For the result of `as_computed`, the view that has the optimizer's copy."""
+    """In the result of `as_computed`, the backend that has the master weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+
+    # What every backend must implement.
 
     @property
     @abstractmethod
     def kind(self) -> BackendKind:
         """Which backend this is. Code that depends on the backend tests this, and never `label`."""
 
+    @abstractmethod
+    def weights(self) -> list[Weight]:
+        """Return this rank's part of each parameter and persistent buffer. Callers call `reshard` first.
+
+        Every rank must list the same weights in the same order, including those of which it holds nothing. Across the
+        ranks, any two regions of a weight must be equal or disjoint, and together they must cover it. Each `data` must
+        be a view and never a copy, because a load writes into it.
+        """
+
+    @abstractmethod
+    def optimizer_params(self) -> list[OptimizerParam]:
+        """Return every tensor of this model that an optimizer might step, with the weights that lie in it.
+
+        Each `param` must be the very object that an optimizer's groups would hold, since they are matched by identity.
+        """
+
+    # What a backend that shards must implement for the layout check, which trusts none of the offsets above.
+
+    def gathered_units(self) -> Iterator[GatheredUnit]:
+        """Yield the parameters as a forward pass sees them, one unit at a time so that the model need not fit a rank.
+
+        Every rank must call it, inside `probing`, and enter each unit in turn. It must gather with the sharding
+        library's own code: `weights` and `optimizer_params` are checked against the result.
+        """
+        return iter(())
+
+    def probing(self) -> AbstractContextManager[None]:
+        """Return a block in which `weights` are changed, gathered and changed back. Every rank must enter it.
+
+        Override it to undo, at the end of the block, whatever `gathered_units` and `sync_compute_weights` leave behind.
+        """
+        return nullcontext()
+
+    # What a backend must override if it keeps more than one copy of a weight.
+
+    def reshard(self) -> None:  # noqa: B027
+        """Free any gathered parameters, so that the next forward pass reads the memory that `weights` views.
+
+        An evaluation can leave gathered copies behind, and the model would go on using those after a load.
+        """
+
+    def sync_compute_weights(self) -> None:  # noqa: B027
+        """Copy `weights` to any copy of them that the forward pass uses, after a load. Every rank must call it."""
+
+    def has_diverged(self) -> bool:
+        """Return whether this rank's forward pass uses other values than the master weights, rounding apart."""
+        return False
+
+    def as_computed(self) -> "Backend":
+        """Return a backend whose `weights` are the copy that the forward pass uses.
+
+        If this one `has_masters`, the result must have it as its `masters`.
+        """
+        return self
+
+    def for_export(self, dtype: torch.dtype | None = None) -> "Backend":
+        """Return the backend to read the model from for `save_model` or inference, which need no master weights.
+
+        Override it if another copy of the weights is smaller, or is whole on every rank. `dtype` is the type that the
+        caller will cast to, if any.
+        """
+        return self
+
+    # What a backend may override to describe itself.
+
     def label(self) -> str:
         """Return the backend and its strategy for messages and the manifest, such as `FSDP1 HYBRID_SHARD`."""
         return self.kind.value
 
-    def for_export(self, dtype: torch.dtype | None = None) -> "Backend":
-        """The view that `save_model` takes. ZeRO has one of its own, which needs fewer bytes or fewer ranks."""
-        return self
-
     def compute_device(self) -> torch.device:
-        """Where a forward pass runs, even if the weights are offloaded."""
+        """Return the device on which a forward pass runs. With offloading, the weights are on another."""
         return next(self.model.parameters()).device
 
     def unsynchronised(self) -> list[str]:
-        """The trainable parameters whose gradients nothing averages over the ranks."""
+        """Return the names of the trainable parameters whose gradients are not averaged over the ranks.
+
+        Their copies would drift apart, so the trainer refuses to start if there are any.
+        """
         return []
-
-    def reshard(self) -> None:  # noqa: B027
-        """Return to the sharded state. An evaluation leaves gathered copies behind, which would hide a fill."""
-
-    @abstractmethod
-    def weights(self) -> list[Weight]:
-        """Views of live memory, in the same order on every rank. Call `reshard` first."""
-
-    @abstractmethod
-    def optimizer_params(self) -> list[OptimizerParam]:
-        """Every tensor of this model that an optimizer might step."""
-
-    def sync_compute_weights(self) -> None:  # noqa: B027
-        """Pass filled weights on to any copy of them that the forward pass uses."""
-
-    def has_diverged(self) -> bool:
-        """Whether, on this rank, the forward pass uses other values than `weights` rounded to its precision."""
-        return False
-
-    def as_computed(self) -> "Backend":
-        """The view whose `weights` are the copy that the forward pass uses."""
-        return self
-
-    def probing(self) -> AbstractContextManager[None]:
-        """A block in which `weights` are changed, gathered and changed back. It leaves no other trace on the backend.
-
-        Every rank must enter it.
-        """
-        return nullcontext()
-
-    def gathered_units(self) -> Iterator[GatheredUnit]:
-        """The parameters as a forward pass sees them, a unit at a time. Call it inside `probing`.
-
-        `weights` and `optimizer_params` are checked against these, so it must use the backend's own offsets.
-        """
-        return iter(())
 
 
 def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
-    """A tensor that this rank holds all of."""
+    """Return the `Weight` of a parameter or buffer that this rank holds all of."""
     is_buffer = not isinstance(tensor, nn.Parameter)
     return Weight(
         names,
@@ -167,7 +225,7 @@ def whole_weight(names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
 
 
 def optimizer_param_of(param: torch.Tensor, weight: Weight) -> OptimizerParam:
-    """For a parameter that is one weight."""
+    """Return the `OptimizerParam` of a parameter that consists of one weight."""
     # Under FSDP1's NO_SHARD the parameter keeps its shape, and then so does its optimizer state.
     dim_order = weight.dim_order if param.ndim == 1 else ()
     return OptimizerParam(param, (Segment(weight.name, weight.spec.shape, weight.region, 0, dim_order),))

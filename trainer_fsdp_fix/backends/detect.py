@@ -17,20 +17,27 @@ from trainer_fsdp_fix.backends.zero import ZeROBackend, ZeROOptimizer, is_partit
 
 
 def backend_of(model: nn.Module) -> Backend:
+    """Return the backend of a model, which must be given with all its wrappers."""
     modules = list(model.modules())
     params = [param for module in modules for param in module._parameters.values() if param is not None]
     if is_engine(model) or any(map(is_partitioned, params)):
         return ZeROBackend(model)
     if any(isinstance(module, FullyShardedDataParallel) for module in modules):
         return FSDP1Backend(model)
-    if any(isinstance(module, FSDPModule) for module in modules) or any(isinstance(one, DTensor) for one in params):
+    has_dtensors = any(isinstance(param, DTensor) for param in params)
+    if has_dtensors or any(isinstance(module, FSDPModule) for module in modules):
         return FSDP2Backend(model)
     return ReplicatedBackend(model)
 
 
 def live_optimizer(optimizer: Any, models: Mapping[str, nn.Module]) -> LiveOptimizer:
-    """`models` are those whose parameters it may step, by the prefix for their names."""
+    """Reshard the models, and return a view of an optimizer's state.
+
+    `models` are those whose parameters it may step, each under the prefix that its parameters' names are to get.
+    """
     backends = {prefix: backend_of(model) for prefix, model in models.items()}
     for backend in backends.values():
         backend.reshard()
-    return (ZeROOptimizer if is_zero_optimizer(optimizer) else LiveOptimizer)(optimizer, backends)
+    if is_zero_optimizer(optimizer):
+        return ZeROOptimizer(optimizer, backends)
+    return LiveOptimizer(optimizer, backends)

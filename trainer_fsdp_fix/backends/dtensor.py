@@ -1,4 +1,4 @@
-"""Which part of a DTensor this rank holds."""
+"""Works out which part of a DTensor this rank holds."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from trainer_fsdp_fix.sharding.region import Region
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of any tensor, as a view outside autograd."""
+    """Return this rank's part of a DTensor, or all of any other tensor, as a view that is detached from autograd."""
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
@@ -30,10 +30,13 @@ def local_region(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple
 
 @functools.lru_cache(16)
 def _place_in(mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int] | None:
-    """Which of how many parts this rank holds. Asking the mesh for each tensor would be a tenth of a save's stall."""
-    cuts = [axis for axis, placement in enumerate(placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
-    if not cuts:
+    """Return this rank's index among the shards and their number, or `None` unless only the rows are sharded, once.
+
+    It is cached because asking the mesh for each tensor would take a tenth of the time for which a save stops training.
+    """
+    axes = [axis for axis, placement in enumerate(placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
+    if not axes:
         return 0, 1
-    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or placements[cuts[0]].dim != 0:
+    if len(axes) > 1 or type(placements[axes[0]]) is not Shard or placements[axes[0]].dim != 0:
         return None
-    return mesh.get_local_rank(cuts[0]), mesh.size(cuts[0])
+    return mesh.get_local_rank(axes[0]), mesh.size(axes[0])

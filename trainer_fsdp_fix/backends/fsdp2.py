@@ -12,13 +12,15 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import BackendKind, GatheredUnit, Weight, whole_weight
 from trainer_fsdp_fix.backends.dtensor import local, local_region
-from trainer_fsdp_fix.backends.modules import module_prefixes
+from trainer_fsdp_fix.backends.modules import distinct_tensors, full_name, module_prefixes
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
 
 class FSDP2Backend(ReplicatedBackend):
+    """A model after `fully_shard`, or any other whose parameters are DTensors with sharded rows."""
+
     sharded = True
 
     @property
@@ -29,18 +31,25 @@ class FSDP2Backend(ReplicatedBackend):
     @override
     def label(self) -> str:
         shards = (param.sharded_param for param in fsdp_params(self.model))
-        cuts = {(shard.device_mesh, shard.placements) for shard in shards}
-        hybrid = any(cut.is_replicate() and mesh.size(axis) > 1 for mesh, one in cuts for axis, cut in enumerate(one))
+        layouts = {(shard.device_mesh, shard.placements) for shard in shards}
+        hybrid = any(
+            placement.is_replicate() and mesh.size(axis) > 1
+            for mesh, placements in layouts
+            for axis, placement in enumerate(placements)
+        )
         return "FSDP2 HSDP" if hybrid else "FSDP2"
 
     @override
     def compute_device(self) -> torch.device:
-        return next((param.device for param in fsdp_params(self.model)), None) or super().compute_device()
+        params = fsdp_params(self.model)
+        return params[0].device if params else super().compute_device()
 
     @override
     def unsynchronised(self) -> list[str]:
         return [
-            names[0] for names, tensor in self._tensors() if tensor.requires_grad and not isinstance(tensor, DTensor)
+            names[0]
+            for names, tensor in distinct_tensors(self.model)
+            if tensor.requires_grad and not isinstance(tensor, DTensor)
         ]
 
     @override
@@ -53,16 +62,19 @@ class FSDP2Backend(ReplicatedBackend):
     @override
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
-        """FSDP2 fixes memory and types at its first gather. Until a forward pass, the script may still change both."""
+        """Undo the initialisation that FSDP2 does at a unit's first gather, if that happens inside the block.
+
+        It fixes the parameters' memory and types, and until its first forward pass a script may still change both.
+        """
         groups = _groups_in(_units(self.model))
-        untouched = [group for group in groups if not any(param.all_gather_outputs for param in group.fsdp_params)]
-        for group in untouched:
+        uninitialised = [group for group in groups if not any(param.all_gather_outputs for param in group.fsdp_params)]
+        for group in uninitialised:
             group.lazy_init()  # It may move the shards, to pad or pin them.
         self.reshard()
         try:
             yield
         finally:
-            for group in untouched:
+            for group in uninitialised:
                 group._reset_sharded_params = False
                 for param in group.fsdp_params:
                     param.all_gather_outputs = []
@@ -73,9 +85,8 @@ class FSDP2Backend(ReplicatedBackend):
         prefixes = module_prefixes(self.model)
         units = {unit._get_fsdp_state(): unit for unit in _units(self.model)}  # Modules can share a state.
         yield from (_gathered(unit, prefixes) for unit in units.values())
-        places = [param._module_info for param in fsdp_params(self.model)]
-        managed = {prefixes[id(at.module)][0] + at.param_name for at in places}
-        for names, tensor in self._tensors():
+        managed = {full_name(param._module_info, prefixes) for param in fsdp_params(self.model)}
+        for names, tensor in distinct_tensors(self.model):
             if isinstance(tensor, DTensor) and managed.isdisjoint(names):  # The script has sharded it by other means.
                 yield contextlib.nullcontext({names[0]: tensor.full_tensor()})
 
@@ -87,18 +98,18 @@ class FSDP2Backend(ReplicatedBackend):
         region = local_region(names[0], spec.shape, tensor.device_mesh, tensor.placements)
         if data.numel() != region.numel:
             raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {region.numel} belong.")
-        return Weight(names, spec, region, data, tensor.requires_grad, not isinstance(tensor, nn.Parameter))
+        return Weight(names, spec, region, data, tensor.requires_grad, is_buffer=not isinstance(tensor, nn.Parameter))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
-    """The class that `module` had before `fully_shard` gave it one of its own."""
+    """Return the class that `module` had before `fully_shard` gave it one of its own."""
     return next(
         kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, FSDPModule)
     )
 
 
 def fsdp_params(model: nn.Module) -> list[Any]:
-    """FSDP2's record of each parameter that it manages."""
+    """Return FSDP2's record, an `FSDPParam`, of each parameter that it manages."""
     return _params_of(_units(model))
 
 
@@ -108,10 +119,10 @@ def _units(model: nn.Module) -> list[FSDPModule]:
 
 @contextlib.contextmanager
 def _gathered(unit: FSDPModule, prefixes: dict[int, list[str]]) -> Iterator[dict[str, torch.Tensor]]:
-    places = [param._module_info for param in _params_of([unit])]
+    infos = [param._module_info for param in _params_of([unit])]
     unit.unshard()
     try:
-        yield {prefixes[id(at.module)][0] + at.param_name: getattr(at.module, at.param_name) for at in places}
+        yield {full_name(info, prefixes): getattr(info.module, info.param_name) for info in infos}
     finally:
         unit.reshard()
 
@@ -126,7 +137,7 @@ def _groups_in(units: list[FSDPModule]) -> list[Any]:
 
 
 def _groups_of(state: Any) -> list[Any]:
-    """Older versions of torch have one group at most."""
+    """Return the parameter groups of a unit's state. Older versions of torch have a single one, which may be `None`."""
     return state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
 
 
@@ -135,9 +146,10 @@ def _share_tied_shards(params: list[Any]) -> None:
 
     Otherwise each pads an uneven shard for itself, and one of the two goes on using a copy that is never trained.
     """
-    first: dict[int, Any] = {}
+    first_uses: dict[int, Any] = {}
     for param in params:
-        first_use = first.setdefault(id(getattr(param._module_info.module, param._module_info.param_name)), param)
+        info = param._module_info
+        first_use = first_uses.setdefault(id(getattr(info.module, info.param_name)), param)
         if first_use is not param:
             with torch.no_grad():
                 first_use.reset_sharded_param()

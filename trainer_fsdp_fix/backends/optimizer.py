@@ -1,4 +1,9 @@
-"""A live optimizer's state, by parameter name: slots as pieces, counters as plain numbers."""
+"""Presents a live optimizer's state by the names of the weights, so that it can be loaded with any sharding.
+
+A slot is a key in the optimizer's state for one parameter. It holds either a tensor with one value for each element of
+the parameter (`exp_avg`), which is presented as shards, or a counter (`step`), which is presented as a number. State
+of any other kind is saved for each rank, by `optimizer_state_dict`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -13,9 +18,9 @@ from trainer_fsdp_fix.backends.dtensor import local
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
-# For a parameter without dimensions, these have its shape and yet are counters.
+# The slots of torch's optimizers that are counters. If the parameter is a scalar too, only the name can tell.
 _COUNTER_SLOTS = {"step", "mu_product", "eta", "mu"}
-# Their state looks element-wise on flat parameters, but means something else on another layout.
+# Optimizers whose state looks element-wise for a flat parameter, but has another form for a matrix.
 _SHAPE_DEPENDENT = {"Adafactor"}
 DEEPSPEED_ADAMS = {"FusedAdam", "DeepSpeedCPUAdam"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -38,19 +43,22 @@ class Group:
 
     @property
     def names(self) -> list[str]:
+        """The names of the weights in the group."""
         return [segment.name for optimized in self.optimizer_params for segment in optimized.segments]
 
 
 class LiveOptimizer:
-    """An optimizer and the models whose parameters it steps. Each model's key is the prefix for its names."""
+    """An optimizer, with each of its parameters traced to the weights that lie in it.
+
+    `models` are those whose parameters it may step, each under the prefix that its weights' names are to get.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, models: Mapping[str, Backend]) -> None:
         self.optimizer = optimizer
         self.kind = type(optimizer).__name__
+        """The name of the optimizer's class."""
         known = {
-            id(optimized.param): OptimizerParam(
-                optimized.param, tuple(s._replace(name=prefix + s.name) for s in optimized.segments)
-            )
+            id(optimized.param): _with_prefix(optimized, prefix)
             for prefix, backend in models.items()
             for optimized in backend.optimizer_params()
         }
@@ -75,52 +83,58 @@ class LiveOptimizer:
 
     @property
     def names(self) -> set[str]:
-        """The parameters of the models that it steps."""
+        """The names of the weights that it steps."""
         return {name for group in self.groups for name in group.names}
 
     @property
     def has_own_slot_layout(self) -> bool:
-        """Whether it keeps a slot in another order than the weights, whatever the slot's shape suggests."""
+        """Whether some slot lists its elements in another order than the parameter, although its shape may match."""
         return False
 
     @property
     def optimizer_params(self) -> Iterator[OptimizerParam]:
+        """The parameters of all its groups, except those that belong to no model."""
         return (optimized for group in self.groups for optimized in group.optimizer_params)
 
     def params_in_groups(self) -> AbstractContextManager[None]:
-        """Inside this block the optimizer's groups list their parameters, as they always do outside DeepSpeed."""
+        """Return a block in which `param_groups` lists the parameters. Only under DeepSpeed does it not always."""
         return nullcontext()
 
     def extra_state(self) -> dict[str, Any]:
-        """What a wrapper around the optimizer counts by itself."""
+        """Return the state of a wrapper around the optimizer, such as DeepSpeed's loss scale."""
         return {}
 
     def load_extra_state(self, state: Mapping[str, Any]) -> None:
-        """Takes what `extra_state` gave, on any backend."""
+        """Restore what `extra_state` returned, possibly on another backend. What does not apply here is ignored."""
 
     def is_elementwise(self) -> bool:
-        """Whether this rank's state is nothing but counters and tensors with one value for each weight."""
-        upstream = type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
-        if self.params_outside_model or not upstream or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
+        """Return whether this rank's state is nothing but counters and tensors with one value for each element.
+
+        Only then do `shards` and `counters` describe all of it.
+        """
+        has_own_state_dict = type(self.optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        if self.params_outside_model or has_own_state_dict or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
             return False
         if any(is_keyed_by_parameter(option) for group in self.groups for option in group.options.values()):
             return False
         params = {id(optimized.param) for optimized in self.optimizer_params}
-        return all(
-            id(param) in params
-            and all(
-                isinstance(slot, str) and (_is_counter(slot, v, param) or _is_slot(v, param))
-                for slot, v in state.items()
-            )
-            for param, state in self.optimizer.state.items()
-            # Adagrad makes its state at once, and keeps it for parameters that FSDP2 has since replaced.
-            if id(param) in self._in_models or not isinstance(param, torch.Tensor)
-        )
+        for param, state in self.optimizer.state.items():
+            if isinstance(param, torch.Tensor) and id(param) not in self._in_models:
+                continue  # Adagrad makes its state at once, and keeps it for parameters that FSDP2 has since replaced.
+            if id(param) not in params:
+                return False
+            for slot, value in state.items():
+                if not (isinstance(slot, str) and (_is_counter(slot, value, param) or _is_elementwise(value, param))):
+                    return False
+        return True
 
     def shards(
         self, item: str, slots_of: Callable[[torch.Tensor], Mapping[str, Any]] | None = None
     ) -> list[LocalShard]:
-        """This rank's part of each slot. `slots_of` gives other slots for a parameter than those in the state."""
+        """Return this rank's shard of each element-wise slot of each weight, as views of the live state.
+
+        `slots_of` takes a parameter, and returns slots to use in place of the optimizer's state for it.
+        """
         shards = []
         for optimized in self.optimizer_params:
             slots = slots_of(optimized.param) if slots_of else self.optimizer.state.get(optimized.param, {})
@@ -134,11 +148,13 @@ class LiveOptimizer:
         return shards
 
     def counters(self) -> dict[str, dict[str, ScalarState]]:
-        """By parameter name and slot. Parameters of which this rank holds nothing are left out."""
+        """Return the counters by weight name and slot, leaving out the weights of which this rank holds nothing."""
         counters = {}
         for optimized in self.optimizer_params:
             if state := self.optimizer.state.get(optimized.param):
-                found = {slot: _counter(v) for slot, v in state.items() if _is_counter(slot, v, optimized.param)}
+                found = {
+                    slot: _counter(value) for slot, value in state.items() if _is_counter(slot, value, optimized.param)
+                }
                 counters.update({segment.name: found for segment in optimized.segments if not segment.region.is_empty})
         return counters
 
@@ -149,7 +165,10 @@ class LiveOptimizer:
         slots: Mapping[str, torch.dtype],
         counters: Mapping[str, ScalarState],
     ) -> None:
-        """Give one parameter zeroed slots to be filled, in the memory of any that it has. It takes no step."""
+        """Replace one parameter's state by `counters` and by zeroed `slots` for a load to write into.
+
+        A slot that the parameter already has keeps its memory. The optimizer takes no step.
+        """
         param = optimized.param
         if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
             return
@@ -162,7 +181,7 @@ class LiveOptimizer:
             device = param.device if on_device else "cpu"
             state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
         for slot, dtype in slots.items():
-            if _is_slot(old.get(slot), param) and old[slot].dtype == dtype:
+            if _is_elementwise(old.get(slot), param) and old[slot].dtype == dtype:
                 state[slot] = old[slot]
                 local(state[slot]).zero_()
             else:
@@ -170,9 +189,10 @@ class LiveOptimizer:
         self.optimizer.state[param] = state
 
     def _as_step(self, step: ScalarState, group: Group) -> ScalarState:
-        """A run may move between torch's Adam, which counts in a tensor, and DeepSpeed's, which count in an int.
+        """Convert a saved `step` to the form in which this optimizer counts.
 
-        Any other optimizer gets its count back as it was saved.
+        A run may move between torch's Adam, which counts in a tensor, and DeepSpeed's, which count in an int. Any other
+        optimizer gets its count back as it was saved.
         """
         on_device = bool(group.options.get("fused") or group.options.get("capturable"))
         if self.kind in DEEPSPEED_ADAMS:
@@ -183,11 +203,17 @@ class LiveOptimizer:
 
 
 def is_keyed_by_parameter(option: object) -> bool:
-    """Whether an entry of a parameter group is really state. GrokAdamW keeps all of its state there."""
+    """Return whether an entry of a parameter group is really state. GrokAdamW keeps all of its state there."""
     return isinstance(option, dict) and any(isinstance(key, torch.Tensor) for key in option)
 
 
+def _with_prefix(optimized: OptimizerParam, prefix: str) -> OptimizerParam:
+    segments = tuple(segment._replace(name=prefix + segment.name) for segment in optimized.segments)
+    return OptimizerParam(optimized.param, segments)
+
+
 def _part(data: torch.Tensor, segment: Segment) -> torch.Tensor:
+    """Return the view of a slot that belongs to one segment. A slot with only that one need not be contiguous."""
     return data if segment.region.numel == data.numel() else data.view(-1)[segment.in_param.slice]
 
 
@@ -197,12 +223,15 @@ def _is_counter(slot: str, value: object, param: torch.Tensor) -> bool:
     return value is None or type(value) in (int, float, bool)
 
 
-def _is_slot(value: object, param: torch.Tensor) -> bool:
+def _is_elementwise(value: object, param: torch.Tensor) -> bool:
+    """Return whether a slot's value is a dense tensor of floats with the shape and the sharding of its parameter."""
     if not isinstance(value, torch.Tensor) or value.shape != param.shape:
         return False
-    same_cut = all(getattr(value, name, None) == getattr(param, name, None) for name in ("placements", "device_mesh"))
-    ordinary = type(local(value)) in _PLAIN_TENSORS and not value.is_sparse
-    return same_cut and ordinary and (value.is_floating_point() or value.is_complex())
+    same_sharding = all(
+        getattr(value, name, None) == getattr(param, name, None) for name in ("placements", "device_mesh")
+    )
+    is_plain = type(local(value)) in _PLAIN_TENSORS and not value.is_sparse
+    return same_sharding and is_plain and (value.is_floating_point() or value.is_complex())
 
 
 def _counter(value: Any) -> ScalarState:

@@ -1,4 +1,12 @@
-"""An optimizer's own state dict, for state that cannot be cut by element, and what that state dict leaves out."""
+"""Saves and restores this rank's part of an optimizer's own state dict, for state that is not element-wise.
+
+Such state loads only with the same sharding. The keys of the saved dictionary are part of the format:
+
+- `state_dict`: the optimizer's, with the local tensor in place of each DTensor.
+- `cuts`: the placements, shape and strides of each of those DTensors, by parameter index and slot.
+- `in_groups`: state that the optimizer keeps in its groups, by group index and option, and then by parameter index.
+- `outsiders`: the values of the parameters that belong to no model.
+"""
 
 from typing import Any
 
@@ -10,45 +18,30 @@ from trainer_fsdp_fix.backends.optimizer import LiveOptimizer, is_keyed_by_param
 
 
 def get_state(live: LiveOptimizer) -> dict[str, Any]:
-    """The state dict, with this rank's part in place of each DTensor, and indices in place of parameters."""
+    """Return this rank's state, in the form described above. Its tensors are views of the live ones."""
     with live.params_in_groups():
-        state, index_of = live.optimizer.state_dict(), {id(param): n for n, param in enumerate(_params(live))}
-    cuts = {}
-    slots = {
-        index: dict(entry) if isinstance(entry, dict) else entry for index, entry in state.get("state", {}).items()
-    }
-    for index, entry in slots.items():
-        for slot, value in entry.items() if isinstance(entry, dict) else ():
-            if isinstance(value, DTensor):
-                cuts[index, slot] = (value.placements, tuple(value.shape), value.stride())
-                entry[slot] = local(value)
-    in_groups = {}
-    for number, group in enumerate(state.get("param_groups", ())):
-        for option in [option for option, value in group.items() if is_keyed_by_parameter(value)]:
-            in_groups[number, option] = {index_of[id(param)]: value for param, value in group.pop(option).items()}
+        state_dict, params = live.optimizer.state_dict(), _params(live)
+    state, layouts = _without_dtensors(state_dict.get("state", {}))
+    state_in_groups = _pop_state_in_groups(state_dict.get("param_groups", ()), params)
     return {
-        "state_dict": {**state, "state": slots} if slots else state,
-        "cuts": cuts,
-        "in_groups": in_groups,
+        "state_dict": {**state_dict, "state": state} if state else state_dict,
+        "cuts": layouts,
+        "in_groups": state_in_groups,
         "outsiders": [local(param) for param in live.params_outside_model],
     }
 
 
 def set_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
-    """Takes what `get_state` gave on the same layout."""
+    """Restore what `get_state` returned on the same rank with the same sharding."""
+    state = saved["state_dict"].get("state", {})
     with live.params_in_groups():
-        params, slots = _params(live), saved["state_dict"].get("state", {})
+        params = _params(live)
         for (index, slot), (placements, shape, stride) in saved["cuts"].items():
-            part = slots[index][slot].to(params[index].device)
-            mesh = params[index].device_mesh
-            slots[index][slot] = DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+            shard, mesh = state[index][slot].to(params[index].device), params[index].device_mesh
+            state[index][slot] = DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=stride)
         live.optimizer.load_state_dict(saved["state_dict"])
     for index, param in enumerate(params):
-        state = live.optimizer.state.get(param, {})
-        for slot, value in slots.get(index, {}).items():
-            # load_state_dict casts to the parameter's type, which would round fp32 state beside bf16 weights.
-            if isinstance(value, torch.Tensor) and getattr(state.get(slot), "dtype", value.dtype) != value.dtype:
-                state[slot] = value.to(state[slot].device)
+        _undo_casts(live.optimizer.state.get(param, {}), state.get(index, {}))
     for (number, option), values in saved.get("in_groups", {}).items():
         live.optimizer.param_groups[number][option] = {params[index]: value for index, value in values.items()}
     for param, value in zip(live.params_outside_model, saved["outsiders"], strict=True):
@@ -56,4 +49,37 @@ def set_state(live: LiveOptimizer, saved: dict[str, Any]) -> None:
 
 
 def _params(live: LiveOptimizer) -> list[Any]:
+    """Return the parameters in the order in which a state dict numbers them."""
     return [param for group in live.optimizer.param_groups for param in group["params"]]
+
+
+def _without_dtensors(state: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return a copy of `state` with local tensors in place of DTensors, and what it takes to rebuild those."""
+    plain, layouts = dict(state), {}
+    for index, slots in state.items():
+        if not isinstance(slots, dict):
+            continue
+        plain[index] = dict(slots)  # `slots` is the optimizer's live dictionary.
+        for slot, value in slots.items():
+            if isinstance(value, DTensor):
+                layouts[index, slot] = (value.placements, tuple(value.shape), value.stride())
+                plain[index][slot] = local(value)
+    return plain, layouts
+
+
+def _pop_state_in_groups(groups: list[dict[str, Any]], params: list[Any]) -> dict[Any, Any]:
+    """Remove the options that are keyed by parameter from a state dict's groups, and return them keyed by index."""
+    index_of = {id(param): index for index, param in enumerate(params)}
+    state = {}
+    for number, group in enumerate(groups):
+        for option in list(group):
+            if is_keyed_by_parameter(group[option]):
+                state[number, option] = {index_of[id(param)]: value for param, value in group.pop(option).items()}
+    return state
+
+
+def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """Put back the slots that `load_state_dict` has cast to the parameter's type, such as fp32 state to bf16."""
+    for slot, value in saved.items():
+        if isinstance(value, torch.Tensor) and getattr(loaded.get(slot), "dtype", value.dtype) != value.dtype:
+            loaded[slot] = value.to(loaded[slot].device)

@@ -21,43 +21,50 @@ from trainer_fsdp_fix.backends.base import (
     optimizer_param_of,
     whole_weight,
 )
-from trainer_fsdp_fix.backends.modules import group_ties, is_engine, named_modules, named_tensors
+from trainer_fsdp_fix.backends.modules import TiedTensor, distinct_tensors, is_engine, named_modules, trainable_except
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.names import LOSS_SCALER_FIELDS
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
+# The class that stands in for the optimizer in a stage 3 engine that has none.
 _INFERENCE_ONLY = "DeepSpeedZeRoOffload"
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
 
 def refuse_unsupported(config: Mapping[str, Any]) -> None:
-    """Raise if a DeepSpeed config puts state where no piece of ours reaches."""
+    """Raise if a DeepSpeed config keeps state in a place or a form that this backend cannot present as shards."""
     zero = config.get("zero_optimization") or {}
-    offloads = [zero.get(name) or {} for name in ("offload_optimizer", "offload_param")]
+    optimizer_offload, param_offload = zero.get("offload_optimizer") or {}, zero.get("offload_param") or {}
     problems = {
-        "NVMe offload": any(offload.get("device") == "nvme" for offload in offloads),
-        "partial offload (a ratio below 1)": offloads[0].get("ratio", 1) < 1,
+        "NVMe offload": "nvme" in (optimizer_offload.get("device"), param_offload.get("device")),
+        "partial offload (a ratio below 1)": optimizer_offload.get("ratio", 1) < 1,
         "quantised frozen weights": zero.get("zero_quantized_nontrainable_weights"),
         "tensor parallelism": (config.get("tensor_parallel") or {}).get("autotp_size", 1) > 1,
     }
-    for problem in (name for name, present in problems.items() if present):
-        raise UnsupportedSetupError(
-            f"DeepSpeed with {problem} cannot be saved. Use a bundled config, such as zero3_offload."
-        )
+    for problem, is_present in problems.items():
+        if is_present:
+            raise UnsupportedSetupError(
+                f"DeepSpeed with {problem} cannot be saved. Use a bundled config, such as zero3_offload."
+            )
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
+    """Return whether stage 3 has partitioned a parameter."""
     return hasattr(tensor, "ds_id")
 
 
 def full_numel(tensor: torch.Tensor) -> int:
+    """Return the number of elements in the whole of a tensor, even if stage 3 has partitioned it."""
     return int(getattr(tensor, "ds_numel", tensor.numel()))
 
 
 class ZeROBackend(Backend):
-    """`model` is an engine, or a model that `zero.Init` has partitioned and that has no engine yet."""
+    """A `DeepSpeedEngine` of any stage, or a model that `zero.Init` has partitioned and that has no engine yet.
+
+    Without `use_masters`, `weights` are the copy that the forward pass uses.
+    """
 
     def __init__(self, model: nn.Module, *, use_masters: bool = True) -> None:
         super().__init__(model)
@@ -79,7 +86,7 @@ class ZeROBackend(Backend):
 
     @override
     def for_export(self, dtype: torch.dtype | None = None) -> Backend:
-        if self.stage < 3:
+        if self.stage < 3:  # Every rank has the whole model.
             return ReplicatedBackend(self.model)
         return ZeROBackend(self.model, use_masters=dtype == torch.float32)
 
@@ -91,7 +98,7 @@ class ZeROBackend(Backend):
 
     @override
     def has_diverged(self) -> bool:
-        """A schedule-free optimizer changes the masters for an evaluation, and a callback may edit the model's copy."""
+        # A schedule-free optimizer changes the masters for an evaluation, and a callback may edit the model's copy.
         pairs = zip(self.weights(), self.as_computed().weights(), strict=True)
         return not all(
             zero_buffers.rounds_to(master.data, computed.data) for master, computed in pairs if master.trainable
@@ -105,13 +112,14 @@ class ZeROBackend(Backend):
     def unsynchronised(self) -> list[str]:
         if not is_zero_optimizer(self._zero):
             return []
-        known = set(map(id, self.engine.param_names))
-        return [names[0] for names, tensor in self._tensors() if tensor.requires_grad and id(tensor) not in known]
+        return trainable_except(self.model, self.engine.param_names)
 
     @override
     def weights(self) -> list[Weight]:
-        tensors = self._tensors()
-        masters = {s.name: (optimized.param, s) for optimized in self._masters(tensors) for s in optimized.segments}
+        tensors = distinct_tensors(self.model)
+        masters = {
+            segment.name: (master.param, segment) for master in self._masters(tensors) for segment in master.segments
+        }
         weights = []
         for names, tensor in tensors:
             if names[0] in masters:
@@ -131,7 +139,7 @@ class ZeROBackend(Backend):
 
     @override
     def optimizer_params(self) -> list[OptimizerParam]:
-        tensors = self._tensors()
+        tensors = distinct_tensors(self.model)
         if self.stage == 0:
             return [optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
         return self._masters(tensors)
@@ -143,14 +151,15 @@ class ZeROBackend(Backend):
             if self.has_masters:
                 zero.update_lp_params()
             return
+        # Release the gathered parameters, copy the masters into the partitions, and gather the small ones again.
         is_training = hasattr(zero, "checkpoint_event_prologue")
         if is_training:
             zero.checkpoint_event_prologue()
-            for index in range(len(self._groups()) if self.has_masters else 0):
+            for index in range(len(self._master_groups())):
                 zero._reassign_or_swap_out_partitioned_parameters(index)
         elif zero is not None:
             zero.partition_all_parameters()
-        for _, tensor in self._tensors():
+        for _, tensor in distinct_tensors(self.model):
             if is_partitioned(tensor):  # hpZ keeps a copy on each node, and drops only those of trainable weights.
                 tensor.ds_secondary_tensor = None
         if is_training:
@@ -159,17 +168,20 @@ class ZeROBackend(Backend):
     @override
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
-        """`sync_compute_weights` overwrites the compute weights, so any that had diverged are restored afterwards."""
+        """Afterwards, restore any compute weights that had diverged, since `sync_compute_weights` overwrites them."""
         diverged = [
             (group.master.data, _on_host(group.partition))
-            for group in (self._groups() if self.has_masters else ())
+            for group in self._master_groups()
             if not zero_buffers.rounds_to(group.master.data, group.partition.data)
         ]
-        gathered = [(tensor, _on_host(tensor)) for _, tensor in self._tensors() if self._stays_gathered(tensor)]
+        gathered = [
+            (tensor, _on_host(tensor)) for _, tensor in distinct_tensors(self.model) if self._stays_gathered(tensor)
+        ]
         try:
             with self._params_in_buffer():
                 yield
         finally:
+            # Pass the old compute weights through the masters, so that DeepSpeed itself spreads them to every copy.
             with contextlib.ExitStack() as restore:
                 for master, computed in diverged:
                     restore.callback(master.copy_, _on_host(master))
@@ -182,7 +194,7 @@ class ZeROBackend(Backend):
     @override
     def gathered_units(self) -> Iterator[GatheredUnit]:
         if self.stage < 3:
-            yield contextlib.nullcontext({names[0]: tensor for names, tensor in self._tensors()})
+            yield contextlib.nullcontext({names[0]: tensor for names, tensor in distinct_tensors(self.model)})
             return
         from deepspeed.runtime.zero import GatheredParameters
 
@@ -196,15 +208,19 @@ class ZeROBackend(Backend):
                 yield gathered(params)
 
     def _stays_gathered(self, tensor: Any) -> bool:
-        """Stage 3 keeps small parameters whole between steps. The forward pass uses that copy, and scripts edit it."""
+        """Return whether the forward pass uses an exact, whole copy of a parameter that persists between steps.
+
+        Stage 3 keeps such copies of small parameters, and a script that edits the parameter changes only that copy.
+        """
         if not (is_partitioned(tensor) and tensor.ds_persist and tensor.ds_status.name == "AVAILABLE"):
             return False
         return not (self.engine and self.engine.zero_quantized_weights())  # The gathered copy has lost precision.
 
-    def _tensors(self) -> list[tuple[tuple[str, ...], Any]]:
-        return group_ties((name, tensor) for name, _, _, tensor in named_tensors(self.model))
+    def _master_groups(self) -> list[zero_buffers.Group]:
+        return self._groups() if self.has_masters else []
 
     def _groups(self) -> list[zero_buffers.Group]:
+        """Return the optimizer's flat buffers, if it has any. Raises for a set-up that is not supported."""
         zero, kind = self._zero, type(self._zero).__name__
         if kind == _INFERENCE_ONLY or not is_zero_optimizer(zero):
             return []
@@ -214,35 +230,36 @@ class ZeROBackend(Backend):
             "own MoE layers": self.engine.has_moe_layers,
             "ZenFlow": getattr(zero, "zenflow", False),  # It keeps part of the state in a second optimizer.
         }
-        for what in (name for name, present in unsupported.items() if present):
-            raise UnsupportedSetupError(
-                f"DeepSpeed's {what} cannot be saved. Use plain ZeRO stage 1, 2 or 3, as the bundled configs do."
-            )
+        for what, is_present in unsupported.items():
+            if is_present:
+                raise UnsupportedSetupError(
+                    f"DeepSpeed's {what} cannot be saved. Use plain ZeRO stage 1, 2 or 3, as the bundled configs do."
+                )
         return zero_buffers.groups_of(zero, self.stage)
 
-    def _masters(self, tensors: list[tuple[tuple[str, ...], Any]]) -> list[OptimizerParam]:
+    def _masters(self, tensors: list[TiedTensor]) -> list[OptimizerParam]:
+        """Return this rank's partitions of the master weights, which are what the wrapped optimizer steps."""
         if self.stage == 3 and not self._use_masters:
             return []
-        names, groups = {id(tensor): found[0] for found, tensor in tensors}, self._groups()
+        names, groups = {id(tied.tensor): tied.names[0] for tied in tensors}, self._groups()
         if any(id(param) not in names for group in groups for param in group.params):
             raise UnsupportedSetupError(
                 "the optimizer steps a parameter that is not in the model. Make it part of the model."
             )
-        cut = zero_buffers.stage_3_segments if self.stage == 3 else zero_buffers.stage_1_segments
+        segments_of = zero_buffers.stage_3_segments if self.stage == 3 else zero_buffers.stage_1_segments
         with self._params_in_buffer():
-            return [OptimizerParam(group.master, tuple(cut(group, names))) for group in groups]
+            return [OptimizerParam(group.master, tuple(segments_of(group, names))) for group in groups]
 
     @contextlib.contextmanager
     def _params_in_buffer(self) -> Iterator[None]:
         """For the length of the block, undo a script's assignments to `param.data`, as the next step would."""
-        can_undo = hasattr(self._zero, "_update_model_bit16_weights")
         assigned = []
-        for index, group in enumerate(self._groups() if can_undo else ()):
-            if outside := [
-                (param, param.data) for param in group.params if not zero_buffers.lies_in(group.partition, param)
-            ]:
-                assigned += outside
-                self._zero._update_model_bit16_weights(index)
+        if hasattr(self._zero, "_update_model_bit16_weights"):
+            for index, group in enumerate(self._groups()):
+                outside = [param for param in group.params if not zero_buffers.lies_in(group.partition, param)]
+                if outside:
+                    assigned += [(param, param.data) for param in outside]
+                    self._zero._update_model_bit16_weights(index)
         try:
             yield
         finally:
@@ -257,14 +274,18 @@ def release_engine(engine: Any) -> None:
 
 
 def is_zero_optimizer(optimizer: object) -> bool:
-    """Whether it is one of DeepSpeed's wrappers around an ordinary optimizer."""
+    """Return whether `optimizer` is one of DeepSpeed's wrappers around an ordinary one, without importing DeepSpeed."""
     return any(kind.__name__ == "DeepSpeedOptimizer" for kind in type(optimizer).__mro__)
 
 
 class ZeROOptimizer(LiveOptimizer):
+    """The optimizer inside DeepSpeed's wrapper `zero`, with the engine's counters and loss scale as extra state."""
+
     def __init__(self, zero: Any, models: Mapping[str, Backend]) -> None:
         self._zero = zero
-        self._engine = next(model.engine for model in models.values() if getattr(model, "_zero", None) is zero)  # type: ignore[attr-defined]
+        self._engine = next(
+            model.engine for model in models.values() if isinstance(model, ZeROBackend) and model._zero is zero
+        )
         self.optimizer = zero.optimizer
         with self.params_in_groups():
             super().__init__(zero.optimizer, models)
@@ -272,47 +293,52 @@ class ZeROOptimizer(LiveOptimizer):
     @property
     @override
     def has_own_slot_layout(self) -> bool:
-        """At stages 1 and 2, Muon keeps the whole momentum of each matrix of which the rank has a part."""
-        is_plain = type(self._zero).__name__ == "DeepSpeedZeroOptimizer" and not self._zero.cpu_offload
-        if not (is_plain and "muon" in self.kind.lower()):
+        # At stages 1 and 2, Muon keeps the whole momentum of each matrix of which the rank has a part.
+        is_on_device = type(self._zero).__name__ == "DeepSpeedZeroOptimizer" and not self._zero.cpu_offload
+        if not (is_on_device and "muon" in self.kind.lower()):
             return False
-        optimizer_params = (
-            optimized for group in self.groups if group.options.get("use_muon") for optimized in group.optimizer_params
-        )
-        return not all(map(zero_buffers.has_whole_tensors_only, optimizer_params))
+        params = (param for group in self.groups if group.options.get("use_muon") for param in group.optimizer_params)
+        return not all(map(zero_buffers.has_whole_tensors_only, params))
 
     @override
     @contextlib.contextmanager
     def params_in_groups(self) -> Iterator[None]:
-        """Between steps, stage 3 keeps its optimizer's groups empty."""
-        homes = getattr(self._zero, "sub_group_to_group_id", {})
-        for index, home in homes.items():
-            self.optimizer.param_groups[home]["params"].append(self._zero.fp32_partitioned_groups_flat[index])
+        """Put the master partitions into the optimizer's groups, which stage 3 keeps empty between steps."""
+        group_of = getattr(self._zero, "sub_group_to_group_id", {})
+        for index, group in group_of.items():
+            self.optimizer.param_groups[group]["params"].append(self._zero.fp32_partitioned_groups_flat[index])
         try:
             yield
         finally:
-            for home in homes.values():
-                self.optimizer.param_groups[home]["params"] = []
+            for group in group_of.values():
+                self.optimizer.param_groups[group]["params"] = []
 
     @override
     def extra_state(self) -> dict[str, Any]:
-        scaler = getattr(self._zero, "loss_scaler", None)
-        autocast = getattr(self._zero, "torch_autocast_gradscaler", None)
+        scaler, autocast = self._dynamic_loss_scaler(), self._autocast_scaler()
         return {
             "autocast_scaler": autocast.state_dict() if autocast else {},
             "engine": {name: getattr(self._engine, name) for name in _ENGINE_COUNTERS},
-            "loss_scaler": {
-                name: getattr(scaler, name) for name in LOSS_SCALER_FIELDS if getattr(scaler, "dynamic", False)
-            },
+            "loss_scaler": {name: getattr(scaler, name) for name in LOSS_SCALER_FIELDS} if scaler else {},
         }
 
     @override
     def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        scaler, autocast = self._dynamic_loss_scaler(), self._autocast_scaler()
         vars(self._engine).update(state.get("engine", {}))
-        if (autocast := getattr(self._zero, "torch_autocast_gradscaler", None)) and state.get("autocast_scaler"):
+        if autocast and state.get("autocast_scaler"):
             autocast.load_state_dict(state["autocast_scaler"])
-        if getattr(scaler := getattr(self._zero, "loss_scaler", None), "dynamic", False):
+        if scaler:
             vars(scaler).update(state.get("loss_scaler", {}))
+
+    def _dynamic_loss_scaler(self) -> Any:
+        """Return DeepSpeed's own loss scaler, or `None` if there is none or its scale is fixed."""
+        scaler = getattr(self._zero, "loss_scaler", None)
+        return scaler if getattr(scaler, "dynamic", False) else None
+
+    def _autocast_scaler(self) -> Any:
+        """Return torch's `GradScaler`, which DeepSpeed uses under `torch_autocast`, or `None`."""
+        return getattr(self._zero, "torch_autocast_gradscaler", None)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Where a rank's part of each parameter lies in ZeRO's flat buffers."""
+"""Works out where a rank's part of each parameter lies in ZeRO's flat buffers."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from trainer_fsdp_fix.backends.base import OptimizerParam, Segment
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.region import Region, covers_once
-from trainer_fsdp_fix.sharding.tensors import same_values
+from trainer_fsdp_fix.sharding.tensors import same_values, shares_storage
 
 
 class _Attributes(NamedTuple):
@@ -36,19 +36,22 @@ _CHUNK = 1 << 22
 
 
 class Group(NamedTuple):
-    """A group's parameters, and this rank's partition of them twice. A step copies `master` over `partition`."""
+    """The parameters that lie in one flat buffer, and this rank's two copies of its partition of that buffer."""
 
     params: list[Any]
     master: torch.Tensor
+    """The copy that the optimizer steps."""
     partition: torch.Tensor
+    """The copy that the forward pass uses. Each step overwrites it with `master`, rounded."""
 
 
 def groups_of(zero: Any, stage: int) -> list[Group]:
-    """`zero` is one of the optimizers in `OPTIMIZER_ATTRIBUTES`."""
+    """Return the flat buffers of `zero`, which must be one of the optimizers in `OPTIMIZER_ATTRIBUTES`."""
     params, masters, partitions = (getattr(zero, attribute) for attribute in OPTIMIZER_ATTRIBUTES[type(zero).__name__])
     if stage < 3:
         partitions = [
-            every[dist.get_rank(ranks)] for every, ranks in zip(partitions, zero.real_dp_process_group, strict=True)
+            by_rank[dist.get_rank(process_group)]
+            for by_rank, process_group in zip(partitions, zero.real_dp_process_group, strict=True)
         ]
     return [Group(*parts) for parts in zip(params, masters, partitions, strict=True)]
 
@@ -61,6 +64,7 @@ def region_of(param: Any) -> Region:
 
 
 def stage_3_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment]:
+    """Yield the segments of a stage 3 partition, which has a padded shard of each parameter. `names` go by `id`."""
     offset = 0
     for param in group.params:
         yield Segment(names[id(param)], tuple(param.ds_shape), region_of(param), offset)
@@ -68,8 +72,9 @@ def stage_3_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment
 
 
 def stage_1_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment]:
-    """Parameters and partitions are views of one buffer, so their places in it say where they overlap.
+    """Yield the segments of a stage 1 or 2 partition. `names` go by `id`.
 
+    The parameters and the partition are views of one buffer, so their storage offsets say where they overlap.
     DeepSpeed's own table, `_hp_mapping`, is wrong when `round_robin_gradients` reorders that buffer.
     """
     partition = group.partition
@@ -84,20 +89,21 @@ def stage_1_segments(group: Group, names: Mapping[int, str]) -> Iterator[Segment
         yield Segment.in_partition(name, shape, param.storage_offset(), in_buffer)
 
 
-def has_whole_tensors_only(optimized: OptimizerParam) -> bool:
-    """Return whether its segments are whole tensors that follow each other without a gap."""
-    segments = [segment for segment in optimized.segments if not segment.region.is_empty]
+def has_whole_tensors_only(param: OptimizerParam) -> bool:
+    """Return whether a parameter's segments are whole tensors that follow each other without a gap."""
+    segments = [segment for segment in param.segments if not segment.region.is_empty]
     is_whole = all(segment.region.numel == math.prod(segment.shape) for segment in segments)
     numel = sum(segment.region.numel for segment in segments)
     return is_whole and covers_once(sorted(segment.in_param for segment in segments), numel)
 
 
 def lies_in(buffer: torch.Tensor, param: torch.Tensor) -> bool:
-    return not param.numel() or param.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr()
+    """Return whether a parameter is still a view of the flat buffer that `buffer` is a part of."""
+    return param.numel() == 0 or shares_storage(param, buffer)
 
 
 def rounds_to(master: torch.Tensor, computed: torch.Tensor) -> bool:
-    """Both are flat. With offloading, they are on different devices."""
+    """Return whether `master`, cast to the type of `computed`, equals it. Both are flat, and on any device."""
     return all(
         same_values(master[chunk.slice].to(computed.dtype), computed[chunk.slice].to(master.device))
         for chunk in Region.whole(len(master)).chunks(_CHUNK)

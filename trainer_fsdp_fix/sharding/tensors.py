@@ -24,6 +24,11 @@ def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: DimOrder) -> 
     return flat.view([shape[dim] for dim in dim_order]).permute([dim_order.index(dim) for dim in range(len(shape))])
 
 
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether two tensors are views of the same block of memory. They need not overlap in it."""
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Return whether two tensors of one type are equal, with NaN equal to NaN."""
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
