@@ -1,4 +1,4 @@
-"""`Region`, `ShardSeries` and `LocalShard`, against Python's sets and real tensors."""
+"""`Region` and `LocalShard`, against Python's sets and real tensors."""
 
 import itertools
 
@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer_fsdp_fix.sharding.region import EMPTY, Region, covers_once
-from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 REGIONS = st.builds(Region.at, st.integers(0, 20), st.integers(0, 20))
@@ -96,16 +95,3 @@ def test_a_shard_is_addressed_by_positions_in_the_whole_tensor(tensor, start, da
     expected[part.slice] = -1 - torch.arange(part.numel)
     shard.write(part.shift(start), expected[part.slice])
     assert torch.equal(tensor.flatten(), expected)
-
-
-@given(st.integers(0, 9), st.integers(1, 4), st.integers(0, 3), st.integers(1, 5), REGIONS)
-def test_a_series_gives_each_wanted_element_to_the_rank_that_holds_it(start, length, first, count, wanted):
-    series = ShardSeries(Region.at(start, length), range(first, first + count))
-    holder = {start + index: first + index // length for index in range(length * count)}
-    assert elements(series.region) == list(holder)
-    for rank in range(9):
-        assert elements(series.region_of(rank)) == [index for index in holder if holder[index] == rank]
-    parts = list(series.split(wanted))
-    assert not any(part.is_empty for _, part in parts)
-    found = [(index, rank) for rank, part in parts for index in elements(part)]
-    assert found == [(index, holder[index]) for index in elements(wanted) if index in holder]
