@@ -7,8 +7,8 @@ class CheckpointError(RuntimeError):
     It is raised as itself for causes that have no class of their own: a full disk, a tensor of the wrong name or shape,
     or a rank that has died or never made the call.
 
-    If a save or load fails on one rank, every rank raises, so a handler may go on to use collectives. The message names
-    the rank, its host and the cause. On the rank that failed, `__cause__` is the original exception.
+    If a save or load fails on one rank, every rank raises the same error. The message names that rank, its host and
+    the cause. On the rank that failed, `__cause__` is the original exception.
     """
 
 
