@@ -1,27 +1,49 @@
-"""Tables for people, JSON for scripts, and errors without tracebacks."""
+"""What the commands share: common options, tables, JSON, exit statuses, and errors without tracebacks."""
 
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
-from trainer_fsdp_fix.tools import inspection
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-folders_argument = click.argument(
-    "folders", nargs=-1, required=True, callback=lambda _, __, paths: tuple(Path(path).expanduser() for path in paths)
-)
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.tools import inspection
+
+# Wide enough that no cell wraps, so that a row in a file or a pipe is one line.
+_WIDTH_WITHOUT_TERMINAL = 1000
+
+
+class ExitStatus(IntEnum):
+    """The exit statuses that scripts can rely on."""
+
+    GOOD = 0
+    FAILED = 1
+    """A checkpoint is damaged, or a check of `doctor` failed."""
+    MISUSE = 2
 
 
 class MisuseError(click.ClickException):
-    exit_code = 2
+    """The command cannot do what it was asked. click prints the message, and exits with status 2."""
+
+    exit_code = ExitStatus.MISUSE.value
+
+
+def _to_paths(_context: click.Context, _parameter: click.Parameter, values: Sequence[str]) -> tuple[Path, ...]:
+    return tuple(Path(value).expanduser() for value in values)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+folders_argument = click.argument("folders", nargs=-1, required=True, callback=_to_paths)
 
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turn the errors that a user can act on into a message and an exit status: 1 for damage, 2 for the rest."""
     try:
         yield
     except DamagedCheckpointError as error:
@@ -31,10 +53,12 @@ def plain_errors() -> Iterator[None]:
 
 
 def print_json(value: object) -> None:
+    """Print `value` as JSON. What JSON has no type for, such as a path, becomes a string."""
     click.echo(json.dumps(value, indent=2, default=str))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print an aligned table, with an empty cell for `None`."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -42,13 +66,19 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
+        # In a plain string, rich would read square brackets as markup.
         table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
     console = Console()
-    (console if console.is_terminal else Console(width=1000)).print(table)
+    if not console.is_terminal:
+        console = Console(width=_WIDTH_WITHOUT_TERMINAL)
+    console.print(table)
 
 
-def exit_status(with_problems: list[inspection.Found]) -> int:
-    """1 for damage. A newer format is not damage, but this release is the wrong tool for it: 2."""
+def exit_status(with_problems: "list[inspection.Found]") -> ExitStatus:
+    """Return the exit status of `inspect` or `verify`, given the checkpoints in which it found problems."""
     if not with_problems:
-        return 0
-    return 2 if all(found.is_newer for found in with_problems) else 1
+        return ExitStatus.GOOD
+    # A newer format is not damage: this release is the wrong tool for it.
+    if all(found.is_newer for found in with_problems):
+        return ExitStatus.MISUSE
+    return ExitStatus.FAILED
