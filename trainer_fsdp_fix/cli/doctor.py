@@ -1,10 +1,14 @@
-"""`doctor`: whether this cluster can train and save."""
+"""`doctor`: reports whether this cluster can train and save."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from trainer_fsdp_fix.cli.output import json_option, plain_errors, print_json, print_table
+from trainer_fsdp_fix.cli.output import ExitStatus, json_option, plain_errors, print_json, print_table
+
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.tools.diagnostics import Diagnosis
 
 
 @click.command()
@@ -17,14 +21,17 @@ def doctor(context: click.Context, output_dir: Path, timeout: float, as_json: bo
     from trainer_fsdp_fix.tools.diagnostics import diagnose
 
     with plain_errors():
-        findings, is_main = diagnose(output_dir.expanduser(), timeout)
-    problems = [finding.check for finding in findings if not finding.ok]
-    verdict = f"not ready: see {', '.join(dict.fromkeys(problems))}" if problems else "ready"
-    if is_main and as_json:
-        print_json({"findings": [finding._asdict() for finding in findings], "verdict": verdict})
-    elif is_main:
-        print_table(
-            ("check", "", "result"), [(one.check, "ok" if one.ok else "FAILED", one.result) for one in findings]
-        )
-        click.echo(f"Verdict: {verdict}")
-    context.exit(bool(problems))
+        diagnosis = diagnose(output_dir.expanduser(), timeout)
+    if diagnosis.is_main_rank:
+        _print(diagnosis, as_json=as_json)
+    context.exit(ExitStatus.FAILED if diagnosis.failed_checks else ExitStatus.GOOD)
+
+
+def _print(diagnosis: "Diagnosis", *, as_json: bool) -> None:
+    verdict = f"not ready: see {', '.join(diagnosis.failed_checks)}" if diagnosis.failed_checks else "ready"
+    if as_json:
+        print_json({"findings": [finding._asdict() for finding in diagnosis.findings], "verdict": verdict})
+        return
+    rows = [(finding.check, "ok" if finding.ok else "FAILED", finding.result) for finding in diagnosis.findings]
+    print_table(("check", "", "result"), rows)
+    click.echo(f"Verdict: {verdict}")

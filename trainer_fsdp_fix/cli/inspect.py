@@ -1,11 +1,19 @@
-"""`inspect`: what checkpoints there are, and what state they are in."""
+"""`inspect`: lists checkpoints and the state that each is in."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer_fsdp_fix.cli.output import folders_argument, json_option, plain_errors, print_json, print_table
+from trainer_fsdp_fix.cli.output import (
+    exit_status,
+    folders_argument,
+    json_option,
+    plain_errors,
+    print_json,
+    print_list,
+    print_table,
+)
 from trainer_fsdp_fix.messages import readable_size
 
 if TYPE_CHECKING:
@@ -23,28 +31,40 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
-    from trainer_fsdp_fix.cli.output import exit_status
     from trainer_fsdp_fix.tools import inspection
     from trainer_fsdp_fix.tools.config_shapes import examine
 
     with plain_errors():
         found = [examine(name, sources, checksums=False) for name, sources in inspection.discover(folders).items()]
-    best = next((state for one in reversed(found) if (state := one.trainer_state)), {}).get("best_model_checkpoint")
-    rows = [_describe(one, is_best=Path(best or "").name == one.name) for one in found]
+    best = _name_of_best(found)
+    rows = [_row(one, is_best=one.name == best) for one in found]
     if as_json:
         print_json(rows)
     else:
-        shown = ({**row, "size": readable_size(row["size"]), "best": "*" * row["best"]} for row in rows)
-        print_table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in shown))
-        for row in (row for row in rows if row["problems"]):
-            click.echo(
-                f"\n{row['checkpoint']}:"
-                + "".join(f"\n  - {line}" for line in (*row["problems"], row["rescue"]) if line)
-            )
+        _print_rows(rows)
     context.exit(exit_status([one for one in found if one.problems]))
 
 
-def _describe(found: "Found", *, is_best: bool) -> dict[str, Any]:
+def _print_rows(rows: list[dict[str, Any]]) -> None:
+    """Print the table, then what is wrong with each broken checkpoint."""
+    shown = [row | {"size": readable_size(row["size"]), "best": "*" if row["best"] else None} for row in rows]
+    print_table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in shown))
+    for row in rows:
+        if row["problems"]:
+            print_list(f"\n{row['checkpoint']}:", [line for line in (*row["problems"], row["rescue"]) if line])
+
+
+def _name_of_best(found: "list[Found]") -> str | None:
+    """Return the name of the best checkpoint, according to the newest trainer state that can be read."""
+    for one in reversed(found):
+        if state := one.trainer_state:
+            best = state.get("best_model_checkpoint")
+            return Path(best).name if best else None
+    return None
+
+
+def _row(found: "Found", *, is_best: bool) -> dict[str, Any]:
+    """Return what is printed about one checkpoint, under the keys of `--json`."""
     info = found.checkpoint.manifest.info if found.checkpoint else {}
     return {
         "checkpoint": found.name,
@@ -56,7 +76,7 @@ def _describe(found: "Found", *, is_best: bool) -> dict[str, Any]:
         "best": is_best,
         "state": _state(found),
         "problems": found.problems,
-        "rescue": _rescue(found) if found.problems and not (found.is_newer or found.is_scrambled) else None,
+        "rescue": _rescue_advice(found) if found.problems and not (found.is_newer or found.is_scrambled) else None,
     }
 
 
@@ -70,7 +90,8 @@ def _state(found: "Found") -> str:
     return "whole" if found.can_read("optimizer") else "weights only"
 
 
-def _rescue(found: "Found") -> str:
+def _rescue_advice(found: "Found") -> str:
+    """Return what can still be recovered from a broken checkpoint, and how."""
     if not found.can_read("model"):
         return "No whole weights are in it. Add the folders of any other nodes, or use an earlier checkpoint."
     assert found.checkpoint

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of the `trainer-fsdp-fix` command."""
 
 import sys
 
@@ -22,7 +22,10 @@ for _command in (run.run, inspect.inspect, verify.verify, export.export, plan.pl
 
 
 def main() -> None:
-    words = sys.argv[1:]
-    # The deepspeed launcher puts this ahead of the subcommand.
-    local_rank = words.pop(0) if words and words[0].startswith(("--local_rank=", "--local-rank=")) else None
-    commands.main(words, prog_name="trainer-fsdp-fix", obj=local_rank)
+    """Run the subcommand that `sys.argv` names, and exit with its status."""
+    arguments = sys.argv[1:]
+    # The deepspeed launcher puts this flag ahead of the subcommand. `run` hands it on to the script.
+    local_rank_flag = None
+    if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
+        local_rank_flag = arguments.pop(0)
+    commands.main(arguments, prog_name="trainer-fsdp-fix", obj=local_rank_flag)

@@ -57,6 +57,13 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
 
 
+def print_list(heading: str, lines: Iterable[str]) -> None:
+    """Print a heading, and each line under it as a bullet."""
+    click.echo(heading)
+    for line in lines:
+        click.echo(f"  - {line}")
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print an aligned table, with an empty cell for `None`."""
     from rich import box

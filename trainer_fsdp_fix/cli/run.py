@@ -1,4 +1,4 @@
-"""`run`: an unedited script, with `--fsdp_safe` available."""
+"""`run`: runs an unedited training script so that it accepts `--fsdp_safe`."""
 
 import importlib.util
 import os
@@ -23,17 +23,22 @@ def run(context: click.Context, is_module: bool, script: str, arguments: tuple[s
     """
     from trainer_fsdp_fix.hf.install import install
 
-    sys.argv = [script, *filter(None, [context.obj]), *arguments]
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))  # As python sets it.
+    if local_rank_flag := context.obj:
+        arguments = (local_rank_flag, *arguments)
+    # The script finds both as `python SCRIPT` or `python -m SCRIPT` would have set them.
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
     try:
         install()
     except ValueError as error:
         raise MisuseError(str(error)) from error
     if script.startswith("-"):
         raise MisuseError(f"{script} stands before the script. Put the script first, and all flags after it.")
-    if not (importlib.util.find_spec(script.partition(".")[0]) if is_module else os.path.exists(script)):
-        raise MisuseError(f"there is no {'module' if is_module else 'script'} {script}.")
     if is_module:
+        if importlib.util.find_spec(script.partition(".")[0]) is None:
+            raise MisuseError(f"there is no module {script}.")
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
+        if not os.path.exists(script):
+            raise MisuseError(f"there is no script {script}.")
         runpy.run_path(script, run_name="__main__")

@@ -1,10 +1,14 @@
-"""`verify`: reads every byte of some checkpoints."""
+"""`verify`: reads every byte of some checkpoints, and reports the bad files and tensors."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from trainer_fsdp_fix.cli.output import folders_argument, json_option, plain_errors, print_json
+from trainer_fsdp_fix.cli.output import exit_status, folders_argument, json_option, plain_errors, print_json, print_list
+
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.tools.inspection import Found
 
 
 @click.command()
@@ -18,25 +22,33 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
     from trainer_fsdp_fix.checkpoint.lifecycle import amendment
-    from trainer_fsdp_fix.cli.output import exit_status
     from trainer_fsdp_fix.tools import inspection
     from trainer_fsdp_fix.tools.config_shapes import examine
 
     results, with_problems = [], []
     with plain_errors():
         for name, sources in inspection.discover(folders).items():
-            for source in sources if accept_edits else ():
-                for path in amendment.accept_edits(source):
-                    click.echo(f"Accepted the change to {source / path}.", err=True)
+            if accept_edits:
+                for source in sources:
+                    for path in amendment.accept_edits(source):
+                        click.echo(f"Accepted the change to {source / path}.", err=True)
             found = examine(name, sources, checksums=True)
-            problems = [*found.problems, *(inspection.non_finite(found) if found.checkpoint else ())]
+            problems = list(found.problems)
+            if found.checkpoint:
+                problems += inspection.non_finite(found)
             results.append({"checkpoint": name, "good": not problems, "problems": problems})
             if problems:
                 with_problems.append(found)
             if not as_json:
-                limit = "" if found.kind == "fsdp_safe" else " (only its torch.save files have checksums)"
-                verdict = "newer format" if found.is_newer else "damaged" if problems else f"good{limit}"
-                click.echo(f"{name}: {verdict}" + "".join(f"\n  - {problem}" for problem in problems))
+                print_list(f"{name}: {_verdict(found, problems)}", problems)
     if as_json:
         print_json(results)
     context.exit(exit_status(with_problems))
+
+
+def _verdict(found: "Found", problems: list[str]) -> str:
+    if found.is_newer:
+        return "newer format"
+    if problems:
+        return "damaged"
+    return "good" if found.kind == "fsdp_safe" else "good (only its torch.save files have checksums)"

@@ -155,3 +155,46 @@ def set_epoch(loader: Any, epoch: int) -> None:
     for target in (loader, inner_sampler):
         if target is not None and hasattr(target, "set_epoch"):
             target.set_epoch(epoch)
+
+
+class IgnoredKeys(NamedTuple):
+    """What a model's class tells `from_pretrained` and `save_pretrained` to pass over."""
+
+    unexpected_patterns: tuple[str, ...]
+    missing_patterns: tuple[str, ...]
+    unsaved_names: tuple[str, ...]
+
+
+def ignored_keys(model: PreTrainedModel) -> IgnoredKeys:
+    """Return the tensors that a model's files may have in excess, may lack, and never hold."""
+    return IgnoredKeys(
+        tuple(model._keys_to_ignore_on_load_unexpected or ()),
+        tuple(model._keys_to_ignore_on_load_missing or ()),
+        tuple(model._keys_to_ignore_on_save or ()),
+    )
+
+
+def init_weights(model: PreTrainedModel, module: nn.Module) -> None:
+    """Give the tensors of one of `model`'s modules the values that they have in a new model."""
+    model._init_weights(module)
+
+
+def renamings_in_v4(model: Any) -> dict[str, str]:
+    """Return how transformers 4 renames a model's stored tensors: a replacement for each regular expression."""
+    return dict(model._checkpoint_conversion_mapping)
+
+
+def renames_on_save_in_v4(model: PreTrainedModel) -> bool:
+    """Return whether transformers 4 undoes those renamings when it saves, as it does for vision-language models."""
+    families = transformers.modeling_utils.VLMS  # type: ignore[attr-defined]
+    return any(family in base.__name__.lower() for base in type(model).__mro__[:-1] for family in families)
+
+
+def without_legacy_spelling_in_v4(model: Any, name: str) -> str:
+    """Return a stored name as transformers 4 spells it today: `LayerNorm.weight` for `LayerNorm.gamma`."""
+    return model._fix_state_dict_key_on_load(name)[0]
+
+
+def tied_weight_patterns_in_v4(model: PreTrainedModel) -> list[str]:
+    """Return regular expressions for the weights that transformers 4 ties to others when it loads."""
+    return transformers.modeling_utils._get_tied_weight_keys(model)

@@ -1,16 +1,19 @@
-"""Examines a checkpoint for `inspect`, `verify` and `export`, with the model in its config as the judge of shapes."""
+"""Examines a checkpoint for `inspect`, `verify` and `export`, comparing its shapes with those of its `config.json`.
+
+Another program's checkpoint may hold one rank's flat slice where a whole matrix belongs. Only the model tells for sure.
+"""
 
 from pathlib import Path
 
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, likely_slices
 from trainer_fsdp_fix.tools import inspection
 
-# The checkpoints of a run share one config, and building its model takes longer than reading their headers.
+# By the bytes of the config. A run's checkpoints share one, and building its model is slower than reading headers.
 _finders: dict[bytes, SliceFinder] = {}
 
 
 def examine(name: str, sources: list[Path], *, checksums: bool) -> inspection.Found:
-    """Find out what state a checkpoint is in. Imports transformers only for one that another program wrote."""
+    """Find out what state a checkpoint is in. transformers is imported only for one that another program wrote."""
     return inspection.examine(name, sources, checksums=checksums, slice_finder=_slice_finder)
 
 

@@ -1,4 +1,4 @@
-"""The checks behind `doctor`."""
+"""The checks behind `doctor`: versions, GPUs, disks, an all-reduce and the FSDP smoke test."""
 
 import importlib.metadata
 import os
@@ -26,100 +26,143 @@ from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.messages import listing, readable_size
 from trainer_fsdp_fix.storage import files, folders
 
-# Enough to get past a drive's first burst, and quick on the slowest that is worth training on.
-_SAMPLE = 64 << 20
+# The size of the timed write: more than a drive takes in its first burst, and still quick on a slow one.
+_SAMPLE_BYTES = 64 << 20
+_PACKAGES = ("torch", "transformers", "accelerate", "deepspeed")
 
 
 class Finding(NamedTuple):
+    """The outcome of one check. `result` is what was measured, or what went wrong. The fields are keys of `--json`."""
+
     check: str
     ok: bool
     result: str
 
 
-def diagnose(output_dir: Path, timeout: float) -> tuple[list[Finding], bool]:
-    """A collective, which starts torch.distributed. Returns the findings, and whether this rank should print them."""
-    device = _start(timeout)
-    ranks, findings = registry.job_ranks(timeout), []
+class Diagnosis(NamedTuple):
+    """The findings of all checks that ran. Every rank has them, and the main rank should print them."""
 
-    def check(name: str, look: Callable[[], str]) -> bool:
-        try:
-            with ranks.together(f"check the {name}"):
-                result = look()
-            findings.append(Finding(name, True, result))
-        except CheckpointError as error:
-            findings.append(Finding(name, False, str(error)))
-        return findings[-1].ok
+    findings: list[Finding]
+    is_main_rank: bool
 
-    def collective() -> str:
-        seconds = smoke_test.check_collective(device, ranks)
-        size = readable_size(4 * smoke_test.COLLECTIVE_LENGTH)
-        return f"{size} all-reduced over {dist.get_backend()} in {1000 * seconds:.1f} ms, with the right values"
-
-    check("versions", lambda: _versions(ranks))
-    check("GPUs", lambda: _gpus(device, ranks))
-    check("disks", lambda: _disks(output_dir, ranks))
-    if check("collective", collective) and check("drill", lambda: _drill(device, ranks)):
-        dist.destroy_process_group()
-    return findings, ranks.is_main
+    @property
+    def failed_checks(self) -> list[str]:
+        return [finding.check for finding in self.findings if not finding.ok]
 
 
-def _start(timeout: float) -> torch.device:
+def diagnose(output_dir: Path, timeout: float) -> Diagnosis:
+    """Start torch.distributed and run the checks. Every rank must call it."""
+    device = _start_process_group(timeout)
+    ranks = registry.job_ranks(timeout)
+    findings = [
+        _run_check("versions", lambda: _check_versions(ranks), ranks),
+        _run_check("GPUs", lambda: _check_gpus(device, ranks), ranks),
+        _run_check("disks", lambda: _check_disks(output_dir, ranks), ranks),
+    ]
+    # A failure of either of the last two may leave a collective hanging, so the process group is not touched again.
+    findings.append(all_reduce := _run_check("collective", lambda: _check_all_reduce(device, ranks), ranks))
+    if all_reduce.ok:
+        findings.append(fsdp := _run_check("drill", lambda: _check_fsdp(device, ranks), ranks))
+        if fsdp.ok:
+            dist.destroy_process_group()
+    return Diagnosis(findings, ranks.is_main)
+
+
+def _run_check(name: str, check: Callable[[], str], ranks: Ranks) -> Finding:
+    """Run one check, which fails on all ranks if it raises on any."""
+    try:
+        with ranks.together(f"check the {name}"):
+            result = check()
+    except CheckpointError as error:
+        return Finding(name, ok=False, result=str(error))
+    return Finding(name, ok=True, result=result)
+
+
+def _start_process_group(timeout: float) -> torch.device:
+    """Join the launcher's process group, or make one of a single rank. Return this rank's device."""
     if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+        backend, device = "nccl", torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
     else:
-        device = torch.device("cpu")
+        backend, device = "gloo", torch.device("cpu")
         enable_cpu_sharding()
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout), **alone)  # type: ignore[arg-type]
+    limit = timedelta(seconds=timeout)
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=limit)
+    else:
+        dist.init_process_group(backend, timeout=limit, store=dist.HashStore(), rank=0, world_size=1)
     return device
 
 
-def _versions(ranks: Ranks) -> str:
-    def version(name: str) -> str:
-        return next((found.version for found in importlib.metadata.distributions(name=name)), "absent")
+def _installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "absent"
 
-    mine = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "accelerate", "deepspeed"))
-    if len(found := ranks.gather_distinct("versions", mine)) > 1:
-        raise CheckpointError(
-            "they differ: " + listing((f"rank {rank} has {text}" for rank, text in found.items()), 3, "; ")
-        )
+
+def _check_versions(ranks: Ranks) -> str:
+    mine = ", ".join(f"{package} {_installed_version(package)}" for package in _PACKAGES)
+    distinct = ranks.gather_distinct("versions", mine)
+    if len(distinct) > 1:
+        differences = listing((f"rank {rank} has {versions}" for rank, versions in distinct.items()), 3, "; ")
+        raise CheckpointError(f"they differ: {differences}")
     version_check.check()
     return mine
 
 
-def _gpus(device: torch.device, ranks: Ranks) -> str:
+def _check_gpus(device: torch.device, ranks: Ranks) -> str:
+    """Report the hardware, and what the default fallback setting would do on it."""
     hardware = describe_hardware(device, ranks)
-    kind = (
-        f"{listing(hardware.gpu_names)} with {readable_size(hardware.gpu_memory)}" if hardware.gpu_names else "the CPU"
-    )
-    decision = decide(FSDPSafeConfig(), hardware, None)
-    note = "A run that asks for FSDP falls back to DeepSpeed if a config fits." if decision.choice else decision.message
-    return f"{ranks.size} ranks on {kind}; {readable_size(hardware.host_memory)} on the smallest host. {note}".strip()
+    if hardware.gpu_names:
+        devices = f"{listing(hardware.gpu_names)} with {readable_size(hardware.gpu_memory)}"
+    else:
+        devices = "the CPU"
+    report = f"{ranks.size} ranks on {devices}; {readable_size(hardware.host_memory)} on the smallest host."
+    decision = decide(FSDPSafeConfig(), hardware, size=None)
+    if decision.choice:
+        return f"{report} A run that asks for FSDP falls back to DeepSpeed if a config fits."
+    if decision.message:
+        return f"{report} {decision.message}"
+    return report
 
 
-def _disks(output_dir: Path, ranks: Ranks) -> str:
+def _check_disks(output_dir: Path, ranks: Ranks) -> str:
+    """Report which ranks share a disk, and the free space and write speed of each disk."""
     topology = detect_topology(output_dir, ranks)
-    home = next(path for path in (output_dir, *output_dir.absolute().parents) if path.is_dir())
-    report = ""
+    nearest_folder = next(path for path in (output_dir, *output_dir.absolute().parents) if path.is_dir())
+    mine = None
     if topology.is_first_on_disk:
-        path, sample = folders.hidden(home, folders.Purpose.SCRATCH, folders.new_id()), os.urandom(_SAMPLE)
-        began = time.perf_counter()
-        try:
-            files.write_file(path, sample)
-            speed = readable_size(_SAMPLE / (time.perf_counter() - began))
-        finally:
-            folders.remove(path)
+        speed = readable_size(_measure_write_speed(nearest_folder))
+        free = readable_size(shutil.disk_usage(nearest_folder).free)
         members = topology.ranks_on[topology.my_disk]
         hosts = listing(dict.fromkeys(topology.hosts[rank] for rank in members))
-        report = (
-            f"ranks {listing(members)} on {hosts}: {readable_size(shutil.disk_usage(home).free)} free, writes {speed}/s"
-        )
-    reports = [report for report in ranks.gather("disks", report) if report]
-    return "\n".join(["one disk for all" if len(reports) == 1 else f"{len(reports)} separate disks", *reports])
+        mine = f"ranks {listing(members)} on {hosts}: {free} free, writes {speed}/s"
+    reports = [report for report in ranks.gather("disks", mine) if report is not None]
+    summary = "one disk for all" if len(reports) == 1 else f"{len(reports)} separate disks"
+    return "\n".join([summary, *reports])
 
 
-def _drill(device: torch.device, ranks: Ranks) -> str:
-    """Under `accelerate launch`, with the FSDP settings of its config file."""
+def _measure_write_speed(folder: Path) -> float:
+    """Return the bytes per second at which a temporary file is written to `folder`."""
+    path = folders.hidden(folder, folders.Purpose.SCRATCH, folders.new_id())
+    sample = os.urandom(_SAMPLE_BYTES)
+    began = time.perf_counter()
+    try:
+        files.write_file(path, sample)
+        return _SAMPLE_BYTES / (time.perf_counter() - began)
+    finally:
+        folders.remove(path)
+
+
+def _check_all_reduce(device: torch.device, ranks: Ranks) -> str:
+    seconds = smoke_test.check_collective(device, ranks)
+    size = readable_size(torch.int32.itemsize * smoke_test.COLLECTIVE_LENGTH)
+    return f"{size} all-reduced over {dist.get_backend()} in {1000 * seconds:.1f} ms, with the right values"
+
+
+def _check_fsdp(device: torch.device, ranks: Ranks) -> str:
+    """Run the smoke test. Under `accelerate launch`, it uses the FSDP settings of the launcher's config file."""
     plugin = FullyShardedDataParallelPlugin(fsdp_version=int(os.environ.get("FSDP_VERSION", 2)))
     if failure := smoke_test.run_smoke_test(plugin, device, ranks):
         raise CheckpointError(failure)

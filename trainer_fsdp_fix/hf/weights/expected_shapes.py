@@ -1,4 +1,7 @@
-"""Finds flat slices in stored weights by the shapes of the model that they belong to."""
+"""Finds flat slices in stored weights, by comparing their shapes with the model's.
+
+A flat slice is one rank's part of a matrix, which FSDP1 leaves in a file when the weights were not gathered first.
+"""
 
 import math
 import posixpath
@@ -20,44 +23,45 @@ _Shapes = dict[str, tuple[int, ...]]
 
 
 def slices_for_model(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> list[str]:
-    """Return the stored vectors that stand where `model` has a matrix. `model_files` is the one it is exported in."""
-    return _slices(saved, _expected_shapes(saved, model, model_files))
+    """Return the names of the stored vectors that stand where `model`, exported as `model_files`, has a matrix."""
+    return _flat_slices(saved, _expected_shapes(saved, model, model_files))
 
 
 def finder_for_config(config: Path) -> SliceFinder:
     """Return a finder that asks the model described by a `config.json`, or guesses if that model is unknown."""
-    blank = meta_model_or_none(config.parent)
-    if blank is None:
+    meta_model = meta_model_or_none(config.parent)
+    if meta_model is None:
         return likely_slices
-    model = LiveModel(ReplicatedBackend(blank))
+    model = LiveModel(ReplicatedBackend(meta_model))
     model_files = ModelFilesCache().of(model, Ranks(), hub=True)
 
     def find(saved: StoredWeights) -> list[str]:
         expected = _expected_shapes(saved, model, model_files)
-        return _slices(saved, expected) if expected else likely_slices(saved)
+        return _flat_slices(saved, expected) if expected else likely_slices(saved)
 
     return find
 
 
 def _expected_shapes(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> _Shapes:
-    """The model's shape for each stored name that it knows: live, exported, or renamed on loading."""
+    """Return the model's shape for each stored name that is a live name, an exported one, or renamed on loading."""
     live = {name: weight.spec.shape for weight in model.weights for name in weight.names}
     exported = {
         posixpath.join(posixpath.dirname(file.path), name): spec.shape
         for file in model_files.files
         for name, spec in file.specs.items()
     }
+    # A name that is both live and exported may have two shapes. The kind of file decides which one applies.
     known = exported | live if saved.live_names else live | exported
-    others = [name for name in saved.tensors if name not in known]
-    if others and isinstance(model.module, PreTrainedModel):
-        unwrapped: Any = model.unwrapped()[0]
-        for conversion in conversion_rules.conversions(unwrapped, others, live.keys()):
+    unknown = [name for name in saved.tensors if name not in known]
+    if unknown and isinstance(model.module, PreTrainedModel):
+        unwrapped: Any = model.unwrapped().module
+        for conversion in conversion_rules.conversions(unwrapped, unknown, live.keys()):
             if conversion.run is None:
                 known[conversion.sources[0]] = live[conversion.target]
     return {name: known[name] for name in saved.tensors if name in known}
 
 
-def _slices(saved: StoredWeights, expected: _Shapes) -> list[str]:
+def _flat_slices(saved: StoredWeights, expected: _Shapes) -> list[str]:
     found = []
     for name, shape in expected.items():
         stored = saved.tensors[name].spec

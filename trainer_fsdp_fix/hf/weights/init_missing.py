@@ -1,87 +1,129 @@
-"""Values for the tensors that no file holds: buffers that are never saved, and weights that are new."""
+"""Makes values for the tensors that no file holds: non-persistent buffers, and new weights such as a task's head."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import PreTrainedModel
 
+from trainer_fsdp_fix.backends.base import Weight
 from trainer_fsdp_fix.backends.modules import named_modules, unsaved_buffers_of
 from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.patches.transformers_model import without_zero_init
-from trainer_fsdp_fix.hf.weights import conversion_rules
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.messages import listing
+from trainer_fsdp_fix.sharding.names import MODEL
 
 
 def unsaved_buffers(model: LiveModel) -> dict[str, torch.Tensor]:
-    """Rotary frequencies, masks and the like, by name, as a constructor makes them. Changes nothing."""
+    """Return new values, by name, for non-persistent buffers such as rotary frequencies. The model is not changed.
+
+    Raises:
+        UnsupportedSetupError: Such a buffer is on the meta device, and there is no way to compute it.
+    """
     live = {name: buffer for name, _, _, buffer in unsaved_buffers_of(model.module)}
-    made: dict[str, torch.Tensor] = {}
     if not live:
-        return made
-    unwrapped = model.unwrapped()[0]
+        return {}
+    unwrapped = model.unwrapped().module
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), without_zero_init():
-        for prefix, module in _outermost_pretrained(unwrapped):
-            try:
-                with init_empty_weights(include_buffers=False):
-                    fresh = type(module)(module.config)
-            except TypeError:  # Its constructor needs more than a config.
-                continue
-            made |= {prefix + name: buffer for name, _, _, buffer in unsaved_buffers_of(fresh)}
-        for name, module, attribute, buffer in unsaved_buffers_of(unwrapped):
-            if buffer.is_meta and name not in made and buffer.is_floating_point():
-                setattr(module, attribute, torch.full(buffer.shape, torch.nan, dtype=buffer.dtype))
-                getattr(module, "reset_parameters", lambda: None)()
-                made |= {} if getattr(module, attribute).isnan().any() else {name: getattr(module, attribute)}
-    if lost := [name for name, buffer in live.items() if buffer.is_meta and name not in made]:
+        values = _buffers_from_constructors(unwrapped)
+        values |= _buffers_from_reset_parameters(unwrapped, skip=values.keys())
+    if lost := [name for name, buffer in live.items() if buffer.is_meta and name not in values]:
         raise UnsupportedSetupError(
             f"{listing(lost)} is on the meta device, and no file holds such a buffer. Build the model under "
             "accelerate.init_empty_weights(), which leaves buffers real, or set it in its module's reset_parameters."
         )
-    return made
+    return values
 
 
 def set_buffers(model: LiveModel, values: Mapping[str, torch.Tensor]) -> None:
+    """Replace non-persistent buffers with the `values` that `unsaved_buffers` made, each on the device it is on."""
     for name, module, attribute, buffer in unsaved_buffers_of(model.module):
         if name in values:
             setattr(module, attribute, values[name].to(buffer.device))
 
 
 def initialise(model: LiveModel, names: Collection[str], seed: int) -> None:
-    """Each rank makes the same whole tensors, one module at a time, and keeps its part."""
-    unwrapped = model.unwrapped()[0]
-    parents = {prefix: module for prefix, module in named_modules(unwrapped) if isinstance(module, PreTrainedModel)}
-    by_module: dict[str, list[Any]] = {}
+    """Give this rank's shards of the named weights the values that they would have in a new model.
+
+    Each rank makes the whole tensors of one module at a time and keeps its shards, so all must pass the same `seed`.
+
+    Raises:
+        UnsupportedSetupError: A weight is outside any transformers model, and its module has no `reset_parameters`.
+    """
+    unwrapped = model.unwrapped().module
+    pretrained = {prefix: module for prefix, module in named_modules(unwrapped) if isinstance(module, PreTrainedModel)}
+    by_module: dict[str, dict[str, Weight]] = {}
     for weight in model.weights:
         if weight.name in names:
-            by_module.setdefault(weight.name[: weight.name.rfind(".") + 1], []).append(weight)
+            path, _, attribute = weight.name.rpartition(".")
+            by_module.setdefault(path, {})[attribute] = weight
     with torch.random.fork_rng(devices=[]), torch.no_grad(), without_zero_init():
         torch.default_generator.manual_seed(seed)
-        for prefix, weights in by_module.items():
-            module = unwrapped.get_submodule(prefix[:-1])
-            for weight in weights:
-                blank = torch.zeros(weight.spec.shape, dtype=weight.spec.dtype, device="cpu")
-                setattr(
-                    module, weight.name.removeprefix(prefix), blank if weight.is_buffer else nn.Parameter(blank, False)
-                )
-            parent = max((name for name in parents if prefix.startswith(name)), key=len, default=None)
-            if parent is None and not hasattr(module, "reset_parameters"):
-                raise UnsupportedSetupError(
-                    f"{weights[0].name} is not in the files, and its module has no reset_parameters."
-                )
-            getattr(module, "reset_parameters", lambda: None)()
-            if parent is not None:
-                conversion_rules.initialise(parents[parent], module)
-            for weight in weights:
-                shard, attribute = weight.shard("model"), weight.name.removeprefix(prefix)
-                shard.write(shard.region, shard.part_of(getattr(module, attribute)))
-                setattr(module, attribute, None)
+        for path, weights in by_module.items():
+            enclosing = [prefix for prefix in pretrained if f"{path}.".startswith(prefix)]
+            innermost = pretrained[max(enclosing, key=len)] if enclosing else None
+            _initialise_module(unwrapped.get_submodule(path), weights, innermost)
 
 
-def _outermost_pretrained(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _initialise_module(module: nn.Module, weights: Mapping[str, Weight], parent: PreTrainedModel | None) -> None:
+    """Initialise whole tensors in a module of the unwrapped copy, and copy this rank's shards into the live `weights`.
+
+    `weights` go by their attribute in `module`. `parent` is the transformers model that the module is a part of.
+    """
+    if parent is None and not hasattr(module, "reset_parameters"):
+        name = next(iter(weights.values())).name
+        raise UnsupportedSetupError(f"{name} is not in the files, and its module has no reset_parameters.")
+    for attribute, weight in weights.items():
+        whole = torch.zeros(weight.spec.shape, dtype=weight.spec.dtype, device="cpu")
+        setattr(module, attribute, whole if weight.is_buffer else nn.Parameter(whole, requires_grad=False))
+    _reset_parameters(module)
+    if parent is not None:
+        compat.init_weights(parent, module)
+    for attribute, weight in weights.items():
+        shard = weight.shard(MODEL)
+        shard.write(shard.region, shard.part_of(getattr(module, attribute)))
+        setattr(module, attribute, None)  # Frees the whole tensor before the next module's are made.
+
+
+def _buffers_from_constructors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Build each transformers model inside `model` anew, without weights, and return its non-persistent buffers."""
+    values = {}
+    for prefix, pretrained in _outermost_pretrained(model):
+        try:
+            with init_empty_weights(include_buffers=False):
+                fresh = type(pretrained)(pretrained.config)
+        except TypeError:  # Its constructor needs more than a config.
+            continue
+        for name, _, _, buffer in unsaved_buffers_of(fresh):
+            values[prefix + name] = buffer
+    return values
+
+
+def _buffers_from_reset_parameters(model: nn.Module, skip: Collection[str]) -> dict[str, torch.Tensor]:
+    """Return the non-persistent meta buffers that their module's `reset_parameters` sets. This changes `model`."""
+    values = {}
+    for name, module, attribute, buffer in unsaved_buffers_of(model):
+        if name in skip or not buffer.is_meta or not buffer.is_floating_point():
+            continue
+        # Any NaN that is left afterwards shows that `reset_parameters` does not set the buffer.
+        setattr(module, attribute, torch.full(buffer.shape, torch.nan, dtype=buffer.dtype))
+        _reset_parameters(module)
+        value = getattr(module, attribute)
+        if not value.isnan().any():
+            values[name] = value
+    return values
+
+
+def _reset_parameters(module: nn.Module) -> None:
+    if reset := getattr(module, "reset_parameters", None):
+        reset()
+
+
+def _outermost_pretrained(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    """Yield each transformers model that is not inside another, with the prefix of its tensors' names."""
     if isinstance(module, PreTrainedModel):
         yield prefix, module
         return
