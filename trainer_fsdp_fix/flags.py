@@ -1,59 +1,119 @@
-"""Settings as text: `--fsdp_safe_<name>` flags, keys in argument files and `FSDP_SAFE_<NAME>` variables."""
+"""Settings as text: `--fsdp_safe_<name>` flags, keys in argument files and `FSDP_SAFE_<NAME>` variables.
+
+`FLAGS` is generated from the fields of `FSDPSafeConfig`, and every way to give a setting is generated from `FLAGS`. All
+values end up in `read`, which converts and checks them.
+"""
 
 import dataclasses
 import json
 import os
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import click
+
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.messages import suggestion
 
-FLAG = "fsdp_safe"
-HELP = {FLAG: "Give the script's Trainer checkpoints that are whole, exact and portable."} | {
-    f"{FLAG}_{field.name}": field.metadata["help"] for field in dataclasses.fields(FSDPSafeConfig)
-}
-SWITCHES = {FLAG} | {
-    f"{FLAG}_{name}" for name in ("allow_fresh_optimizer", "enable_jit_checkpoint", "async_save", "check_layout")
-}
-"""These may stand without a value."""
-
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1", "t", "y"), True) | dict.fromkeys(
-    ("false", "no", "off", "0", "f", "n"), False
-)
+MAIN_FLAG = "fsdp_safe"
+_PREFIX = f"{MAIN_FLAG}_"
 
 Options = dict[str, Any]
-"""Checked values, by the flag's name without dashes in front."""
+"""Checked values by the flag's name, such as `{"fsdp_safe_timeout": 60}`."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One command-line flag.
+
+    Attributes:
+        name: Its name with underscores and without leading dashes, such as `fsdp_safe_timeout`.
+        annotation: The type of its setting.
+        help: Its text in `--help`.
+    """
+
+    name: str
+    annotation: Any
+    help: str
+
+    @property
+    def spellings(self) -> tuple[str, str]:
+        return f"--{self.name}", f"--{self.name.replace('_', '-')}"
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether it may stand without a value, which then means true."""
+        return self._accepts(bool)
+
+    @property
+    def is_number(self) -> bool:
+        return self._accepts(int) or self._accepts(float)
+
+    @property
+    def argparse_type(self) -> type:
+        """The type to parse its value as. A setting that takes several kinds of value stays text until `read`."""
+        return self.annotation if self.annotation in (bool, int, float) else str
+
+    @property
+    def argparse_options(self) -> dict[str, Any]:
+        """Its keyword arguments for `add_argument`, which are also its field's metadata for `HfArgumentParser`."""
+        if self.is_switch:
+            return {"help": self.help, "nargs": "?", "const": True}
+        return {"help": self.help}
+
+    def _accepts(self, kind: type) -> bool:
+        return self.annotation is kind or kind in typing.get_args(self.annotation)
+
+
+def _generate_flags() -> dict[str, Flag]:
+    generated = [Flag(MAIN_FLAG, bool, "Give the script's Trainer checkpoints that are whole, exact and portable.")]
+    for setting in dataclasses.fields(FSDPSafeConfig):
+        generated.append(Flag(_PREFIX + setting.name, setting.type, setting.metadata["help"]))
+    return {flag.name: flag for flag in generated}
+
+
+FLAGS = _generate_flags()
 
 
 def is_ours(key: object) -> bool:
-    """Whether it is the flag or begins like a setting. `fsdp_safetensors` is the script's own."""
+    """Return whether a key is the main flag or begins like a setting. `fsdp_safetensors` is the script's own."""
     name = str(key).replace("-", "_")
-    return name == FLAG or name.startswith(f"{FLAG}_")
+    return name == MAIN_FLAG or name.startswith(_PREFIX)
 
 
 def read(given: Mapping[str, Any]) -> Options:
-    """The options among `given`. One that is `None` or empty counts as not given."""
+    """Return our options among `given`, converted from text. One that is `None` or empty counts as not given.
+
+    Raises:
+        ValueError: A key begins like ours and is no flag, or a value is invalid.
+    """
     options = {}
     for key, value in given.items():
+        if not is_ours(key):
+            continue
         name = str(key).replace("-", "_")
-        if is_ours(name) and name not in HELP:
-            raise ValueError(f"there is no option {key}.{suggestion(name, HELP)}")
-        if is_ours(name) and value not in (None, ""):
-            options[name] = _typed(name, value)
-    if not isinstance(options.get(FLAG, False), bool):
-        raise ValueError(f"{FLAG} must be true or false, not {options[FLAG]!r}.")
-    apply(options, FSDPSafeConfig())
+        if name not in FLAGS:
+            raise ValueError(f"there is no option {key}.{suggestion(name, FLAGS)}")
+        if value not in (None, ""):
+            options[name] = _converted(FLAGS[name], value)
+    if not isinstance(options.get(MAIN_FLAG, False), bool):
+        raise ValueError(f"{MAIN_FLAG} must be true or false, not {options[MAIN_FLAG]!r}.")
+    apply(options, FSDPSafeConfig())  # The config checks the values.
     return options
 
 
 def from_environment(variables: Mapping[str, str]) -> Options:
-    return read({name.lower(): value for name, value in variables.items() if name.startswith(FLAG.upper())})
+    """Return the options that `FSDP_SAFE` and the `FSDP_SAFE_*` variables give."""
+    return read({name.lower(): value for name, value in variables.items() if name.startswith(MAIN_FLAG.upper())})
 
 
 def take_from(argv: Sequence[str]) -> tuple[Options, list[str]]:
-    """Our options in a command line, and the rest of it."""
+    """Split a command line into our options and the words that are left for the script.
+
+    argparse cannot do this: it would take `config.yaml` in `--fsdp_safe config.yaml` for the flag's value.
+    """
     found: dict[str, Any] = {}
     rest, words = [], list(argv)
     while words:
@@ -64,31 +124,35 @@ def take_from(argv: Sequence[str]) -> tuple[Options, list[str]]:
             rest.append(word)
         elif equals:
             found[name] = value
-        elif name in SWITCHES or name not in HELP:
-            found[name] = words.pop(0) if words and words[0].lower() in (*_TRUTH, "auto") else True
+        elif name not in FLAGS or FLAGS[name].is_switch:  # `read` reports an unknown name.
+            found[name] = words.pop(0) if words and _is_switch_value(words[0]) else True
         elif words and not words[0].startswith("--"):
             found[name] = words.pop(0)
         else:
-            raise ValueError(f"{word} needs a value. {HELP[name]}")
+            raise ValueError(f"{word} needs a value. {FLAGS[name].help}")
     return read(found), rest
 
 
 def apply(options: Options, config: FSDPSafeConfig) -> FSDPSafeConfig:
-    settings = {name.removeprefix(f"{FLAG}_"): value for name, value in options.items() if name != FLAG}
+    """Return `config` with the settings among `options` replaced."""
+    settings = {name.removeprefix(_PREFIX): value for name, value in options.items() if name != MAIN_FLAG}
     return dataclasses.replace(config, **settings)
 
 
-def _typed(name: str, value: Any) -> Any:
-    text, setting = str(value).strip().lower(), name.removeprefix(f"{FLAG}_")
-    if setting == "fallback":
-        return "never" if _TRUTH.get(text) is False or text == "none" else value  # YAML reads `no` and `off` as false.
+def _converted(flag: Flag, value: Any) -> Any:
+    """Return what a value means for a flag. One that means nothing is returned as it is, for the config to refuse."""
+    text = str(value).strip().lower()
+    setting = flag.name.removeprefix(_PREFIX)
+    if setting == "fallback":  # YAML reads `no` and `off` as false.
+        return "never" if _as_bool(text) is False or text == "none" else value
     if text == "auto":
         return "auto"
-    if name in SWITCHES:
-        return _TRUTH.get(text, value)
+    if flag.is_switch:
+        truth = _as_bool(text)
+        return value if truth is None else truth
     if text in ("none", "null"):
         return {"export_dtype": None, "fallback_gpus": ()}.get(setting, value)
-    if setting in ("copies", "timeout"):
+    if flag.is_number:
         try:
             return json.loads(text)
         except ValueError:
@@ -96,13 +160,26 @@ def _typed(name: str, value: Any) -> Any:
     return value
 
 
+def _is_switch_value(word: str) -> bool:
+    return word.lower() == "auto" or _as_bool(word) is not None
+
+
+def _as_bool(text: str) -> bool | None:
+    """Return what `true`, `no`, `on`, `0` and the like mean, or `None` for any other text."""
+    if not text.strip():  # Newer releases of click read it as false.
+        return None
+    try:
+        return bool(click.BOOL(text))
+    except click.BadParameter:
+        return None
+
+
 @dataclass
 class _Request:
-    """What the user has asked for, and whether anything has come of it."""
+    """What the user has asked of this process, and whether anything has come of it."""
 
     command_line: Options = field(default_factory=dict)
     parsed: Options = field(default_factory=dict)
-    installed: bool = False
     honoured: bool = False
 
 
@@ -110,12 +187,22 @@ _request = _Request()
 
 
 def record(given: Mapping[str, Any]) -> None:
-    """Note the options that a parser or a file has given."""
+    """Remember the options that a parser or an argument file has given."""
     _request.parsed.update(read(given))
 
 
+def record_command_line(options: Options) -> None:
+    """Remember the options that were taken out of `sys.argv`."""
+    _request.command_line.update(options)
+
+
+def from_command_line() -> Options:
+    """Return the options that were taken out of `sys.argv`."""
+    return dict(_request.command_line)
+
+
 def requested() -> Options:
-    """The command line wins over argument files, and those over the environment."""
+    """Return all options given so far. The command line wins over argument files, and those over the environment."""
     return from_environment(os.environ) | _request.parsed | _request.command_line
 
 
@@ -125,9 +212,17 @@ def configured(given: FSDPSafeConfig | None = None) -> FSDPSafeConfig:
 
 
 def is_on() -> bool:
-    """Any setting that is not just a variable turns the flag on too."""
-    return bool(requested().get(FLAG, _request.parsed or _request.command_line))
+    """Return whether the main flag is on. If it is not given, a setting turns it on, unless that is only a variable."""
+    options = requested()
+    if MAIN_FLAG in options:
+        return bool(options[MAIN_FLAG])
+    return bool(_request.parsed or _request.command_line)
 
 
 def note_honoured() -> None:
+    """Remember that something has acted on the flag."""
     _request.honoured = True
+
+
+def was_honoured() -> bool:
+    return _request.honoured

@@ -1,41 +1,51 @@
 """The flags as a dataclass, for scripts that want them explicit."""
 
-from dataclasses import dataclass, field
+import dataclasses
 from typing import Any
 
 from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf import install
 
+_FlagFields: Any = dataclasses.make_dataclass(
+    "_FlagFields",
+    [
+        (flag.name, flag.argparse_type | None, dataclasses.field(default=None, metadata=flag.argparse_options))
+        for flag in flags.FLAGS.values()
+    ],
+    namespace={"__module__": __name__},
+    kw_only=True,
+)
 
-def _option(name: str) -> Any:
-    may_stand_alone = {"nargs": "?", "const": True} if name in flags.SWITCHES else {}
-    return field(default=None, metadata={"help": flags.HELP[name], **may_stand_alone})
 
+@dataclasses.dataclass(kw_only=True)
+class FSDPSafeArguments(_FlagFields):
+    """The `--fsdp_safe` flags as a dataclass for `HfArgumentParser`.
 
-@dataclass(kw_only=True)
-class FSDPSafeArguments:
-    """Give it to `HfArgumentParser` beside `TrainingArguments`, or put it first among the bases of your own.
+    Give it to the parser beside `TrainingArguments`, or put it first among the bases of your own arguments class. If an
+    instance turns the flag on, it calls `install`, so the trainers that the script makes afterwards write safe
+    checkpoints with these settings. Every field is keyword-only and defaults to `None`, which means not given.
 
-    If any of its fields is set, the trainers that the script makes afterwards are safe, with these settings.
+    Args:
+        fsdp_safe: Whether to turn the flag on. If it is not given, any of the settings turns it on.
+        fsdp_safe_<setting>: One field for each setting of `FSDPSafeConfig`, such as `fsdp_safe_timeout`. A value may be
+            spelt as on the command line.
+
+    Raises:
+        ValueError: A setting has an invalid value.
     """
-
-    fsdp_safe: bool | None = _option("fsdp_safe")
-    fsdp_safe_async_save: str | None = _option("fsdp_safe_async_save")
-    fsdp_safe_copies: str | None = _option("fsdp_safe_copies")
-    fsdp_safe_fallback: str | None = _option("fsdp_safe_fallback")
-    fsdp_safe_fallback_gpus: str | None = _option("fsdp_safe_fallback_gpus")
-    fsdp_safe_timeout: float | None = _option("fsdp_safe_timeout")
-    fsdp_safe_export_dtype: str | None = _option("fsdp_safe_export_dtype")
-    fsdp_safe_allow_fresh_optimizer: bool | None = _option("fsdp_safe_allow_fresh_optimizer")
-    fsdp_safe_enable_jit_checkpoint: bool | None = _option("fsdp_safe_enable_jit_checkpoint")
-    fsdp_safe_check_layout: bool | None = _option("fsdp_safe_check_layout")
 
     def __post_init__(self) -> None:
         flags.record(vars(self))
         if flags.is_on():
             install.install()
-        getattr(super(), "__post_init__", lambda: None)()
+        if hasattr(super(), "__post_init__"):  # `TrainingArguments` may follow among the bases.
+            super().__post_init__()
 
     def to_config(self) -> FSDPSafeConfig:
+        """Convert these fields to settings.
+
+        Returns:
+            The default settings, overridden by the fields that are set. `FSDP_SAFE_*` variables play no part.
+        """
         return flags.apply(flags.read(vars(self)), FSDPSafeConfig())

@@ -9,14 +9,22 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def replaced(target: object, name: str, value: object) -> Iterator[None]:
-    """Give an object or a module another attribute for the length of a block."""
+    """Give an attribute of an instance or a module another value for the length of a block.
+
+    The value goes straight into `vars(target)`, so `nn.Module` does not register it and no `__setattr__` runs.
+
+    Raises:
+        AttributeError: `target` has no such attribute, so the replacement would have no effect.
+    """
+    if not hasattr(target, name):
+        raise AttributeError(f"{type(target).__name__} has no attribute {name!r} to replace.")
     attributes = vars(target)
     before = attributes.get(name, _ABSENT)
     attributes[name] = value
     try:
         yield
     finally:
-        if before is _ABSENT:
+        if before is _ABSENT:  # The attribute came from the class.
             attributes.pop(name, None)
         else:
             attributes[name] = before
@@ -24,11 +32,15 @@ def replaced(target: object, name: str, value: object) -> Iterator[None]:
 
 def after_each_call(target: object, name: str, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """For the length of a block, run `then` whenever a method of `target` has returned."""
-    method = getattr(target, name)
+    return replaced(target, name, followed_by(getattr(target, name), then))
+
+
+def followed_by(function: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:
+    """Return a function that calls `function`, then `then`, and returns the result of the first."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+        result = function(*args, **kwargs)
         then()
         return result
 
-    return replaced(target, name, call)
+    return call

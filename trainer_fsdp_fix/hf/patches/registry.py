@@ -1,0 +1,111 @@
+"""All declarations, grouped by what sets them off."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+from trainer_fsdp_fix.hf.patches import (
+    accelerator,
+    command_line,
+    cpu_sharding,
+    environment,
+    hub,
+    lm_eval,
+    lower_layers,
+    private_attributes,
+    signal_handlers,
+    trainer_instance,
+    training_loop,
+    transformers_model,
+)
+from trainer_fsdp_fix.hf.patches.declaration import Declaration, declared_in
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Declarations that take effect together.
+
+    Attributes:
+        title: The group's heading in the docs.
+        when: What sets the group off, as Markdown.
+        declarations: What belongs to it.
+        checked_at_startup: Whether any trainer may need it. Other groups are checked when they are applied, so that a
+            script is never refused over a patch that it does not use.
+    """
+
+    title: str
+    when: str
+    declarations: Sequence[Declaration]
+    checked_at_startup: bool = False
+
+
+def _in(*modules: ModuleType) -> list[Declaration]:
+    return [declaration for module in modules for declaration in declared_in(module.__name__)]
+
+
+GROUPS = [
+    Group(
+        title="The training loop",
+        when="While a safe trainer's `train()` runs. The functions are replaced for the whole process.",
+        declarations=_in(training_loop),
+        checked_at_startup=True,
+    ),
+    Group(
+        title="One trainer",
+        when="When a safe trainer evaluates, saves or resumes. Only its own objects change, not their classes.",
+        declarations=_in(trainer_instance),
+        checked_at_startup=True,
+    ),
+    Group(
+        title="Preparing a model",
+        when="In `train()`, in `sharded_copy`, and in an evaluation before `train()`. Only the objects in use change.",
+        declarations=_in(accelerator),
+        checked_at_startup=True,
+    ),
+    Group(
+        title="Building and saving a model",
+        when="In `load_pretrained`, and in each save of a transformers model.",
+        declarations=_in(transformers_model),
+        checked_at_startup=True,
+    ),
+    Group(
+        title="The flag",
+        when="Set off by `install()` and the `run` command, even with the flag off, and by an `FSDPSafeArguments` "
+        "that turns it on.",
+        declarations=_in(command_line),
+    ),
+    Group(
+        title="lm-evaluation-harness",
+        when="When the flag is on, there are several ranks, and the script imports the harness.",
+        declarations=_in(lm_eval),
+    ),
+    Group(
+        title="Sharding on the CPU",
+        when="Set off by `enable_cpu_sharding()`. A safe trainer calls it when several CPU ranks are to shard, and so "
+        "do `doctor` and the sharded harness on a machine without a GPU.",
+        declarations=_in(cpu_sharding),
+    ),
+    Group(
+        title="DeepSpeed and the fallback",
+        when="When a run uses DeepSpeed, or [falls back](deepspeed.md#the-fallback) to it.",
+        declarations=_in(environment),
+    ),
+    Group(title="Uploads", when="When a safe trainer is made with `push_to_hub`.", declarations=_in(hub)),
+    Group(
+        title="Signals",
+        when="With `enable_jit_checkpoint` or a `SaveOnSignalCallback`.",
+        declarations=_in(signal_handlers),
+    ),
+    Group(
+        title="Connections, pickles and backends",
+        when="The hooks and the `copyreg` entry come with the first public name that needs torch. The others come "
+        "with the operation that they serve.",
+        declarations=_in(lower_layers),
+    ),
+    Group(
+        title="Private attributes",
+        when="These are read, called or overridden, and not patched.",
+        declarations=[*private_attributes.TRANSFORMERS, *private_attributes.ACCELERATE, *private_attributes.TORCH],
+        checked_at_startup=True,
+    ),
+]

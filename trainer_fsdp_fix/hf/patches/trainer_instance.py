@@ -1,0 +1,88 @@
+"""Patches to one `Trainer` and its optimizer. Their classes, and so other trainers, are left alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from transformers import Trainer
+
+from trainer_fsdp_fix.hf.patches import accelerator
+from trainer_fsdp_fix.hf.patches.declaration import Lifetime, Patch
+from trainer_fsdp_fix.hf.patches.scoped import followed_by
+
+MODEL = Patch(
+    "transformers:Trainer.model",
+    reason="The model without its wrappers while `_save` writes it or `Seq2SeqTrainer` generates, which would "
+    "otherwise gather all of it. A sharded copy during an evaluation before `train()`.",
+    per_instance=True,
+    lifetime=Lifetime.BLOCK,
+)
+DEEPSPEED = Patch(
+    "transformers:Trainer.deepspeed",
+    reason="The sharded copy during an evaluation before `train()`, so that `Trainer` starts no engine of its own.",
+    per_instance=True,
+    lifetime=Lifetime.BLOCK,
+)
+EVALUATE = Patch(
+    "transformers:Trainer.evaluate",
+    reason="Gives all ranks rank 0's metrics, and what its callbacks decided from them, at a scheduled evaluation.",
+    lifetime=Lifetime.BLOCK,
+)
+GATHER_FUNCTION = Patch(
+    "transformers:Trainer.gather_function",
+    reason="`gather_for_metrics` where `Seq2SeqTrainer` has chosen `gather`, which keeps the rows that pad the last "
+    "batch. `evaluation_loop` ends by making the same change.",
+    per_instance=True,
+    lifetime=Lifetime.OBJECT,
+)
+ON_SAVE = Patch(
+    "transformers.trainer_callback:CallbackHandler.on_save",
+    reason="Afterwards, records new checksums for the files of the checkpoint that callbacks have rewritten.",
+    lifetime=Lifetime.BLOCK,
+)
+ADD_PARAM_GROUP = Patch(
+    "torch.optim:Optimizer.add_param_group",
+    reason="After a resume has restored a group that was added in mid-run, ignores a callback that adds it again.",
+    lifetime=Lifetime.OBJECT,
+)
+
+
+def showing_model(trainer: Trainer, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Make `model` the trainer's model for a block."""
+    return MODEL.replaced(model, on=trainer)
+
+
+@contextlib.contextmanager
+def showing_prepared_model(trainer: Trainer, model: nn.Module, wrapped: nn.Module) -> Iterator[None]:
+    """For a block, make the trainer look as if it had prepared `model` itself and got `wrapped`."""
+    with (
+        showing_model(trainer, model),
+        accelerator.MODEL_WRAPPED.replaced(wrapped, on=trainer),
+        DEEPSPEED.replaced(wrapped, on=trainer),
+        accelerator.counting_as_prepared(trainer.accelerator, wrapped),
+    ):
+        yield
+
+
+def evaluating_with(trainer: Trainer, evaluate: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send the calls of `trainer.evaluate` to `evaluate` for a block."""
+    return EVALUATE.replaced(evaluate, on=trainer)
+
+
+def drop_padding_from_predictions(trainer: Trainer) -> None:
+    """Make the next evaluation drop the rows that were added to give every rank a full last batch."""
+    if GATHER_FUNCTION.get(on=trainer) == trainer.accelerator.gather:
+        GATHER_FUNCTION.set(trainer.accelerator.gather_for_metrics, on=trainer)
+
+
+def after_save_callbacks(trainer: Trainer, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """For a block, run `then` each time that the `on_save` of all callbacks has returned."""
+    handler = trainer.callback_handler
+    return ON_SAVE.replaced(followed_by(ON_SAVE.get(on=handler), then), on=handler)
+
+
+def replace_add_param_group(optimizer: Optimizer, add_param_group: Callable[[dict[str, Any]], None]) -> None:
+    """Send this optimizer's calls of `add_param_group` to another function from now on."""
+    ADD_PARAM_GROUP.set(add_param_group, on=optimizer)
