@@ -3,11 +3,13 @@
 import os
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
 import torch
-from transformers import TrainingArguments
+from torch.distributed.run import parse_args
+from transformers import HfArgumentParser, TrainingArguments
 
 from tests.support import models
 from tests.support.backends import arguments_for, live_backend
@@ -78,3 +80,56 @@ def test_the_readmes_run_from_fsdp_to_zero_and_then_the_commands(tmp_path, monke
 def test_the_slurm_recipe_is_valid_shell():
     for script in blocks("sh", [ROOT / "docs/slurm.md"]).values():
         assert call(["bash", "-n", "-c", script]) == ""
+
+
+# Functions that stand in for a cluster's programs, and note how they were called. Training waits to be told to stop
+# if SLURM is to send its signal.
+CLUSTER = """
+note() { printf '%q ' "$@" >> calls; echo >> calls; }
+hostname() { echo node-a; }
+pgrep() { echo 1234; }
+pkill() { note pkill "$@"; : > stopped; }
+scontrol() { note scontrol "$@"; }
+srun() {
+    if [[ "$*" == *" doctor "* ]]; then note "$@"; return "$DOCTOR_STATUS"; fi
+    note "$@"
+    if [ -n "$TIME_IS_UP" ]; then
+        kill -USR1 $$
+        until [ -e stopped ]; do sleep 0.01; done
+        sleep 0.1
+        note saved
+    fi
+}
+"""
+
+
+def run_the_slurm_recipe(folder, *, doctor_status=0, time_is_up=""):
+    """Return the recipe's exit status and the commands that it ran."""
+    (recipe,) = (text for text in blocks("sh", [ROOT / "docs/slurm.md"]).values() if "#SBATCH" in text)
+    variables = {"SLURM_NNODES": "2", "SLURM_JOB_ID": "77", "USER": "me", "PATH": os.environ["PATH"]}
+    variables |= {"DOCTOR_STATUS": str(doctor_status), "TIME_IS_UP": time_is_up}
+    status = subprocess.run(["bash", "-c", CLUSTER + recipe], cwd=folder, env=variables, timeout=30).returncode
+    return status, [shlex.split(line) for line in (folder / "calls").read_text().splitlines()]
+
+
+def test_the_slurm_recipe_checks_the_nodes_and_trains_with_arguments_that_parse(tmp_path):
+    status, calls = run_the_slurm_recipe(tmp_path)
+    assert (status, [words[0] for words in calls]) == (0, ["torchrun"] * 2)
+    doctor, training = (parse_args(words[1:]) for words in calls)
+    for launch in (doctor, training):
+        assert (launch.nnodes, launch.nproc_per_node, launch.rdzv_endpoint) == ("2", "4", "node-a:29500")
+        assert (launch.module, launch.training_script) == (True, "trainer_fsdp_fix")
+    assert training.training_script_args[:2] == ["run", "train.py"]
+    ours, others = flags.take_from(training.training_script_args[2:])
+    assert flags.apply(ours, FSDPSafeConfig()) == FSDPSafeConfig(enable_jit_checkpoint=True)
+    assert doctor.training_script_args == ["doctor", HfArgumentParser(TrainingArguments).parse_args(others).output_dir]
+
+
+def test_the_slurm_recipe_does_not_train_on_nodes_that_are_not_ready(tmp_path):
+    status, calls = run_the_slurm_recipe(tmp_path, doctor_status=1)
+    assert (status, len(calls)) == (1, 1)
+
+
+def test_the_slurm_recipe_signals_the_ranks_and_waits_for_the_save_before_it_requeues(tmp_path):
+    _, calls = run_the_slurm_recipe(tmp_path, time_is_up="yes")
+    assert calls[2:] == [["pkill", "-USR1", "--parent", "1234"], ["saved"], ["scontrol", "requeue", "77"]]

@@ -4,6 +4,7 @@ import sys
 
 import datasets
 import deepspeed
+import optuna
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from tests.support import models
 from tests.support.backends import BACKENDS, arguments_for, live_backend
+from tests.support.faults import before_each_write
 from tests.support.ranks import run
 from tests.support.training import make_trainer, names_in
 from trainer_fsdp_fix import FSDPSafeMixin, install
@@ -67,9 +69,11 @@ def test_trl(tmp_path, recipe, lora, by, backend):
             processing_class=tokenizer,
             peft_config=models.lora_config() if lora else None,
         )
+        background_writes = []
+        before_each_write(lambda: background_writes.append(trainer.state.global_step))
         trainer.train(resume)
         assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
-        assert trainer._run.way_of_saving == "Saves go on in the background."
+        assert background_writes, "TRL's own _save_checkpoint made the saves block"
         return models.logits_of(trainer.model)
 
     whole = run(lambda: job(None))[0]
@@ -90,14 +94,16 @@ def test_model_init_and_hyperparameter_search(tmp_path, backend):
             given={"model_init": lambda: models.llama(), "callbacks": [Look()]},
             eval_strategy="steps",
             eval_steps=3,
+            per_device_eval_batch_size=6,  # No rank repeats a row to fill its batch.
             save_total_limit=1,
         )
         best = trainer.hyperparameter_search(
             lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-2)},
             n_trials=2,
+            sampler=optuna.samplers.GridSampler({"learning_rate": [1e-3, 1e-2]}, seed=0),
             backend="optuna",
         )
-        return best and best.run_id
+        return best and (best.run_id, best.objective)
 
     seen = []
 
@@ -107,7 +113,12 @@ def test_model_init_and_hyperparameter_search(tmp_path, backend):
             seen.append(models.logits_of(model))
 
     best, logits = run(lambda: (job(), seen), 1 + (backend != "single"))[0]
-    assert best in ("0", "1")
     assert [names_in(tmp_path / name) for name in names_in(tmp_path)] == [["checkpoint-6"]] * 2
     for folder, expected in zip(sorted(tmp_path.glob("*/*")), logits, strict=True):
         torch.testing.assert_close(models.logits_of(AutoModelForCausalLM.from_pretrained(folder)), expected)
+    held_out = transformers.default_data_collator(models.rows(12, seed=2))
+    losses = [
+        AutoModelForCausalLM.from_pretrained(folder)(**held_out).loss.item() for folder in sorted(tmp_path.glob("*/*"))
+    ]
+    assert abs(losses[0] - losses[1]) > 1e-3
+    assert best == (str(losses.index(min(losses))), pytest.approx(min(losses), abs=1e-5))

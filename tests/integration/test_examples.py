@@ -9,16 +9,29 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from tokenizers import Tokenizer
 from tokenizers.decoders import Fuse
 from tokenizers.models import BPE
-from transformers import PreTrainedTokenizerFast, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, set_seed
 
 from tests.support import models
 from tests.support.commands import ACCELERATE, ROOT, call, torchrun
-from tests.support.ranks import failure, free_port
+from tests.support.ranks import failure, free_port, run
 from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.inference import lm_eval
+
+
+def continuation(source, prompt, **options):
+    """Return the text that plain transformers generates in one process."""
+
+    def job():
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), **options)
+        return tokenizer.decode(tokens[0])
+
+    return run(job, 1)[0]
 
 
 def test_demo(tmp_path):
@@ -71,7 +84,7 @@ def test_load_into_shards(tmp_path):
         "assert all(2 * param.to_local().numel() == param.numel() for param in model.parameters())\n"
     )
     output = call([*torchrun(2), tmp_path / "script.py"], CUDA_VISIBLE_DEVICES="")
-    assert re.search(r"The capital of France is \S+", output)
+    assert continuation("EleutherAI/pythia-14m", "The capital of France is", max_new_tokens=8) in output
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The paths that need CUDA. One GPU is enough."""
+"""The paths that need CUDA. One GPU is enough for all but the last test, which alone shards anything."""
 
 import os
 
@@ -8,7 +8,7 @@ from accelerate import FullyShardedDataParallelPlugin
 
 from tests.support import models
 from tests.support.ranks import free_port, run
-from tests.support.training import assert_same, train
+from tests.support.training import assert_close, assert_opens, assert_same, check_exact_resume, train, trained
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective, run_smoke_test
@@ -88,3 +88,13 @@ def test_the_drill(version):
         return run_smoke_test(FullyShardedDataParallelPlugin(fsdp_version=version), torch.device("cuda", 0), Ranks())
 
     assert run(job, 1) == [""]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(("backend", "other"), [("fsdp2", "zero3"), ("fsdp1", "fsdp2"), ("zero3", "fsdp1")])
+def test_shards_on_two_gpus_resume_exactly_and_move_to_another_backend(tmp_path, backend, other):
+    options = {"use_cpu": False, "full_determinism": True}
+    whole = check_exact_resume(tmp_path, backend, **options)
+    assert_opens(tmp_path / "whole/checkpoint-6", whole[0].logits, tolerance=1e-4)
+    moved = trained(tmp_path / "moved", other, resume=tmp_path / "whole/checkpoint-3", **options)
+    assert_close(moved, whole, tolerance=1e-4)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 
 import xxhash
 
@@ -31,6 +32,8 @@ def watch_changes(die_at=None, ignore=()):
     seen, events = [], _CHANGES.difference(ignore)
 
     def hook(event, arguments):
+        if event in events and "__pycache__" in str(arguments[0]):
+            return  # The first import of a module may write its bytecode, and later ones do not.
         if event in events and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             if len(seen) == die_at:
                 print(*seen, sep="\n", flush=True)
@@ -39,6 +42,20 @@ def watch_changes(die_at=None, ignore=()):
 
     sys.addaudithook(hook)
     return seen
+
+
+def before_each_write(action):
+    """Call `action` in any background thread that is about to open a file of tensors."""
+
+    def hook(event, arguments):
+        if (
+            event == "open"
+            and str(arguments[0]).endswith(".safetensors")
+            and threading.current_thread() is not threading.main_thread()
+        ):
+            action()
+
+    sys.addaudithook(hook)
 
 
 def assert_all_whole(root):

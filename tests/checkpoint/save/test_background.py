@@ -1,6 +1,5 @@
 """Saves in the background."""
 
-import sys
 import threading
 import time
 
@@ -8,22 +7,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.faults import before_each_write
 from tests.support.ranks import rank, run
 from tests.support.training import At, assert_same, make_trainer, names_in, train, trained
-
-
-def before_each_write(action):
-    """Runs `action` in the thread that is about to write a file of tensors."""
-
-    def hook(event, arguments):
-        if (
-            event == "open"
-            and str(arguments[0]).endswith(".safetensors")
-            and threading.current_thread() is not threading.main_thread()
-        ):
-            action()
-
-    sys.addaudithook(hook)
 
 
 @pytest.mark.core

@@ -1,10 +1,11 @@
 """Choosing between saves that block and saves in the background."""
 
-import inspect
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 from transformers.integrations.integration_utils import MLflowCallback, WandbCallback, WandbLogModel
 
 from tests.support.faults import assert_all_whole
@@ -59,11 +60,13 @@ def test_the_choice_is_logged_once(tmp_path, monkeypatch, options, share, line):
     ],
 )
 def test_a_tracker_blocks_saves_only_if_it_uploads_them(kind, name, off, on):
-    assert f"self.{name}" in inspect.getsource(kind.on_save)
     callback = object.__new__(kind)  # Its constructor needs the tracker's own library.
     callback._auto_end_run = False  # MLflow's destructor reads it.
+    callback._initialized = True
     assert not compat.uploads_nothing(callback)
-    setattr(callback, name, off)
-    assert compat.uploads_nothing(callback)
-    setattr(callback, name, on)
-    assert not compat.uploads_nothing(callback)
+    for setting, uploads in ((off, False), (on, True)):
+        setattr(callback, name, setting)
+        callback._wandb = callback._ml_flow = tracker = mock.MagicMock()
+        callback.on_save(SimpleNamespace(output_dir="out", run_name=None), TrainerState(epoch=1, global_step=3), None)
+        assert ("out/checkpoint-3" in str(tracker.mock_calls)) == uploads
+        assert compat.uploads_nothing(callback) != uploads

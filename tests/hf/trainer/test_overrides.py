@@ -12,8 +12,17 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from tests.support import models
 from tests.support.faults import assert_all_whole
 from tests.support.ranks import failure, rank, run
-from tests.support.training import At, best_at, check_exact_resume, make_trainer, names_in, train, trained
-from trainer_fsdp_fix import FSDPSafeMixin, FSDPSafeTrainer
+from tests.support.training import (
+    At,
+    assert_opens,
+    assert_same,
+    best_at,
+    check_exact_resume,
+    names_in,
+    train,
+    trained,
+)
+from trainer_fsdp_fix import CheckpointError, FSDPSafeMixin, FSDPSafeTrainer
 
 
 class WritesAround(Trainer):
@@ -139,14 +148,24 @@ def test_files_that_were_there_before_the_save_stay_and_old_weights_go(tmp_path,
     assert_all_whole(tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [None, "bf16"])
-def test_save_model_into_a_checkpoint_leaves_it_resumable(tmp_path, dtype):
-    def job():
-        trainer = make_trainer(tmp_path, "fsdp2", max_steps=3, safe={"export_dtype": dtype})
-        trainer.train()
-        trainer.model.config.note = "edited"
-        trainer.save_model(tmp_path / "checkpoint-3")
+@pytest.mark.parametrize("change", [None, "dtype", "weights"])
+def test_save_model_into_a_checkpoint_leaves_it_resumable(tmp_path, change):
+    folder = tmp_path / "parts/checkpoint-3"
 
-    assert "write its own version of the model to another folder" in failure(job) if dtype else run(job)
-    assert ("edited" in (tmp_path / "checkpoint-3/config.json").read_text()) == (dtype is None)
-    assert trained(tmp_path, "fsdp2", resume=True)[0].first_step == 3
+    def job():
+        trainers, safe = [], {"export_dtype": "bf16" if change == "dtype" else None}
+        logits = train(folder.parent, "fsdp2", stop=3, before=trainers.append, safe=safe).logits
+        (trainer,) = trainers
+        trainer.model.config.note = "edited"
+        if change == "weights":
+            trainer.model.model.layers[0].input_layernorm.weight.detach().mul_(2)
+        if change is None:
+            trainer.save_model(folder)
+        else:
+            with pytest.raises(CheckpointError, match="write its own version of the model to another folder"):
+                trainer.save_model(folder)
+        return logits
+
+    assert_opens(folder, run(job)[0])
+    assert ("edited" in (folder / "config.json").read_text()) == (change is None)
+    assert_same(trained(folder.parent, "fsdp2", resume=True), trained(tmp_path / "whole", "fsdp2"), resumed_at=3)
