@@ -27,8 +27,13 @@ def warm_trainer(folder, backend, device, build=lambda: models.llama(**SMOLLM2_1
 def save(trainer, *, background=False):
     """One more checkpoint, as the training loop would write it. Returns the stall and the time to the disk."""
     trainer.state.global_step += 1
-    trainer._run.is_planned_save = background
-    return stall_and_total(lambda: trainer._save_checkpoint(trainer.model_wrapped, None), trainer._run.saver.wait)
+    with trainer._fsdp_safe.checkpointer.scheduled() if background else contextlib.nullcontext():
+        wait = context_of(trainer).manager.wait
+        return stall_and_total(lambda: trainer._save_checkpoint(trainer.model_wrapped, None), wait)
+
+
+def context_of(trainer):
+    return trainer._fsdp_safe.context
 
 
 def stall_and_total(start, finish=lambda: None):
@@ -74,8 +79,8 @@ def peak_memory():
 
 
 def local_state(trainer):
-    run = trainer._run
-    return [weight.data for weight in run.model().weights] + [p.data for p in run.optimizer().shards("optimizer")]
+    context = context_of(trainer)
+    return [one.data for one in (*context.model().weights, *context.optimizer().shards("optimizer"))]
 
 
 def copier(trainer):

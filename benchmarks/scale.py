@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.measure import (
     SMOLLM2_135M,
     anonymous_memory,
+    context_of,
     copier,
     local_state,
     peak_memory,
@@ -22,7 +23,7 @@ from benchmarks.measure import (
 )
 from tests.support import models
 from trainer_fsdp_fix import bundled_config, load_pretrained
-from trainer_fsdp_fix.checkpoint.save import coverage, planner
+from trainer_fsdp_fix.checkpoint.save import coverage, tensor_plan
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorWrite
 from trainer_fsdp_fix.cli.main import commands
 from trainer_fsdp_fix.distributed.transfer import cut_into_rounds
@@ -62,7 +63,7 @@ def frozen(root, device):
     written = sum(
         p.stat().st_size for p in (root / "checkpoint-3").rglob("*") if p.is_file() and p.stat().st_nlink == 1
     )
-    return written / (3 * sum(weight.spec.nbytes for weight in trainer._run.model().weights if weight.trainable))
+    return written / (3 * sum(weight.spec.nbytes for weight in context_of(trainer).model().weights if weight.trainable))
 
 
 def seconds_for(root, device, width, layers):
@@ -88,7 +89,8 @@ def layout_check(root, device, backend):
     token = models.PROBE[:1, :1].to(trainer.args.device)
 
     def check():
-        trainer._run.check_layout(with_optimizer=True)
+        context_of(trainer).manager.forget_layouts()
+        context_of(trainer).check_layout(with_optimizer=True)
 
     def forward():
         with torch.no_grad():
@@ -142,9 +144,9 @@ def planning(ranks=1024):
         )
         began = time.perf_counter()
         agreed = coverage.Coverage(specs, solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
-        mine = planner.lay_out(TensorWrite("", (), public, "rank-*"), agreed, 0, range(8))[0]
+        mine = tensor_plan.assign_files(TensorWrite("", (), public, "rank-*"), agreed, 0, range(8))[0]
         cut_into_rounds(
-            want for file in mine for entry in file.entries for want in planner.requests_for(entry, agreed, {}, 0)
+            want for file in mine for entry in file.entries for want in tensor_plan.requests_for(entry, agreed, {}, 0)
         )
         seconds += time.perf_counter() - began
     return seconds

@@ -13,13 +13,12 @@ from torch.distributed._state_dict_utils import _create_cpu_state_dict
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import Trainer
 
-from benchmarks.measure import copier, forget, save, stall_and_total, synchronise, warm_trainer
+from benchmarks.measure import context_of, copier, forget, save, stall_and_total, synchronise, warm_trainer
 from tests.support import models
 from tests.support.ranks import rank
 from trainer_fsdp_fix import bundled_config, enable_cpu_sharding
-from trainer_fsdp_fix.checkpoint.load import opening
-from trainer_fsdp_fix.checkpoint.state.model_weights import load_weights
-from trainer_fsdp_fix.checkpoint.state.optimizer import SavedOptimizer
+from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 
 
 def saves(root, device, rounds):
@@ -58,7 +57,8 @@ def saves(root, device, rounds):
             if number or not name.startswith("stock"):
                 _empty(root / "work")
                 timing = contender()
-                results[name] += [timing] if number else []
+                if number:
+                    results[name].append(timing)
     overlap = _slowdown(trainer)
     _empty(root / "work")
     save(trainer)
@@ -81,9 +81,9 @@ def zero_saves(root, device, backend, rounds):
 def loads(root, device, rounds):
     """From a cold page cache."""
     trainer = warm_trainer(root / "work", "fsdp2", device)
-    run, results = trainer._run, collections.defaultdict(list)
+    context, results = context_of(trainer), collections.defaultdict(list)
     paths = sorted((root / "ours").rglob("*.safetensors"))
-    shares = [path.stat().st_size // run.ranks.size for path in paths]
+    shares = [path.stat().st_size // context.ranks.size for path in paths]
     buffer = torch.zeros(max(shares), dtype=torch.uint8).numpy().data
 
     def read():
@@ -93,9 +93,8 @@ def loads(root, device, rounds):
                 file.readinto(buffer[:share])
 
     def ours():
-        checkpoint = opening.open_checkpoint(root / "ours", run.ranks, copy_count=2)
-        load_weights(checkpoint, "model", run.model().backend, ())
-        SavedOptimizer(checkpoint, "optimizer", run.optimizer()).restore()
+        items = [ModelWeights("model", context.model().backend), OptimizerState("optimizer", context.optimizer())]
+        context.manager.load(context.manager.open(root / "ours"), items)
         synchronise()
 
     for _ in range(rounds):
@@ -136,10 +135,10 @@ def _slowdown(trainer):
         return time.perf_counter() - began
 
     alone = min(steps(), steps())
-    trainer._run.is_planned_save = True
-    trainer._save_checkpoint(trainer.model, None)
+    with trainer._fsdp_safe.checkpointer.scheduled():
+        trainer._save_checkpoint(trainer.model, None)
     beside = steps()
-    trainer._run.saver.wait()
+    context_of(trainer).manager.wait()
     return {"three steps alone": alone, "three steps beside a save": beside}
 
 

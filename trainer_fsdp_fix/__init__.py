@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainer_fsdp_fix import old_paths
 from trainer_fsdp_fix.errors import (
     CheckpointError,
     DamagedCheckpointError,
@@ -68,6 +69,8 @@ _HOMES = {
     "sharded_copy": "hf.inference.sharded_copy",
     "sharded_inference": "hf.inference.sharded_inference",
 }
+
+old_paths.register()
 
 
 def __getattr__(name: str) -> Any:

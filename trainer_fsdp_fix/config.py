@@ -25,7 +25,15 @@ def _setting(default: Any, meaning: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FSDPSafeConfig:
-    """Settings for `FSDPSafeTrainer`. The defaults suit most runs. Each is also a flag, `--fsdp_safe_<name>`."""
+    """Settings for `FSDPSafeTrainer`, `save_state` and `load_state`. The defaults suit most runs.
+
+    Each is a keyword argument, a flag `--fsdp_safe_<name>` and a variable `FSDP_SAFE_<NAME>`. Its meaning stands beside
+    its default below.
+
+    Raises:
+        TypeError: If there is no setting of some name.
+        ValueError: If a value is invalid.
+    """
 
     async_save: bool | Literal["auto"] = _setting("auto", "Write checkpoints in the background: auto, true or false.")
     copies: int | Literal["auto"] = _setting("auto", "How many nodes keep each file if they share no disk. auto is 2.")
@@ -64,12 +72,12 @@ class FSDPSafeConfig:
 
     @property
     def copy_count(self) -> int:
-        """`copies` as a number. A shared disk is one storage domain, and holds one copy whatever this says."""
+        """`copies` as a number. A disk that all ranks share holds one copy whatever this says."""
         return 2 if self.copies == "auto" else self.copies
 
 
 def parse_dtype(value: "torch.dtype | str | None") -> "torch.dtype | None":
-    """The floating-point type that `value` names: `torch.bfloat16`, `"bfloat16"`, `"BF16"` and so on."""
+    """Return the floating-point type that `value` names: `torch.bfloat16`, `"bfloat16"`, `"BF16"` and so on."""
     import torch
 
     return None if value is None else getattr(torch, _dtype_name(value))
@@ -97,11 +105,18 @@ def _fallback(value: object) -> str:
 
 
 ZERO_CONFIGS = ("zero2", "zero3", "zero2_offload", "zero3_offload")
-"""Fastest first."""
+"""The names of the bundled DeepSpeed configs, fastest first."""
 
 
 def bundled_config(name: str) -> str:
-    """The path of `zero2`, `zero2_offload`, `zero3`, `zero3_offload`, `fsdp_one_node` or `fsdp_multi_node`."""
+    """Return the path of a DeepSpeed or accelerate config that comes with the package.
+
+    Args:
+        name: `zero2`, `zero2_offload`, `zero3`, `zero3_offload`, `fsdp_one_node` or `fsdp_multi_node`.
+
+    Raises:
+        ValueError: If there is no config of that name.
+    """
     package = Path(__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # In a checkout.
     paths = {path.stem: path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".yaml")}

@@ -81,13 +81,13 @@ def test_nccl_beside_our_gloo_group():
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_the_drill(version):
+def test_the_smoke_test(version):
     def job():
         as_the_only_rank()
         torch.distributed.init_process_group("nccl")
         return run_smoke_test(FullyShardedDataParallelPlugin(fsdp_version=version), torch.device("cuda", 0), Ranks())
 
-    assert run(job, 1) == [""]
+    assert run(job, 1) == [None]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,8 +1,8 @@
-"""Checks that this package's pieces are the elements of the model that they claim to be.
+"""Checks that this package's shards are the elements of the model that they claim to be.
 
 A checksum shows that bytes have survived, not that they were the right bytes. So the backend gathers its parameters, a
-unit at a time and by its own code, and each rank compares its pieces with what arrives. A new model is full of zeros
-and ones, which look the same wherever they lie. Each piece is therefore marked for the length of the check: a few of
+unit at a time and by its own code, and each rank compares its shards with what arrives. A new model is full of zeros
+and ones, which look the same wherever they lie. Each shard is therefore marked for the length of the check: a few of
 its elements are given random values.
 """
 
@@ -31,7 +31,7 @@ _ACTION = "check the layout of the shards"
 
 
 def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimizer] = (), prefix: str = "") -> None:
-    """Compare this rank's pieces with the parameters that a forward pass would see. Every rank must call it.
+    """Compare this rank's shards with the parameters that a forward pass would see. Every rank must call it.
 
     Args:
         optimizers: Those whose state is to be checked too. They need not have any yet.
@@ -40,7 +40,7 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
     Raises:
         UnsupportedSetupError: On all ranks, naming the tensors that differ. The weights are as they were.
     """
-    if not backend.sharded:  # The pieces are the parameters themselves.
+    if not backend.sharded:  # The shards are the parameters themselves.
         return
     with ranks.together(_ACTION):
         backend.reshard()
@@ -70,7 +70,7 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
 def _shards_by_name(
     weights: Sequence[Weight], optimizers: Sequence[LiveOptimizer], prefix: str
 ) -> dict[str, list[LocalShard]]:
-    """Under each name of a weight: its piece, and the piece that each optimizer's state for it would be cut like."""
+    """Return, under each name of a weight, its shard and those by which the optimizers' slots for it are cut."""
     slots = defaultdict(list)
     for optimizer in optimizers:
         # A slot has one value for each element of the tensor that the optimizer steps, so that tensor can stand in.
@@ -104,7 +104,7 @@ def _marked(weight: Weight) -> Iterator[None]:
 
 
 def _matches(shard: LocalShard, gathered: torch.Tensor) -> bool:
-    """Under mixed precision `gathered` has been rounded, and with offloading it is on another device."""
+    """Compare a shard with its region of `gathered`, which may have been rounded or be on another device."""
     whole = local(gathered)
     if tuple(whole.shape) != shard.spec.shape or shard.region.stop > whole.numel():
         return False

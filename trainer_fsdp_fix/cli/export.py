@@ -1,11 +1,10 @@
-"""`export`: a model that plain transformers loads, from any checkpoint."""
+"""`export`: writes a model that plain transformers loads, from any checkpoint."""
 
 import contextlib
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import humanfriendly
 
 from trainer_fsdp_fix.cli.output import MisuseError, folders_argument, json_option, plain_errors, print_json
 from trainer_fsdp_fix.messages import readable_size
@@ -36,7 +35,7 @@ def export(
     """
     from trainer_fsdp_fix.config import parse_dtype
 
-    out, limit = out.expanduser().resolve(), _bytes_in(max_shard_size)
+    out, limit = out.expanduser().resolve(), _parse_size(max_shard_size)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise MisuseError(f"{out} exists already. Name a new folder: export overwrites nothing.")
     if resumable and dtype:
@@ -46,66 +45,22 @@ def export(
     except ValueError as error:
         raise MisuseError(f"--dtype must be bf16, fp16 or fp32, not {dtype}.") from error
 
-    from trainer_fsdp_fix.checkpoint.load import migration
-    from trainer_fsdp_fix.tools import export_model, export_resumable, inspection
-    from trainer_fsdp_fix.tools.config_shapes import examine
+    from trainer_fsdp_fix.tools import export as tool
 
+    options = tool.ExportOptions(base, precision, limit, resumable)
     with plain_errors():
-        for name, sources in reversed(inspection.discover(folders).items()):
-            found = examine(name, sources, checksums=True)
-            if found.is_newer:
-                raise MisuseError(found.problems[0])
-            can_resume = found.can_read("optimizer") and not (found.half_written or found.bad_files)
-            if found.can_read("model") and (can_resume or not resumable):
-                break
-            click.echo(
-                f"{name} {'cannot be resumed' if found.can_read('model') else 'has no whole weights'}.", err=True
-            )
-        if any(out.is_relative_to(source.resolve()) for source in found.sources):
-            raise MisuseError(f"{out} lies inside the checkpoint. Name a folder beside it.")
-        with _staged(out) as folder:
-            source, model = export_model.write_model(
-                found, folder, base=base, dtype=precision, limit=limit, live_names=resumable
-            )
-            if resumable:
-                export_resumable.write_training_state(found, model, folder)
-    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    notes = list(found.problems)
-    if found.checkpoint and (doubt := migration.doubt_about(found.checkpoint)):
-        notes.append(doubt)
-    if not any(out.glob("*config.json")):
-        notes.append(
-            "There is no config, so the tensors keep their stored names. For a transformers model, pass --base."
-        )
-    if resumable and found.checkpoint and (batch := found.checkpoint.manifest.info.get("global_batch")):
-        notes.append(f"Resume with a global batch of {batch}, using gradient_accumulation_steps.")
+        report = tool.export(folders, out, options, on_skip=lambda message: click.echo(message, err=True))
     if as_json:
-        print_json({"checkpoint": found.name, "source": source, "out": out, "size": size, "notes": notes})
-    else:
-        provenance = found.name if source == found.name else f"{source} in {found.name}"
-        click.echo(
-            "\n".join([f"Wrote {out} ({readable_size(size)}) from {provenance}.", *(f"Note: {note}" for note in notes)])
-        )
+        print_json(report._asdict())
+        return
+    origin = report.checkpoint if report.source == report.checkpoint else f"{report.source} in {report.checkpoint}"
+    click.echo(f"Wrote {out} ({readable_size(report.size)}) from {origin}.")
+    for note in report.notes:
+        click.echo(f"Note: {note}")
 
 
-def _bytes_in(size: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", size.strip().upper())) or not float(
-        match[1]
-    ):
-        raise MisuseError(f"--max-shard-size must be a size such as 500MB or 5GB, not {size}.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
-
-
-@contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    from trainer_fsdp_fix.storage import files, folders
-
-    scratch = folders.hidden(out.parent, folders.Purpose.EXPORT, folders.new_id())
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        for path in files.walk(scratch):
-            files.sync(scratch / path)
-        folders.publish(scratch, out)
-    finally:
-        folders.remove(scratch)
+def _parse_size(text: str) -> int:
+    with contextlib.suppress(humanfriendly.InvalidSize):
+        if size := humanfriendly.parse_size(text):
+            return size
+    raise MisuseError(f"--max-shard-size must be a size such as 500MB or 5GB, not {text}.")

@@ -35,7 +35,7 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
     from trainer_fsdp_fix.tools.config_shapes import examine
 
     with plain_errors():
-        found = [examine(name, sources, checksums=False) for name, sources in inspection.discover(folders).items()]
+        found = [examine(candidate, checksums=False) for candidate in inspection.discover(folders)]
     best = _name_of_best(found)
     rows = [_row(one, is_best=one.name == best) for one in found]
     if as_json:
@@ -65,13 +65,13 @@ def _name_of_best(found: "list[Found]") -> str | None:
 
 def _row(found: "Found", *, is_best: bool) -> dict[str, Any]:
     """Return what is printed about one checkpoint, under the keys of `--json`."""
-    info = found.checkpoint.manifest.info if found.checkpoint else {}
+    info = found.source.info if found.source else None
     return {
         "checkpoint": found.name,
-        "step": info.get("step", found.trainer_state.get("global_step")),
+        "step": info.step if info and info.step is not None else found.trainer_state.get("global_step"),
         "kind": found.kind,
-        "backend": info.get("backend"),
-        "ranks": info.get("ranks"),
+        "backend": info.backend if info else None,
+        "ranks": info.ranks if info else None,
         "size": sum(found.file_set.sizes.values()),
         "best": is_best,
         "state": _state(found),
@@ -94,7 +94,7 @@ def _rescue_advice(found: "Found") -> str:
     """Return what can still be recovered from a broken checkpoint, and how."""
     if not found.can_read("model"):
         return "No whole weights are in it. Add the folders of any other nodes, or use an earlier checkpoint."
-    assert found.checkpoint
-    source = f" in {found.checkpoint.external.weights['model'].source}" if found.checkpoint.external else ""
+    assert found.source
+    source = "" if found.source.has_manifest else f" in {found.source.weights('model').source}"
     state = "So is the optimizer's state." if found.can_read("optimizer") else "The optimizer's state is not there."
     return f"The weights are whole{source}: trainer-fsdp-fix export makes a model of them. {state}"

@@ -27,20 +27,18 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
 
     results, with_problems = [], []
     with plain_errors():
-        for name, sources in inspection.discover(folders).items():
+        for candidate in inspection.discover(folders):
             if accept_edits:
-                for source in sources:
-                    for path in amendment.accept_edits(source):
-                        click.echo(f"Accepted the change to {source / path}.", err=True)
-            found = examine(name, sources, checksums=True)
-            problems = list(found.problems)
-            if found.checkpoint:
-                problems += inspection.non_finite(found)
-            results.append({"checkpoint": name, "good": not problems, "problems": problems})
+                for folder in candidate.folders:
+                    for path in amendment.accept_edits(folder):
+                        click.echo(f"Accepted the change to {folder / path}.", err=True)
+            found = examine(candidate, checksums=True)
+            problems = [*found.problems, *inspection.non_finite(found)]
+            results.append({"checkpoint": found.name, "good": not problems, "problems": problems})
             if problems:
                 with_problems.append(found)
             if not as_json:
-                print_list(f"{name}: {_verdict(found, problems)}", problems)
+                print_list(f"{found.name}: {_verdict(found, problems)}", problems)
     if as_json:
         print_json(results)
     context.exit(exit_status(with_problems))
@@ -51,4 +49,4 @@ def _verdict(found: "Found", problems: list[str]) -> str:
         return "newer format"
     if problems:
         return "damaged"
-    return "good" if found.kind == "fsdp_safe" else "good (only its torch.save files have checksums)"
+    return "good" if found.source and found.source.has_manifest else "good (only its torch.save files have checksums)"

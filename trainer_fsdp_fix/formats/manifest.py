@@ -4,7 +4,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -62,9 +62,9 @@ class Manifest:
 
     save_id: str
     created: float
-    info: dict[str, Any]
-    files: dict[str, FileRecord]
-    tensors: dict[TensorKey, StoredTensor]
+    info: Mapping[str, Any]
+    files: Mapping[str, FileRecord]
+    tensors: Mapping[TensorKey, StoredTensor]
     format: int = FORMAT
     """The format that the tensors were written in. An amended manifest keeps it, so that old ones are repaired."""
 

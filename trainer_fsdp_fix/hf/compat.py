@@ -1,4 +1,4 @@
-"""What differs between versions of transformers, and the private parts of it, accelerate and torch that `hf` needs."""
+"""Hides what differs between versions of transformers, and reads the private attributes of it and of accelerate."""
 
 import contextlib
 import os
@@ -19,6 +19,7 @@ IS_V5 = Version(transformers.__version__).major >= 5
 
 
 def bare_optimizer(optimizer: Any) -> Any:
+    """Return an optimizer without accelerate's wrappers."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
@@ -37,6 +38,7 @@ class Prepared(NamedTuple):
 
 
 def prepared_by(accelerator: Any) -> Prepared:
+    """Return what an accelerator has prepared, and what has been registered with it."""
     return Prepared(
         list(accelerator._models),
         [bare_optimizer(optimizer) for optimizer in accelerator._optimizers],
@@ -49,20 +51,22 @@ def prepared_by(accelerator: Any) -> Prepared:
 
 
 def per_device_batch(trainer: Trainer) -> int:
-    """Not always what the arguments say: `auto_find_batch_size` lowers it."""
+    """Return the live batch size per device, which `auto_find_batch_size` may have lowered."""
     return int(trainer._train_batch_size)
 
 
 def asks_for_fsdp(args: TrainingArguments) -> bool:
+    """Return whether the arguments or the launcher ask for FSDP."""
     return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 def asks_for_deepspeed(args: TrainingArguments) -> bool:
+    """Return whether the arguments or the launcher ask for DeepSpeed."""
     return getattr(args, "deepspeed_plugin", None) is not None
 
 
 def fsdp_plugin_of(args: TrainingArguments) -> Any:
-    """The FSDP settings, however they were spelt, as accelerate will read them."""
+    """Return the FSDP settings, however they were spelt, as accelerate will read them."""
     plugin = FullyShardedDataParallelPlugin(**getattr(args, "fsdp_plugin_args", None) or {})
     if not IS_V5 and isinstance(args.fsdp_config, dict):
         plugin.activation_checkpointing = args.fsdp_config.get(
@@ -74,24 +78,24 @@ def fsdp_plugin_of(args: TrainingArguments) -> Any:
 
 
 def mixed_precision_of(args: TrainingArguments) -> str:
+    """Return `no`, `bf16` or `fp16`, from the arguments or the launcher."""
     return str(getattr(args, "mixed_precision", None) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
 
 
 def set_mixed_precision(args: TrainingArguments, precision: str) -> None:
+    """Set the mixed precision in every place where a version of transformers or accelerate reads it."""
     args.bf16, args.fp16, args.mixed_precision = precision == "bf16", precision == "fp16", precision
     os.environ["ACCELERATE_MIXED_PRECISION"] = precision
 
 
 def enable_activation_checkpointing(args: TrainingArguments) -> None:
-    setattr(
-        args,
-        "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing",
-        True,
-    )
+    """Turn on `Trainer`'s own activation checkpointing, under whichever name this version has for it."""
+    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    setattr(args, name, True)
 
 
 def forward_autocasts(module: nn.Module) -> bool:
-    """Whether accelerate has wrapped this module's `forward` in autocast."""
+    """Return whether accelerate has wrapped this module's `forward` in autocast."""
     return "_original_forward" in vars(module)
 
 
@@ -100,16 +104,18 @@ def finalise_deepspeed_config(trainer: Any) -> None:
     config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
     schedule = config.config.pop("scheduler", None)
     config.trainer_config_finalize(trainer.args, trainer.model, 0)
-    config.config.update({"scheduler": schedule} if schedule else {})
+    if schedule:
+        config.config["scheduler"] = schedule
 
 
 def load_generation_config(model: Any, name: str, revision: str | None) -> None:
+    """Give a model the generation config of a pretrained one, if that has any."""
     with contextlib.suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
 
 
 def decay_groups(model: nn.Module, trainer: Any = None) -> list[list[str]]:
-    """The names in the two parameter groups that stock `Trainer` makes."""
+    """Return the names in the two parameter groups that stock `Trainer` makes."""
     decayed = set(
         trainer.get_decay_parameter_names(model) if trainer else Trainer.get_decay_parameter_names(trainer, model)
     )
@@ -118,39 +124,43 @@ def decay_groups(model: nn.Module, trainer: Any = None) -> list[list[str]]:
 
 
 def uploads_nothing(callback: Any) -> bool:
-    """The `on_save` of these integrations reads the folder only to upload it. In doubt, assume that it does."""
-    return {
-        "WandbCallback": getattr(callback, "_log_model", "checkpoint") != "checkpoint",
-        "MLflowCallback": not getattr(callback, "_log_artifacts", True),
-    }.get(type(callback).__name__, False) and type(callback).__module__.startswith("transformers.")
+    """Return whether a callback is a tracker's whose `on_save` is known to leave the checkpoint alone."""
+    kind = type(callback)
+    if not kind.__module__.startswith("transformers."):
+        return False
+    if kind.__name__ == "WandbCallback":
+        return bool(getattr(callback, "_log_model", "checkpoint") != "checkpoint")
+    return kind.__name__ == "MLflowCallback" and not getattr(callback, "_log_artifacts", True)
 
 
 def has_accelerator() -> bool:
-    """Whether an `Accelerator` has fixed this process's backend."""
+    """Return whether an `Accelerator` has fixed this process's backend."""
     return "_mixed_precision" in AcceleratorState._shared_state
 
 
 def is_sharded_on_load(model: object) -> bool:
-    """Whether `from_pretrained` was given a `DistributedConfig`."""
+    """Return whether `from_pretrained` was given a `DistributedConfig`."""
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))
 
 
 def is_peft_wrapper(model: nn.Module) -> bool:
+    """Return whether a model is a `PeftModel`, without importing peft."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def is_pretrained(model: nn.Module) -> bool:
+    """Return whether a model is one of transformers or PEFT, and so has `save_pretrained`."""
     return isinstance(model, PreTrainedModel) or is_peft_wrapper(model)
 
 
 def has_native_adapter(model: nn.Module) -> bool:
-    """Whether `add_adapter` or `load_adapter` was called on a transformers model."""
+    """Return whether `add_adapter` or `load_adapter` was called on a transformers model."""
     return isinstance(model, PreTrainedModel) and bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """As the training loop does at the start of an epoch."""
+    """Tell a data loader the epoch, as the training loop does at the start of one."""
     inner_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None) if IS_V5 else None
     for target in (loader, inner_sampler):
         if target is not None and hasattr(target, "set_epoch"):
@@ -177,6 +187,12 @@ def ignored_keys(model: PreTrainedModel) -> IgnoredKeys:
 def init_weights(model: PreTrainedModel, module: nn.Module) -> None:
     """Give the tensors of one of `model`'s modules the values that they have in a new model."""
     model._init_weights(module)
+
+
+def layers_to_shard(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the modules that a model's class names as its layers, outer ones first."""
+    names = set(model._no_split_modules or ())
+    return [module for module in model.modules() if type(module).__name__ in names]
 
 
 def renamings_in_v4(model: Any) -> dict[str, str]:

@@ -53,6 +53,6 @@ def find_fault(path: Path, digest: Digest, blocks: Iterable[int] | None = None) 
         return Fault(FaultKind.MISSING, "is missing")
     except OSError as error:
         if error.errno in (errno.ENOTDIR, errno.ELOOP):
-            return Fault(FaultKind.NOT_A_FILE, "is missing")
+            return Fault(FaultKind.NOT_A_FILE, "is missing", error)
         return Fault(FaultKind.UNREADABLE, f"cannot be read ({error.strerror})", error)
     return None

@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
 from pathlib import Path
 
@@ -75,16 +75,19 @@ def publish(temp_dir: Path, target: Path) -> None:
     files.sync(target.parent)
 
 
-def merge(temp_dir: Path, target: Path, *, last: Iterable[str] = (), obsolete: Iterable[str] = ()) -> None:
+def merge(
+    temp_dir: Path, target: Path, *, last: Iterable[str] = (), obsolete: Iterable[str] = (), leave: Collection[str] = ()
+) -> None:
     """Move finished files into a folder that holds other things too. Can be run again after a crash.
 
     The files in `obsolete` are deleted from `target` first. Those in `last` move at the end, because a reader takes
-    them (an index, the manifest) as a sign that the others are there.
+    them (an index, the manifest) as a sign that the others are there. Those in `leave` do not move.
     """
     for path in obsolete:
         (target / path).unlink(missing_ok=True)
     last = set(last)
-    paths = sorted(files.walk(temp_dir, links=True), key=lambda path: path in last)
+    paths = [path for path in files.walk(temp_dir, links=True) if path not in leave]
+    paths.sort(key=lambda path: path in last)
     for path in paths:
         (target / path).parent.mkdir(parents=True, exist_ok=True)
         os.replace(temp_dir / path, target / path)

@@ -12,9 +12,9 @@ from trainer_fsdp_fix.tools import inspection
 _finders: dict[bytes, SliceFinder] = {}
 
 
-def examine(name: str, sources: list[Path], *, checksums: bool) -> inspection.Found:
+def examine(candidate: inspection.Candidate, *, checksums: bool) -> inspection.Found:
     """Find out what state a checkpoint is in. transformers is imported only for one that another program wrote."""
-    return inspection.examine(name, sources, checksums=checksums, slice_finder=_slice_finder)
+    return inspection.examine(candidate, checksums=checksums, slice_finder=_slice_finder)
 
 
 def _slice_finder(config: Path) -> SliceFinder:

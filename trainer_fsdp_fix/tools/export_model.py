@@ -1,28 +1,25 @@
-"""`export`: a model in the Hub's layout from any checkpoint, streamed from file to file."""
+"""Writes the model of any checkpoint in the Hub's layout, streamed from file to file."""
 
 import dataclasses
 import json
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
-from typing_extensions import override
 
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
-from trainer_fsdp_fix.checkpoint.load import migration
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.checkpoint.load.reader import Reader
-from trainer_fsdp_fix.checkpoint.save.planner import Planner
-from trainer_fsdp_fix.checkpoint.save.writer import write_files
-from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile, TensorWrite
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile
+from trainer_fsdp_fix.checkpoint.state.model_weights import WeightMapping, pair_weights
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
-from trainer_fsdp_fix.formats.external import detect as detect
+from trainer_fsdp_fix.formats.external import detect
 from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.filenames import NON_ADAPTER_FILE
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
@@ -30,174 +27,149 @@ from trainer_fsdp_fix.hf.weights.from_config import meta_model_or_none
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache, split_into_files
 from trainer_fsdp_fix.hf.weights.key_mapping import match
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, cast_spec
-from trainer_fsdp_fix.hf.weights.load_pretrained import weights_in
-from trainer_fsdp_fix.messages import listing, progress
+from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import MODEL
-from trainer_fsdp_fix.sharding.region import Region
-from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
-from trainer_fsdp_fix.sharding.tensors import as_bytes
-from trainer_fsdp_fix.tools.inspection import Found, all_tensors
+from trainer_fsdp_fix.sharding.shard import TensorKey
+from trainer_fsdp_fix.tools.inspection import Found
+from trainer_fsdp_fix.tools.streaming import stream
 
-# Config, tokenizer, processor and remote code.
-_DESCRIBES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.codes", "*.spm")
-_IS_STATE = re.compile(r".*\.index\.json|(fsdp_safe|trainer_state|.*_results)\.json|zero_to_fp32\.py")
+# The files of a config, tokenizer, processor or remote code, and those with such names that are none of these.
+_METADATA = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.codes", "*.spm")
+_NOT_METADATA = re.compile(r".*\.index\.json|(fsdp_safe|trainer_state|.*_results)\.json|zero_to_fp32\.py")
+# The part of a live name that PEFT leaves out when it stores a weight of the default adapter.
+_DEFAULT_ADAPTER = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 
-
-@dataclass(frozen=True, eq=False)
-class _ShardOnDisk(LocalShard):
-    """A whole tensor that is read from its checkpoint as it is asked for."""
-
-    fetch: Callable[[LocalShard], None]
-
-    @override
-    def read(self, part: Region, dtype: torch.dtype | None = None) -> torch.Tensor:
-        values = torch.empty(part.numel, dtype=dtype or self.spec.dtype, device="cpu")
-        self.fetch(LocalShard(self.key, self.spec, part, values))
-        return as_bytes(values)
+_Tensors = Mapping[str, StoredTensor]
 
 
-def stream(
-    checkpoint: Checkpoint, tensors: Mapping[TensorKey, StoredTensor], files: list[TensorFile], folder: Path
-) -> None:
-    reader = Reader(checkpoint, quiet=True)
-    total = sum(spec.nbytes for file in files for spec in file.specs.values())
-    with progress(f"Writing {files[0].path}", total) as advance:
+class ExportOptions(NamedTuple):
+    """The options of the `export` command."""
 
-        def fetch(shard: LocalShard) -> None:
-            reader.fill([shard], tensors)
-            advance(shard.data.nbytes)
-
-        shards = {
-            key: _ShardOnDisk(
-                key, tensor.spec, Region.whole(tensor.spec.numel), torch.empty(tensor.spec.shape, device="meta"), fetch
-            )
-            for key, tensor in tensors.items()
-        }
-        write_files(
-            Planner(checkpoint.ranks).plan(TensorWrite("export", list(shards.values()), files), [0]),
-            shards,
-            folder,
-            checkpoint.ranks,
-        )
+    base: str | None
+    """A Hub name or a folder from which to take a config and tokenizer that the checkpoint lacks."""
+    dtype: torch.dtype | None
+    max_file_size: int
+    resumable: bool
+    """Whether stock Trainer is to resume the result. It then needs the tensors under their live names."""
 
 
-def write_model(
-    found: Found, folder: Path, *, base: str | None, dtype: torch.dtype | None, limit: int, live_names: bool
-) -> tuple[str, LiveModel | None]:
-    """Returns where the weights came from, and the model without data if its config is one that transformers knows."""
-    if not found.can_read(MODEL):
-        raise DamagedCheckpointError(
-            f"{found.name} has no whole weights, so nothing can be rescued from it: {listing(found.problems, 4, ' ')} "
-            "Use an earlier checkpoint."
-        )
-    assert found.checkpoint
-    migration.migrate(found.checkpoint)
-    saved = weights_in(found.checkpoint)
-    is_adapter = ADAPTER_CONFIG_NAME in found.file_set.sizes or any("lora_" in name for name in saved.tensors)
-    _copy_description(found, base, folder)
-    model = None if is_adapter else _blank(folder)
-    indexes: Mapping[str, bytes] = {}
-    if is_adapter:
-        beside = _trained_beside_adapter(found.checkpoint, saved, folder)
-        saved = _adapter_weights(found, saved, folder)
-        tensors, by_file = saved.tensors | beside, dict[str, list[FileEntry]]()
-        for name, tensor in tensors.items():
-            entry = SliceEntry.whole(posixpath.basename(name), cast_spec(tensor.spec, dtype), TensorKey(MODEL, name))
-            is_beside = name in beside or any(extent.file == NON_ADAPTER_FILE for extent in tensor.extents)
-            file = NON_ADAPTER_FILE if is_beside else ADAPTER_SAFE_WEIGHTS_NAME
-            by_file.setdefault(posixpath.join(posixpath.dirname(name), file), []).append(entry)
-        files = [TensorFile.of(path, entries) for path, entries in by_file.items()]
-    else:
-        if model is None and not found.checkpoint.external:  # The public file has each name of a tied weight.
-            saved = _public_weights(found) or saved
-        tensors = _by_live_name(saved, model, found.checkpoint) if model else saved.tensors
-        model_files = None
-        if model and not live_names:  # There are no weights in memory to call a class's own `save_pretrained` on.
-            model_files = ModelFilesCache().of(
-                model, found.checkpoint.ranks, dtype=dtype, hub=True, ignore_own_saver=True
-            )
-        entries: list[FileEntry] = [
-            SliceEntry.whole(name, cast_spec(t.spec, dtype), TensorKey(MODEL, name)) for name, t in tensors.items()
-        ]
-        if model_files and model_files.streamable:
-            entries = [
-                entry
-                for file in model_files.files
-                for entry in file.entries
-                if not isinstance(entry, SliceEntry) or entry.key.name in tensors
-            ]
-        files, indexes = split_into_files(entries, limit)
-        _state_dtype(folder, entries)
-    stream(found.checkpoint, {TensorKey(MODEL, name): tensor for name, tensor in tensors.items()}, files, folder)
+class WrittenModel(NamedTuple):
+    """What `write_model` has done."""
+
+    origin: str
+    """The file or folder that the weights were taken from."""
+    model: LiveModel | None
+    """The model without data, if it is no adapter and transformers knows its config."""
+
+
+def write_model(found: Found, source: CheckpointSource, folder: Path, options: ExportOptions) -> WrittenModel:
+    """Write the weights, config and tokenizer of a checkpoint into `folder`."""
+    saved = source.weights(MODEL)
+    _copy_metadata(found, options.base, folder)
+    if ADAPTER_CONFIG_NAME in found.file_set.sizes or any("lora_" in name for name in saved.tensors):
+        return _write_adapter(found, source, folder, options.dtype)
+    module = meta_model_or_none(folder)
+    model = None if module is None else LiveModel(ReplicatedBackend(module))
+    if model is None and source.has_manifest:  # The public file has each name of a tied weight.
+        saved = _public_weights(found) or saved
+    tensors = _by_live_name(saved, model, source) if model else saved.tensors
+    entries = _entries(tensors, model, source, options)
+    files, indexes = split_into_files(entries, options.max_file_size)
+    _correct_config(folder, entries)
+    stream(source, _keyed(tensors), files, folder)
     for name, text in indexes.items():
         (folder / name).write_bytes(text)
-    return saved.source, model
+    return WrittenModel(saved.source, model)
 
 
-def _copy_description(found: Found, base: str | None, folder: Path) -> None:
-    sources = dict(found.file_set.paths)
+def _entries(
+    tensors: _Tensors, model: LiveModel | None, source: CheckpointSource, options: ExportOptions
+) -> list[FileEntry]:
+    """Return what to store: the tensors as `save_pretrained` would convert them, or else as they are."""
+    if model and not options.resumable:
+        # There are no weights in memory to call a class's own `save_pretrained` on.
+        model_files = ModelFilesCache().of(model, source.ranks, dtype=options.dtype, hub=True, ignore_own_saver=True)
+        if model_files.streamable:
+            entries = [entry for file in model_files.files for entry in file.entries]
+            return [entry for entry in entries if not isinstance(entry, SliceEntry) or entry.key.name in tensors]
+    return [
+        SliceEntry.whole(name, cast_spec(tensor.spec, options.dtype), TensorKey(MODEL, name))
+        for name, tensor in tensors.items()
+    ]
+
+
+def _write_adapter(found: Found, source: CheckpointSource, folder: Path, dtype: torch.dtype | None) -> WrittenModel:
+    """Write each adapter's file, and one for the weights that were trained beside them."""
+    beside = _trained_beside_adapter(source, folder)
+    saved = _adapter_weights(found, source.weights(MODEL), folder)
+    tensors = {**saved.tensors, **beside}
+    by_file: dict[str, list[FileEntry]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        subfolder, stored_name = posixpath.split(name)
+        is_beside = name in beside or any(extent.file == NON_ADAPTER_FILE for extent in tensor.extents)
+        path = posixpath.join(subfolder, NON_ADAPTER_FILE if is_beside else ADAPTER_SAFE_WEIGHTS_NAME)
+        by_file[path].append(SliceEntry.whole(stored_name, cast_spec(tensor.spec, dtype), TensorKey(MODEL, name)))
+    stream(source, _keyed(tensors), [TensorFile.of(path, entries) for path, entries in by_file.items()], folder)
+    return WrittenModel(saved.source, None)
+
+
+def _keyed(tensors: _Tensors) -> dict[TensorKey, StoredTensor]:
+    return {TensorKey(MODEL, name): tensor for name, tensor in tensors.items()}
+
+
+def _copy_metadata(found: Found, base: str | None, folder: Path) -> None:
+    """Copy the checkpoint's config, tokenizer and remote code, and those of `base` that it lacks."""
+    paths = dict(found.file_set.paths)
     if base is not None:
-        root = Path(base).expanduser()
-        try:
-            root = (
-                root
-                if root.is_dir()
-                else Path(huggingface_hub.snapshot_download(base, allow_patterns=list(_DESCRIBES)))
-            )
-        except (OSError, ValueError) as error:
-            raise NoCheckpointError(f"--base {base} is no folder, and the Hub does not serve it.") from error
-        sources = {path.name: path for path in root.iterdir() if path.is_file()} | sources
-    for name, path in sources.items():
-        is_wanted = ("/" not in name or path.name == ADAPTER_CONFIG_NAME) and any(map(path.match, _DESCRIBES))
-        if is_wanted and not _IS_STATE.fullmatch(name) and name not in found.bad_files:
+        paths = {path.name: path for path in _folder_of(base).iterdir() if path.is_file()} | paths
+    for name, path in paths.items():
+        is_wanted = ("/" not in name or path.name == ADAPTER_CONFIG_NAME) and any(map(path.match, _METADATA))
+        if is_wanted and not _NOT_METADATA.fullmatch(name) and name not in found.bad_files:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
 
 
-def _blank(folder: Path) -> LiveModel | None:
-    """Without a model, the names stay as they are."""
-    model = meta_model_or_none(folder)
-    return None if model is None else LiveModel(ReplicatedBackend(model))
+def _folder_of(base: str) -> Path:
+    """Return the folder `base`, or download all but the weights of the model of that name."""
+    try:
+        if (folder := Path(base).expanduser()).is_dir():
+            return folder
+        return Path(huggingface_hub.snapshot_download(base, allow_patterns=list(_METADATA)))
+    except (OSError, ValueError) as error:
+        raise NoCheckpointError(f"--base {base} is no folder, and the Hub does not serve it.") from error
 
 
-def _by_live_name(saved: StoredWeights, model: LiveModel, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """Also gives the model's weights the stored types."""
-    tensors, unexpected, optional = match(saved, model, ModelFilesCache().of(model, checkpoint.ranks, hub=True))
-    problems = [f"{name} is not in the model" for name in unexpected]
-    for weight in model.weights:
-        if weight.name not in tensors:
-            problems += [] if weight.name in optional else [f"{weight.name} is not in the checkpoint"]
-        elif (shape := tensors[weight.name].spec.shape) != weight.spec.shape:
-            problems.append(
-                f"{weight.name} is {list(shape)} in the checkpoint and {list(weight.spec.shape)} in the model"
-            )
-    if problems:
+def _by_live_name(saved: StoredWeights, model: LiveModel, source: CheckpointSource) -> _Tensors:
+    """Return the stored tensors under the names that `model` has for them, and give its weights their types."""
+    tensors, unexpected, optional = match(saved, model, ModelFilesCache().of(model, source.ranks, hub=True))
+    required = {weight.name for weight in model.weights} - optional
+    _, mismatches = pair_weights(model.weights, WeightMapping(tensors, required))
+    if problems := [f"{name} is not in the model" for name in unexpected] + mismatches:
         raise CheckpointError(
             f"{saved.source} does not match the model in {CONFIG_NAME}: {listing(problems, 4, '; ')}. "
             "Give --base a folder with the config of the model that was trained."
         )
     model.weights = [
-        dataclasses.replace(w, spec=tensors[w.name].spec) if w.name in tensors else w for w in model.weights
+        dataclasses.replace(weight, spec=tensors[weight.name].spec) if weight.name in tensors else weight
+        for weight in model.weights
     ]
     return tensors
 
 
 def _public_weights(found: Found) -> StoredWeights | None:
-    if found.is_scrambled:
-        return None
-    for name in detect.public_files(found.file_set)[:1]:
-        file_set = found.file_set
-        assert found.checkpoint
-        file_set.paths |= found.checkpoint.paths  # The copies that have passed their checksums.
-        with detect.reading(name, []):
-            return None if name in found.bad_files else detect.read_public(file_set, name)
+    """Return the weights in the file that `from_pretrained` would read, if that is there and good."""
+    names = detect.public_files(found.file_set)
+    if names and names[0] not in found.bad_files and not found.is_scrambled:
+        with detect.reading(names[0], []):
+            return detect.read_public(found.file_set, names[0])
     return None
 
 
-def _trained_beside_adapter(checkpoint: Checkpoint, saved: StoredWeights, folder: Path) -> dict[str, StoredTensor]:
-    """For checkpoints that have no file of such weights, their optimizer state gives them away."""
+def _trained_beside_adapter(source: CheckpointSource, folder: Path) -> dict[str, StoredTensor]:
+    """Return the weights that have optimizer state and belong to no adapter, in whichever file they are."""
+    saved = source.weights(MODEL)
     adapters = {"default", *(path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG_NAME}"))}
-    trained = {key.name for key in all_tensors(checkpoint) if key.slot}
+    trained = {key.name for key in source.tensors if key.slot}
     return {
         name: tensor
         for name, tensor in saved.tensors.items()
@@ -208,16 +180,17 @@ def _trained_beside_adapter(checkpoint: Checkpoint, saved: StoredWeights, folder
 
 
 def _adapter_weights(found: Found, saved: StoredWeights, folder: Path) -> StoredWeights:
+    """Return an adapter's weights under the names that PEFT stores them by."""
     if not (folder / ADAPTER_CONFIG_NAME).exists():
         raise CheckpointError(
             f"{found.name} holds a PEFT adapter and no {ADAPTER_CONFIG_NAME}. Give --base a folder with it."
         )
     (folder / CONFIG_NAME).unlink(missing_ok=True)  # With it, the folder would pass for a whole model.
-    tensors = {re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name): t for name, t in saved.tensors.items()}
+    tensors = {_DEFAULT_ADAPTER.sub("", name): tensor for name, tensor in saved.tensors.items()}
     return _public_weights(found) or dataclasses.replace(saved, tensors=tensors)
 
 
-def _state_dtype(folder: Path, entries: list[FileEntry]) -> None:
+def _correct_config(folder: Path, entries: Sequence[FileEntry]) -> None:
     """Make the config agree with the widest weights, and drop the prefix that FSDP2 puts on the class."""
     specs = [
         spec

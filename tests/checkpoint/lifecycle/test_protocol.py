@@ -9,11 +9,10 @@ import torch.distributed as dist
 
 from tests.support.faults import assert_all_whole, watch_changes
 from tests.support.ranks import launch, rank, run
-from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_folder, recover_root
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import prune
-from trainer_fsdp_fix.checkpoint.load import opening
-from trainer_fsdp_fix.checkpoint.load.reader import fill
-from trainer_fsdp_fix.checkpoint.save.saver import Saver
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
+from trainer_fsdp_fix.checkpoint.load.opening import open_checkpoint, open_latest
+from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.distributed.registry import job_ranks
 from trainer_fsdp_fix.sharding.region import Region
@@ -23,32 +22,32 @@ SPEC = TensorSpec(torch.float32, (4,))
 KEYS = (TensorKey("model", "weight"), TensorKey("model", "weight", "moment"))
 
 
-def connect():
+def connect(copies=2):
     dist.init_process_group("gloo")
     job_ranks(30).barrier("connected")
-    return job_ranks(30)
+    return CheckpointManager(job_ranks(30), copy_count=copies)
 
 
-def pieces(value):
+def shards(value):
     return [LocalShard(key, SPEC, Region.at(2 * rank(), 2), torch.full((2,), float(value))) for key in KEYS]
 
 
-def save(saver, folder, value, **options):
-    with saver.checkpoint(folder, **options) as draft:
+def save(manager, folder, value, **options):
+    with manager.saving(folder, SaveOptions(**options)) as pending:
         public = [TensorFile("model.safetensors", (SliceEntry.whole("weight", SPEC, KEYS[0]),))]
-        draft.write_tensors(TensorWrite("model", pieces(value), public, "rank-*.safetensors"))
+        pending.add_write(TensorWrite("model", shards(value), public, "rank-*.safetensors"))
 
 
 def values_in(checkpoint):
-    filled = pieces(0)
-    fill(filled, checkpoint)
-    return {value for piece in filled for value in piece.data.tolist()}
+    loaded, source = shards(0), checkpoint.source
+    Reader(source.files).load(Load(shard, source.tensors[shard.key]) for shard in loaded)
+    return {value for shard in loaded for value in shard.data.tolist()}
 
 
 def resume(disks):
-    ranks = connect()
-    recover_root(disks.here(), ranks)
-    checkpoint, damaged = opening.newest_good(disks.here(), ranks, copy_count=None)
+    manager = connect()
+    manager.recover_root(disks.here())
+    checkpoint, damaged = open_latest(disks.here(), manager.ranks)
     assert not damaged
     return values_in(checkpoint)
 
@@ -56,16 +55,16 @@ def resume(disks):
 def each_kill(disks, order, victim, change):
     """Runs `change` on a copy of the disks as they are now, once for each moment at which the victim can die.
 
-    Yields whether the save counts, which it does if any disk has its manifest. Just after the vote, that depends on
-    whether the survivor saw the vote or the death first, so one kill says nothing about the next.
+    Yields whether the save counts, which it does if any disk has its manifest. Just after the commit barrier, that
+    depends on whether the survivor saw the barrier or the death first, so one kill says nothing about the next.
     """
     # Ranks on one disk race to make each folder, which would shift the later moments from run to run.
     ignore = ["os.mkdir"] if len(set(order)) < len(order) else []
 
     def job(moment):
-        saver = Saver(connect(), 2)
+        manager = connect()
         seen = watch_changes(moment if rank() == victim else None, ignore)
-        change(saver)
+        change(manager)
         return len(seen)
 
     def reset():
@@ -98,11 +97,11 @@ def each_kill(disks, order, victim, change):
     ids=["main node", "other node", "same step again on a shared disk"],
 )
 def test_save_commit_and_pruning(disks, order, victim, name):
-    def change(saver):
-        save(saver, disks.here() / name, 2)
-        prune(disks.here(), 1, [name], (), saver.last.topology, saver.ranks)
+    def change(manager):
+        save(manager, disks.here() / name, 2)
+        manager.prune(Retention(1, [name]))
 
-    run(lambda: save(Saver(connect(), 2), disks.here() / "checkpoint-1", 1), **disks.on(*order))
+    run(lambda: save(connect(), disks.here() / "checkpoint-1", 1), **disks.on(*order))
     found = []
     for counts in each_kill(disks, order, victim, change):
         for index in order:
@@ -116,14 +115,14 @@ def test_save_commit_and_pruning(disks, order, victim, name):
 
 def test_saving_into_a_folder_that_exists(disks):
     def load():
-        ranks = connect()
-        recover_folder(disks.here(), ranks)
-        return values_in(opening.open_checkpoint(disks.here(), ranks, copy_count=None))
+        manager = connect()
+        manager.recover(disks.here())
+        return values_in(open_checkpoint(disks.here(), manager.ranks))
 
     (disks[1] / "notes.txt").write_text("mine")
-    run(lambda: save(Saver(connect(), 2), disks.here(), 1, in_place=True), **disks.on(0, 1))
+    run(lambda: save(connect(), disks.here(), 1, in_place=True), **disks.on(0, 1))
     found = []
-    for counts in each_kill(disks, (0, 1), 1, lambda saver: save(saver, disks.here(), 2, in_place=True)):
+    for counts in each_kill(disks, (0, 1), 1, lambda manager: save(manager, disks.here(), 2, in_place=True)):
         first, second = run(load, **disks.on(0, 1))
         assert first == second == {2 if counts else 1}
         assert (disks[1] / "notes.txt").read_text() == "mine"
@@ -131,10 +130,10 @@ def test_saving_into_a_folder_that_exists(disks):
     assert set(found) == {1, 2}
 
 
-def test_a_node_that_does_not_hear_the_result_of_the_vote_keeps_its_files(disks):
+def test_a_node_that_does_not_see_the_commit_barrier_pass_keeps_its_files(disks):
     def job():
-        ranks = connect()
-        barrier = ranks.barrier
+        manager = connect(copies=1)
+        ranks, barrier = manager.ranks, manager.ranks.barrier
 
         def barrier_that_breaks(label):
             barrier(label)
@@ -143,7 +142,7 @@ def test_a_node_that_does_not_hear_the_result_of_the_vote_keeps_its_files(disks)
                     raise RuntimeError("Connection reset by peer")
 
         ranks.barrier = barrier_that_breaks
-        save(Saver(ranks, 1), disks.here() / "checkpoint-1", 1)
+        save(manager, disks.here() / "checkpoint-1", 1)
 
     assert all("lost contact" in outcome.error for outcome in launch(job, **disks.on(0, 1)))
     assert run(lambda: resume(disks), **disks.on(0, 1)) == [{1}, {1}]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.training import names_in, trained
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import expired
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
 
 
 def test_rotation_leaves_other_files_alone(tmp_path):
@@ -19,7 +19,7 @@ def test_rotation_leaves_other_files_alone(tmp_path):
 
 @given(st.lists(st.integers(0, 9), unique=True), st.integers(1, 5), st.sets(st.integers(0, 9), max_size=2))
 def test_retention_keeps_the_protected_and_the_newest(names, limit, protected):
-    old = expired(names, limit, protected)
+    old = Retention(limit, protected).expired(names)
     kept = [name for name in names if name not in old]
     assert protected & set(names) <= set(kept)
     assert len(kept) == max(min(limit, len(names)), len(protected & set(names)))

@@ -31,13 +31,14 @@ from tests.support.training import (
     trained,
 )
 from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, FSDPSafeTrainer, save_state
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir
 from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_root
-from trainer_fsdp_fix.checkpoint.lifecycle.transaction import staging_for
 from trainer_fsdp_fix.checkpoint.save import pending
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.hf.trainer import save_model
 from trainer_fsdp_fix.hf.weights import hub_files
+from trainer_fsdp_fix.storage.folders import Purpose
 
 
 def loop_saves(folder, **options):
@@ -170,11 +171,11 @@ def test_two_trainers_in_turn_wait_for_their_own_save_model(tmp_path, monkeypatc
 
 
 def after_the_weights(monkeypatch, step, action):
-    """Call `action(staging)` in the save of one step, just after the model's file is written."""
+    """Call `action(temp_dir)` in the save of one step, just after the model's file is written."""
     write_files = pending.write_files
 
-    def write(plan, pieces, folder, ranks):
-        digests = write_files(plan, pieces, folder, ranks)
+    def write(plan, shards, folder, ranks):
+        digests = write_files(plan, shards, folder, ranks)
         if folder.name == f"checkpoint-{step}" and "model.safetensors" in digests:
             action(folder)
         return digests
@@ -209,12 +210,12 @@ def test_train_again_after_ctrl_c_twice_in_a_slow_save(tmp_path, monkeypatch, ne
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").config.hidden_size == 12
 
 
-def start_another_job(staging):
+def start_another_job(temp_dir):
     """What a requeued job does first. It runs in a process of its own, which knows nothing of this one's saves."""
     if pid := os.fork():
         os.waitpid(pid, 0)
     else:
-        recover_root(staging.parents[1], Ranks())
+        recover_root(temp_dir.parents[1], Ranks())
         os._exit(0)
 
 
@@ -223,9 +224,9 @@ def start_another_job(staging):
     [
         (start_another_job, True),
         (start_another_job, False),
-        (lambda staging: DAMAGES["truncate"](staging / "model.safetensors"), False),
-        (lambda staging: DAMAGES["delete"](staging / "config.json"), True),
-        (lambda staging: DAMAGES["truncate"](staging / "trainer_state.json"), True),
+        (lambda temp_dir: DAMAGES["truncate"](temp_dir / "model.safetensors"), False),
+        (lambda temp_dir: DAMAGES["delete"](temp_dir / "config.json"), True),
+        (lambda temp_dir: DAMAGES["truncate"](temp_dir / "trainer_state.json"), True),
     ],
 )
 def test_a_save_that_has_lost_a_file_is_not_committed(tmp_path, monkeypatch, action, async_save):
@@ -277,9 +278,9 @@ def test_a_newer_format_is_left_alone_and_named(tmp_path):
 def test_a_read_error_does_not_cost_a_save_that_waits_for_its_name(tmp_path):
     logits = trained(tmp_path, "single", stop=3)[0].logits
     target = tmp_path / "checkpoint-3"
-    staging = staging_for(target, manifest.read(target).save_id, in_place=False)
-    staging.parent.mkdir()
-    weights = target.rename(staging) / "model.safetensors"
+    temp_dir = TempDir(target, Mode.REPLACE, Purpose.SAVE, manifest.read(target).save_id).path
+    temp_dir.parent.mkdir()
+    weights = target.rename(temp_dir) / "model.safetensors"
     kept = weights.rename(tmp_path / "kept")
     weights.symlink_to(weights)  # Reading it fails, but not with "no such file".
     with pytest.raises(CheckpointError, match="symbolic links"):

@@ -51,8 +51,8 @@ def test_the_interpreter_waits_before_it_exits(tmp_path):
         before_each_write(lambda: (leaving.wait(), time.sleep(0.5)))
         trainer = make_trainer(tmp_path, "single", max_steps=1, save_strategy="no")
         trainer.train()
-        trainer._run.is_planned_save = True
-        trainer._save_checkpoint(trainer.model, None)
+        with trainer._fsdp_safe.checkpointer.scheduled():
+            trainer._save_checkpoint(trainer.model, None)
         assert not (tmp_path / "checkpoint-1").exists()
         leaving.set()
         threading._shutdown()  # What Python does on its way out. A forked rank leaves by `_exit`, which does not.

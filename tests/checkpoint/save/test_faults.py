@@ -51,7 +51,9 @@ def test_one_nodes_disk_fails(disks, saved, fault, cause, async_save):
             mount("none", disks.here(), "tmpfs", data="size=1m")
 
         def arm(trainer):
-            trainer.add_callback(At(6, lambda _: (trainer._run.saver.wait(), node() == 1 and fault(disks))))
+            trainer.add_callback(
+                At(6, lambda _: (trainer._fsdp_safe.context.manager.wait(), node() == 1 and fault(disks)))
+            )
 
         return train(disks.here(), "fsdp2", before=arm, safe={"async_save": async_save})
 

@@ -19,25 +19,24 @@ AUTO = {"fallback": "auto"}
 
 
 @pytest.mark.parametrize("backend", [pytest.param("fsdp1", marks=pytest.mark.core), "fsdp2", "hybrid"])
-def test_a_drill_that_passes_leaves_no_trace(tmp_path, backend):
+def test_a_smoke_test_that_passes_leaves_no_trace(tmp_path, backend):
     options = {"model": lambda: models.llama(0.3), "max_steps": 2}
     assert_same(trained(tmp_path, backend, safe=AUTO, **options), trained(tmp_path, backend, **options), resumed_at=0)
 
 
-def test_the_drill_draws_no_random_number(tmp_path):
+def test_the_smoke_test_draws_no_random_number(tmp_path):
     def job():
         set_seed(3)
         expected = torch.get_rng_state()
         trainer = make_trainer(tmp_path, "fsdp2")
         set_seed(3)
-        return run_smoke_test(
-            compat.fsdp_plugin_of(trainer.args), torch.device("cpu"), trainer._run.ranks
-        ), torch.equal(expected, torch.get_rng_state())
+        plugin, ranks = compat.fsdp_plugin_of(trainer.args), trainer._fsdp_safe.context.ranks
+        return run_smoke_test(plugin, torch.device("cpu"), ranks), torch.equal(expected, torch.get_rng_state())
 
-    assert run(job) == [("", True)] * 2
+    assert run(job) == [(None, True)] * 2
 
 
-def test_a_drill_that_fails_switches_to_zero(tmp_path):
+def test_a_smoke_test_that_fails_switches_to_zero(tmp_path):
     """FSDP2 cannot offload without an accelerator to pin memory for."""
     results = trained(tmp_path, "fsdp2", live="zero2", safe=AUTO, fsdp_config={"cpu_offload": True})
     (line,) = (text for result in results for text in result.warnings if "DeepSpeed" in text)

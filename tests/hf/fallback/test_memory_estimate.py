@@ -19,10 +19,10 @@ def test_the_estimate_against_measured_state(tmp_path, backend, way):
     def job():
         trainer = make_trainer(tmp_path, backend, model=build, max_steps=1, bf16=backend.startswith("zero"))
         trainer.train()
-        run_ = trainer._run
-        weights = [weight.data for weight in run_.model().weights]
-        halves = [weight.data for weight in run_.model_to_export().weights] if backend.startswith("zero") else []
-        slots = [piece.data for piece in run_.optimizer().shards("optimizer")]
+        context = trainer._fsdp_safe.context
+        weights = [weight.data for weight in context.model().weights]
+        halves = [weight.data for weight in context.model_to_export().weights] if backend.startswith("zero") else []
+        slots = [shard.data for shard in context.optimizer().shards("optimizer")]
         gradients = sum(tensor.numel() for tensor in weights) * (2 if halves else 4)  # They exist only during a step.
         return sum(tensor.nbytes for tensor in (*weights, *halves, *slots)) + gradients
 

@@ -116,9 +116,11 @@ def test_predict_with_generate(tmp_path, backend):
         first = trainer.predict(models.rows(2)).predictions.tolist()
         trainer.train()
         assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
-        weights = [weight.data.clone() for weight in trainer._run.model().weights]
+        weights = [weight.data.clone() for weight in trainer._fsdp_safe.context.model().weights]
         outputs = [trainer.predict(models.rows(count)) for count in (7, 1)]
-        torch.testing.assert_close([weight.data for weight in trainer._run.model().weights], weights, rtol=0, atol=0)
+        torch.testing.assert_close(
+            [weight.data for weight in trainer._fsdp_safe.context.model().weights], weights, rtol=0, atol=0
+        )
         return first, [(one.predictions.tolist(), one.metrics["test_sum"], one.metrics["test_rows"]) for one in outputs]
 
     expected = run(lambda: job("single"), 1)[0]

@@ -110,7 +110,7 @@ def test_seq2seq_trainer(tmp_path):
             tmp_path, "fsdp1", model=lambda: transformers.T5ForConditionalGeneration(config), **options
         )
         trainer.train()
-        assert trainer._run.model().backend.label() == "FSDP1 FULL_SHARD"
+        assert trainer._fsdp_safe.context.model().backend.label() == "FSDP1 FULL_SHARD"
         return trainer.model.eval()(input_ids=models.PROBE, labels=models.PROBE).logits.detach()
 
     live = run(job)[0]

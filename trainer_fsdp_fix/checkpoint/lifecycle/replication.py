@@ -1,11 +1,13 @@
-"""Where the nodes share no disk, puts each file in every storage domain that should hold it."""
+"""Copies files between disks, for nodes that share no filesystem, so that a checkpoint survives the loss of one."""
 
-from collections.abc import Collection, Generator, Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from trainer_fsdp_fix.distributed.file_sink import IncomingFile, append, receive_files
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
@@ -13,41 +15,46 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.manifest import FileRecord, Placement
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.storage import files
-from trainer_fsdp_fix.storage.checksum import Digest
 
-FileLocations = dict[str, list[int]]
-"""For each file, the domains that have a good copy."""
+FileLocations = Mapping[str, list[int]]
+"""For each file, the disks that have a good copy. A disk goes by the number of its first rank."""
 
 
 class Copy(NamedTuple):
+    """A file that is to be sent from one disk to another."""
+
     path: str
     source: int
     target: int
 
 
 def missing_copies(
-    records: Mapping[str, FileRecord], locations: FileLocations, topology: Collection[int], copies: int
+    records: Mapping[str, FileRecord], locations: FileLocations, disks: Collection[int], count: int
 ) -> list[Copy]:
-    """The copies that satisfy each file's placement and make up its number. Spares go to the emptiest domain."""
-    loads = dict.fromkeys(topology, 0)
+    """Return the copies that put each file on the disks that its placement names, and on `count` disks at least.
+
+    Where there is a choice, a copy goes to the disk that holds the fewest bytes so far.
+    """
+    loads = dict.fromkeys(disks, 0)
     for path, record in records.items():
         for disk in locations[path]:
             loads[disk] += record.digest.size
     needed = []
-    for path, record in sorted(records.items(), key=lambda item: (-item[1].digest.size, item[0])):
+    for path in sorted(records, key=lambda path: (-records[path].digest.size, path)):
         have = locations[path]
-        required = {Placement.ALL: topology, Placement.MAIN: [0], Placement.ANY: []}[record.placement]
+        required = {Placement.ALL: disks, Placement.MAIN: [0], Placement.ANY: []}[records[path].placement]
         targets = [disk for disk in required if disk not in have]
-        others = sorted((disk for disk in topology if disk not in have + targets), key=loads.__getitem__)
-        targets += others[: max(0, copies - len(have) - len(targets))]
+        others = sorted((disk for disk in disks if disk not in have + targets), key=loads.__getitem__)
+        targets += others[: max(0, count - len(have) - len(targets))]
         for index, target in enumerate(targets):
-            loads[target] += record.digest.size
+            loads[target] += records[path].digest.size
             needed.append(Copy(path, have[index % len(have)], target))
     return needed
 
 
 def with_copies(locations: FileLocations, made: Sequence[Copy]) -> FileLocations:
-    result = {path: list(topology) for path, topology in locations.items()}
+    """Return where the files are once these copies have been made."""
+    result = {path: list(disks) for path, disks in locations.items()}
     for copy in made:
         result[copy.path].append(copy.target)
     return result
@@ -61,43 +68,27 @@ def copy_files(
     topology: DiskTopology,
     ranks: Ranks,
 ) -> None:
-    """A collective: read under each sender's `source`, write under each receiver's `target`, and check on arrival."""
+    """Make copies, and check them on arrival. Every rank must call it.
+
+    A file is read from the sender's `source` folder and written to the receiver's `target` folder.
+    """
     if not needed:
         return
-    mine = [(turn, copy) for turn, copy in enumerate(needed) if topology.rank_on(copy.target, turn) == ranks.rank]
-    wants = [
-        ReadRequest(topology.rank_on(copy.source, turn), copy.path, Region.whole(records[copy.path].digest.size))
-        for turn, copy in mine
-    ]
-    route = TransferPlan(ranks, wants)
+    requests, incoming = [], []
+    for turn, copy in enumerate(needed):
+        if topology.rank_on(copy.target, turn) == ranks.rank:
+            size = records[copy.path].digest.size
+            requests.append(ReadRequest(topology.rank_on(copy.source, turn), copy.path, Region.whole(size)))
+            incoming.append(IncomingFile(copy.path, size, functools.partial(append, size)))
 
     def read(path: str, region: Region) -> torch.Tensor:
         data = torch.empty(region.numel, dtype=torch.uint8, device="cpu")
         files.read_into(source / path, region.start, data.numpy().data)
         return data
 
-    sink = _receive({copy.path: records[copy.path].digest for _, copy in mine}, target)
-    try:
-        next(sink)
-        route.run(ranks, read, lambda _want, _offset, data: sink.send(data))
-    finally:
-        sink.close()
+    for path, digest in receive_files(incoming, target, TransferPlan(ranks, requests), read, ranks).items():
+        if digest != records[path].digest:
+            raise CheckpointError(
+                f"the copy of {path} does not match its checksum. Check the sender's disk and the network."
+            )
     ranks.barrier("copies made")  # A sender that could not read says so here, ahead of any other step.
-
-
-def _receive(expected: Mapping[str, Digest], folder: Path) -> Generator[None, torch.Tensor, None]:
-    for path, digest in expected.items():
-        writer = files.FileWriter(folder / path, digest.size)
-        try:
-            left = digest.size
-            while left:
-                data = yield
-                writer.write(data.numpy().data)
-                left -= len(data)
-            if writer.finish() != digest:
-                raise CheckpointError(
-                    f"the copy of {path} does not match its checksum. Check the sender's disk and the network."
-                )
-        finally:
-            writer.close()
-    yield

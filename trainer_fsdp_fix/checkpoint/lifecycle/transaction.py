@@ -1,130 +1,135 @@
-"""Gives finished staging its name, in every storage domain.
+"""The one way in which new files get into a folder: written in a temporary directory, then published on every disk.
 
-A manifest enters staging only after all ranks have voted that every file is durable. So staging with a manifest, in any
-domain, is a whole checkpoint that has not been renamed yet, and staging without one anywhere is rubbish.
+A checkpoint's manifest is written only after the commit barrier, at which all ranks agree that every file is durable.
+So after a crash, a temporary directory with a manifest on any disk is a whole checkpoint that only lacks its name, and
+one without a manifest anywhere can be deleted. `recovery` applies that rule.
 """
 
+import contextlib
 import os
-import shutil
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.lifecycle import stale_files
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import is_damaged, peek, refuse_newer
-from trainer_fsdp_fix.checkpoint.save.file_index import require_files
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
-from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.formats.manifest import Manifest
-from trainer_fsdp_fix.messages import logger
+from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import files, folders
-
-# The name of staging that lies inside its target and is merged into it. Other staging bears its target's name.
-IN_PLACE = "in-place"
+from trainer_fsdp_fix.storage.folders import Purpose
 
 
-def staging_for(target: Path, save_id: str, *, in_place: bool) -> Path:
-    if in_place:
-        return folders.hidden(target, folders.Purpose.SAVE, save_id) / IN_PLACE
-    return folders.hidden(target.parent, folders.Purpose.SAVE, save_id) / target.name
+class Transaction:
+    """New files for one folder. Every rank makes one, calls `begin`, writes into `folder` and calls `commit`.
 
+    Args:
+        target: This rank's path to the folder.
+        mode: What becomes of the files that the folder holds already.
+        purpose: Says what the next run does with a temporary directory that a crash has left. Only one with
+            `Purpose.SAVE` can still be committed.
+        topology: Which ranks see the same `target`.
+        ranks: Agree on the transaction's id.
+        on_this_disk: If false, this rank's disk is left as it is, and the rank only joins the barriers.
+    """
 
-def commit(draft: Draft, record: Manifest, held: Collection[str]) -> None:
-    """Publish the draft in every domain. Every rank must call it. `held` are the files that its domain should have."""
-    temp_dir, topology, ranks = draft.folder, draft.topology, draft.ranks
-    if topology.is_first_on_disk:
-        folders.sync_tree(temp_dir.parent)
-        files.sync(temp_dir.parent.parent)
-    draft.voted = True
-    try:
-        ranks.barrier("files durable")
-    except CheckpointError:
-        # A rank that loses contact here cannot tell whether another has counted the vote and gone on.
-        draft.voted = not ranks.in_contact
-        raise
-    if topology.is_first_on_disk:
-        manifest.write(record, temp_dir)
+    def __init__(
+        self,
+        target: Path,
+        mode: Mode,
+        purpose: Purpose,
+        topology: DiskTopology,
+        ranks: Ranks,
+        *,
+        on_this_disk: bool = True,
+    ) -> None:
+        self.target, self.topology = target, topology
+        self.id = ranks.broadcast("transaction id", folders.new_id())
+        self._temp_dir = TempDir(target, mode, purpose, self.id)
+        self._on_this_disk = on_this_disk
+        self._is_publisher = on_this_disk and topology.is_first_on_disk
+        self._may_be_committed = False
+
+    @property
+    def folder(self) -> Path:
+        """The temporary directory."""
+        return self._temp_dir.path
+
+    def begin(self, ranks: Ranks) -> None:
+        """Create the temporary directory. Every rank must call it."""
+        if self._on_this_disk:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        ranks.barrier("transaction begun")
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Raise after the block if the temporary directory was deleted meanwhile, even if a write recreated it."""
+        descriptor = os.open(self.folder, os.O_RDONLY)  # While it is open, no new folder can get the same inode.
         try:
-            _require_files(temp_dir, record, held)
+            yield
+            if not (self.folder.is_dir() and os.path.samestat(os.fstat(descriptor), self.folder.stat())):
+                raise CheckpointError("its hidden folder was deleted. Is another job using the same output folder?")
+        finally:
+            os.close(descriptor)
+
+    def commit(self, ranks: Ranks, record: Manifest | None = None, sizes: Mapping[str, int] | None = None) -> None:
+        """Publish the files, which must be durable, on every disk. Every rank must call it.
+
+        Args:
+            ranks: The connection to use, which for a background save is not the one that began it.
+            record: The manifest, if the files are a checkpoint.
+            sizes: The files that this disk should have. They are looked for before and after they are published.
+        """
+        if self._is_publisher:
+            folders.sync_tree(self.folder.parent)
+            files.sync(self.folder.parent.parent)
+        self._pass_commit_barrier(ranks)
+        if self._is_publisher and record:
+            manifest.write(record, self.folder)
+            try:
+                require_files(self.folder, sizes or {})
+            except CheckpointError:
+                self._temp_dir.discard()
+                raise
+        ranks.barrier("manifests written")  # No disk publishes until each can show that its files are whole.
+        replaced = None
+        if self._is_publisher:
+            replaced = self._temp_dir.publish(record)
+            require_files(self.target, sizes or {})
+        ranks.barrier("published")  # Nothing old is deleted until the new folder has its name everywhere.
+        if self._is_publisher:
+            self._temp_dir.discard()
+        if replaced:
+            folders.remove(replaced)
+
+    def abort(self) -> None:
+        """Delete the temporary directory, unless it is a checkpoint whose commit the next run may have to finish."""
+        if self.topology.is_first_on_disk and not self._may_be_committed:
+            self._temp_dir.discard()
+
+    def _pass_commit_barrier(self, ranks: Ranks) -> None:
+        is_recoverable = self._temp_dir.purpose is Purpose.SAVE
+        self._may_be_committed = is_recoverable
+        try:
+            ranks.barrier("files durable")
         except CheckpointError:
-            folders.discard(temp_dir)
+            # A rank that loses contact here cannot tell whether another has passed the barrier and gone on.
+            self._may_be_committed = is_recoverable and not ranks.in_contact
             raise
-    ranks.barrier("manifests written")  # No domain renames until each can show that its staging is whole.
-    replaced = None
-    if topology.is_first_on_disk:
-        replaced = put_in_place(temp_dir, record)
-        _require_files(target_of(temp_dir), record, held)
-    ranks.barrier("renamed")  # Nothing old is deleted until the new checkpoint has its name everywhere.
-    if topology.is_first_on_disk:
-        folders.discard(temp_dir)
-    if replaced:
-        folders.remove(replaced)
 
 
-def put_in_place(temp_dir: Path, record: Manifest) -> Path | None:
-    """Publish one domain's staging. Returns the trash that holds what it replaced, if anything."""
-    target, trash = target_of(temp_dir), None
-    refuse_newer(target)
-    old = peek(target)
-    if old and old.save_id == record.save_id and not temp_dir.exists():  # A job that was starting has published it.
-        return None
-    if temp_dir.name == IN_PLACE:
-        _merge(temp_dir, record, old)
-        return None
-    if os.path.lexists(target):
-        if is_damaged(target, old):
-            logger.warning("%s is damaged. It is kept as %s.", target, folders.quarantine(target, record.save_id))
-        else:
-            _carry_over(target, temp_dir, old)
-            trash = folders.move_to_trash(target)
-    try:
-        folders.publish(temp_dir, target)
-    except OSError:
-        if trash and not os.path.lexists(target):
-            folders.publish(trash, target)
-        raise
-    return trash
-
-
-def target_of(temp_dir: Path) -> Path:
-    home = temp_dir.parent.parent
-    return home if temp_dir.name == IN_PLACE else home / temp_dir.name
-
-
-def _require_files(folder: Path, record: Manifest, paths: Collection[str]) -> None:
-    require_files(folder, {path: record.files[path].digest.size for path in paths})
-
-
-def _merge(temp_dir: Path, record: Manifest, old: Manifest | None) -> None:
-    """Move a checkpoint into a folder that holds other things too. Can be run again after a crash."""
-    home = target_of(temp_dir)
-    obsolete = stale_files.replaced_weights(home, record.files)
-    if old:
-        obsolete |= old.files.keys() - record.files.keys()
-    for path, (digest, _, _) in record.files.items():
-        # The new version of a file may have gone to other domains only.
-        if (
-            not (temp_dir / path).exists()
-            and (home / path).is_file()
-            and files.sync_and_checksum(home / path) != digest
-        ):
-            obsolete.add(path)
-    for path in obsolete:
-        (home / path).unlink(missing_ok=True)
-    stale_files.separate_model_from_adapter(home, record.files)
-    folders.merge(temp_dir, home, last=[MANIFEST])
-
-
-def _carry_over(target: Path, temp_dir: Path, old: Manifest | None) -> None:
-    """A callback may have put files under the checkpoint's name before the save, and stock would have left them."""
-    was_finished = old is not None or (target / "trainer_state.json").exists()
-    for path in files.walk(target):
-        is_stale = (old and path in old.files) or stale_files.belongs_to_earlier_save(path, was_finished=was_finished)
-        if not (is_stale or (temp_dir / path).exists()):
-            shutil.copy2(target / path, copy := temp_dir.with_name(folders.new_id()))  # A crash must not leave half.
-            files.sync(copy)
-            # Never create `temp_dir` itself, which another job may have taken.
-            for parent in reversed(Path(path).parents[:-1]):
-                (temp_dir / parent).mkdir(exist_ok=True)
-            copy.rename(temp_dir / path)
+def require_files(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Raise if any of these files is absent, or shorter than its size."""
+    lost = []
+    for path, size in sizes.items():
+        stamp = files.stamp(folder / path)
+        if stamp is None:
+            lost.append(f"{path} is gone")
+        elif stamp.size < size:
+            lost.append(f"{path} is cut short")
+    if lost:
+        raise CheckpointError(
+            f"{listing(lost, 4)}, although this save wrote it. Something has deleted or changed the unfinished "
+            "checkpoint: another job with the same output folder, a clean-up script, or the script itself."
+        )

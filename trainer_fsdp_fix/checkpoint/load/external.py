@@ -1,122 +1,176 @@
-"""Presents another program's checkpoint as one of ours, so that loading stays one path."""
+"""Opens a checkpoint that stock Trainer, accelerate, DeepSpeed or `save_pretrained` wrote."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 
-from trainer_fsdp_fix.checkpoint.state.param_groups import NOT_STATE
-from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
+from trainer_fsdp_fix.checkpoint.load.external_optimizer import name_optimizer
+from trainer_fsdp_fix.checkpoint.load.file_sets import ClusterFileSet
+from trainer_fsdp_fix.checkpoint.load.reader import Reader
+from trainer_fsdp_fix.checkpoint.load.source import (
+    CheckpointFiles,
+    CheckpointSource,
+    LiveParameters,
+    RunInfo,
+    SavedModuleState,
+    SavedOptimizer,
+)
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.topology import DiskTopology
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import safe_pickle, torch_save
-from trainer_fsdp_fix.formats.external.base import FileSet, StoredOptimizer
-from trainer_fsdp_fix.formats.external.detect import ExternalContents
-from trainer_fsdp_fix.formats.filenames import for_rank
-from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
+from trainer_fsdp_fix.formats.external import detect
+from trainer_fsdp_fix.formats.external.base import FileSet, StoredWeights, map_nested
+from trainer_fsdp_fix.formats.filenames import RNG_STATE, SCHEDULER, TRAINER_STATE, TRAINING_ARGS, for_rank
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
+from trainer_fsdp_fix.messages import logger
+from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.sharding.shard import TensorKey
-from trainer_fsdp_fix.storage import files
-from trainer_fsdp_fix.storage.checksum import Digest
+from trainer_fsdp_fix.storage.files import write_file
 
 _SMALL_STATE = re.compile(r"(scheduler|dl_state_dict)(_\d+)?\.(pt|bin)|scaler\.pt|custom_checkpoint_\d+\.pkl")
 _RANDOM_STATE = re.compile(r"(?:rng_state|random_states)(?:_(\d+))?\.(?:pth|pkl)")
 
-Groups = Sequence[Sequence[str]]
+
+class ExternalSource(CheckpointSource):
+    """Another program's checkpoint, of which `contents` is what was found in `file_set`. All ranks make it together."""
+
+    has_manifest = False
+
+    def __init__(self, files: CheckpointFiles, file_set: FileSet, contents: detect.ExternalContents) -> None:
+        info = RunInfo(contents.backend, contents.ranks, _global_batch(file_set, contents.ranks))
+        super().__init__(files, info, [*contents.weights, *contents.optimizers], _all_tensors(contents))
+        self._file_set, self._contents = file_set, contents
+        self._small_state: dict[str, Any] | None = None
+
+    @property
+    @override
+    def size(self) -> int:
+        return sum(self._file_set.sizes[path] for path in _files_with(self.tensors.values()))
+
+    @override
+    def files_of(self, item: str) -> set[str]:
+        return _files_with(self.tensors_of(item).values())
+
+    @override
+    def read_state(self, path: str) -> Any:
+        return self.read_small_state().get(path)
+
+    @override
+    def weights(self, item: str) -> StoredWeights:
+        return self._contents.weights[item]
+
+    @override
+    def module_state(self, item: str, rank: int, prefixes: Collection[str]) -> SavedModuleState:
+        saved, reader = self.weights(item).extra_state, Reader(self.files, quiet=True)
+        extra = {prefix: _read_extra_state(reader, prefix, saved[prefix]) for prefix in prefixes if prefix in saved}
+        return SavedModuleState({}, extra)
+
+    @override
+    def optimizer(self, item: str, describe_live: Callable[[], LiveParameters] | None = None) -> SavedOptimizer:
+        return name_optimizer(self._contents.optimizers[item], item, describe_live() if describe_live else None)
+
+    def read_small_state(self) -> dict[str, Any]:
+        """Return schedulers, scaler and registered objects under their own file names, and random states under ours.
+
+        The files are read at the first call, which every rank must make.
+        """
+        if self._small_state is None:
+            paths = [p for p in self._file_set.sizes if _SMALL_STATE.fullmatch(p) or _RANDOM_STATE.fullmatch(p)]
+            values = self._file_set.read(safe_pickle.load, [(path,) for path in paths])
+            found: dict[str, Any] = {SCHEDULER: self._contents.scheduler} if self._contents.scheduler else {}
+            for path, value in zip(paths, values, strict=True):
+                if match := _RANDOM_STATE.fullmatch(path):
+                    rank = int(match[1] or 0)
+                    found[for_rank(RNG_STATE, rank)] = _random_state(value, rank)
+                else:
+                    found[path] = value
+            self._small_state = found
+        return self._small_state
 
 
-def manifest_of(found: ExternalContents, file_set: FileSet) -> Manifest:
-    """It lists no tensor yet: their names depend on the model that they are loaded into."""
-    info = {"backend": found.backend, "ranks": found.ranks, "owners": [*found.weights, *found.optimizers]}
-    with contextlib.suppress(CheckpointError, AttributeError, KeyError, TypeError):
-        args = file_set.read(torch_save.read, [("training_args.bin",)])[0].state
-        per_rank = args["per_device_train_batch_size"] * max(1, args["_n_gpu"]) * args["gradient_accumulation_steps"]
-        info["global_batch"] = per_rank * found.ranks
-    records = {path: FileRecord(Digest(size, ()), Placement.ANY) for path, size in file_set.sizes.items()}
-    return Manifest("", 0, info, records, {})
+def open_external(
+    folder: Path, topology: DiskTopology, ranks: Ranks, *, weights_only: bool, may_write: bool, only: str | None = None
+) -> ExternalSource:
+    """Read the headers of another program's checkpoint, and raise if it is not whole. Every rank must call it.
 
-
-def small_state(found: ExternalContents, file_set: FileSet) -> dict[str, Any]:
-    """Schedulers, scaler and registered objects under their own names, and random states under ours."""
-    paths = [path for path in file_set.sizes if _SMALL_STATE.fullmatch(path) or _RANDOM_STATE.fullmatch(path)]
-    objects = {"scheduler.pt": found.scheduler} if found.scheduler else {}
-    for path, value in zip(paths, file_set.read(safe_pickle.load, [(path,) for path in paths]), strict=True):
-        if match := _RANDOM_STATE.fullmatch(path):
-            objects[for_rank("rng/rank-*.pt", int(match[1] or 0))] = _random_state(value, int(match[1] or 0))
-        else:
-            objects[path] = value
-    return objects
-
-
-def named_optimizer(
-    saved: StoredOptimizer, item: str, shapes: Mapping[str, tuple[int, ...]], orders: Iterable[Groups], prefix: str = ""
-) -> tuple[dict[str, Any], dict[TensorKey, StoredTensor]]:
-    """The summary and slots, as we store them. `orders` are the groups that indices may refer to, likeliest first."""
-    params = [param for group in saved.groups for param in group["params"]]
-    if all(isinstance(param, str) for param in params):
-        namings = [{param: prefix + param for param in (*params, *saved.state)}]
+    Args:
+        weights_only: Ignore the training state, and any damage to it.
+        may_write: Copy `trainer_state.json` to the disks that lack it, since Trainer reads it by path on every rank.
+        only: The one file of weights to read, if the rest of the folder is to be ignored.
+    """
+    file_set = ClusterFileSet(folder, topology, ranks, only)
+    if only:
+        contents = detect.ExternalContents(weights={MODEL: detect.read_public(file_set, only)})
     else:
-        lengths = [len(group["params"]) for group in saved.groups if group["params"]]
-        orders = [[group.get("param_names", ()) for group in saved.groups], *orders]
-        fitting = (order for order in orders if [len(group) for group in order if group] == lengths)
-        namings = [dict(zip(params, (name for group in order for name in group), strict=True)) for order in fitting]
-    names = next((names for names in namings if _is_elementwise(saved, names, shapes)), None)
-    if names is None:
-        raise OptimizerMismatchError(
-            "its optimizer state does not fit this run's parameters, or is not element-wise. Use the model and the "
-            "parameter groups that saved it, or set allow_fresh_optimizer=True to start a new optimizer."
+        contents = detect.read(file_set, optimizers=not weights_only)
+    if contents.problems and not (weights_only and contents.weights):
+        raise contents.problems[0]
+    if contents.problems and ranks.is_main:
+        logger.warning(
+            "The weights are taken from %s, because %s", contents.weights[MODEL].source, contents.problems[0]
         )
-    slots = {
-        TensorKey(item, names[param], slot): value
-        for param, state in saved.state.items()
-        for slot, value in state.items()
-    }
-    tensors = {key: value for key, value in slots.items() if isinstance(value, StoredTensor)}
-    counters: dict[str, dict[str, Any]] = {}
-    for key, value in slots.items():
-        if key not in tensors:
-            counter = (value.item(), value.dtype, False) if isinstance(value, torch.Tensor) else (value, None, False)
-            counters.setdefault(key.name, {})[key.slot] = counter
-    groups = [
-        {"names": [names[param] for param in group["params"]], "options": _options(group)} for group in saved.groups
-    ]
-    dtypes = {key.name: tensor.spec.dtype for key, tensor in tensors.items()}
-    return {"class": None, "groups": groups, "extra": saved.extra, "dtypes": dtypes, "counters": counters}, tensors
+    source = ExternalSource(CheckpointFiles(folder, file_set.locations, topology, ranks), file_set, contents)
+    if not weights_only:
+        source.read_small_state()
+    if may_write and TRAINER_STATE in file_set.sizes:
+        (data,) = file_set.read(Path.read_bytes, [(TRAINER_STATE,)])
+        if topology.is_first_on_disk and not (folder / TRAINER_STATE).exists():
+            write_file(folder / TRAINER_STATE, data)
+    return source
 
 
-def share_file(name: str, folder: Path, file_set: FileSet, *, is_first_on_disk: bool) -> None:
-    """A collective: put a small file on the nodes that lack it, for code that reads it by path on every rank."""
-    if name in file_set.sizes:
-        (data,) = file_set.read(Path.read_bytes, [(name,)])
-        if is_first_on_disk and not (folder / name).exists():
-            files.write_file(folder / name, data)
+def _all_tensors(contents: detect.ExternalContents) -> dict[TensorKey, StoredTensor]:
+    """Key each tensor by the name that the checkpoint has for it, which for an optimizer's may be an index."""
+    tensors = {}
+    for item, weights in contents.weights.items():
+        tensors.update({TensorKey(item, name): tensor for name, tensor in weights.tensors.items()})
+    for item, optimizer in contents.optimizers.items():
+        for param, slots in optimizer.state.items():
+            for slot, value in slots.items():
+                if isinstance(value, StoredTensor):
+                    tensors[TensorKey(item, str(param), slot)] = value
+    return tensors
 
 
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    options = {name: value for name, value in group.items() if name not in NOT_STATE}
-    return {name: getattr(value, "value", value) for name, value in options.items()}
+def _files_with(tensors: Iterable[StoredTensor]) -> set[str]:
+    return {extent.file for tensor in tensors for extent in tensor.extents}
 
 
-def _is_elementwise(saved: StoredOptimizer, names: Mapping[Any, str], shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    def fits(value: Any, shape: tuple[int, ...] | None) -> bool:
-        if isinstance(value, StoredTensor):
-            return value.spec.shape == shape and value.spec.dtype.is_floating_point
-        return value is None or isinstance(value, torch.Tensor | int | float)
+def _global_batch(file_set: FileSet, ranks: int) -> int | None:
+    """Work out the global batch size from Trainer's pickled arguments, if they are there and are of the usual kind."""
+    with contextlib.suppress(CheckpointError, AttributeError, KeyError, TypeError):
+        args = file_set.read(torch_save.read, [(TRAINING_ARGS,)])[0].state
+        per_rank = args["per_device_train_batch_size"] * max(1, args["_n_gpu"]) * args["gradient_accumulation_steps"]
+        return int(per_rank * ranks)
+    return None
 
-    return all(
-        fits(value, shapes.get(names.get(param, "")))
-        for param, state in saved.state.items()
-        for value in state.values()
-    )
+
+def _read_extra_state(reader: Reader, prefix: str, value: Any) -> Any:
+    """Return a module's extra state with real tensors in place of the stored ones."""
+    if isinstance(value, StoredTensor):
+        return reader.read_whole(value)
+    if isinstance(value, torch_save.Placeholder):
+        raise CheckpointError(
+            f"the extra state of {prefix[:-1] or 'the model'} holds a {value.name}, which cannot be read back "
+            "safely. Load it once with stock Trainer or accelerate, and save it again with this package."
+        )
+    return map_nested(functools.partial(_read_extra_state, reader, prefix), value)
 
 
 def _random_state(saved: Mapping[str, Any], rank: int) -> dict[str, Any]:
-    """Trainer and accelerate have different names for the same things."""
+    """Convert a rank's random state to our form from Trainer's or accelerate's, which name its parts differently."""
     kind, keys, *rest = saved.get("numpy") or saved["numpy_random_seed"]
     gpu = saved.get("cuda", saved.get("torch_cuda_manual_seed"))
-    gpu = gpu[rank % len(gpu)] if isinstance(gpu, list) and gpu else gpu  # The states of all the node's GPUs.
+    if isinstance(gpu, list) and gpu:  # The states of all the node's GPUs.
+        gpu = gpu[rank % len(gpu)]
     now = {
         "python": saved.get("python") or saved["random_state"],
         "numpy": (kind, np.asarray(keys).tolist(), *rest),

@@ -1,4 +1,4 @@
-"""The files of a foreign checkpoint, spread over the nodes of a job or over folders on one machine."""
+"""Lists and reads the files of another program's checkpoint, spread over the nodes of a job or over folders."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ from trainer_fsdp_fix.storage import folders
 
 
 class ClusterFileSet:
-    """Making one is a collective, and so is `read`. With `only`, it holds that one file."""
+    """The files in a folder on all disks, or the one named `only`. All ranks make it, and call `read`, together."""
 
     def __init__(self, folder: Path, topology: DiskTopology, ranks: Ranks, only: str | None = None) -> None:
         self.folder, self.topology, self.ranks = folder, topology, ranks
@@ -27,29 +27,29 @@ class ClusterFileSet:
         }
         for report in self.ranks.gather("file contents", results):
             results.update(report)
-        return _raised([results[turn] for turn in range(len(requests))])
+        return _raise_first_error([results[turn] for turn in range(len(requests))])
 
 
 class FolderFileSet:
-    """`paths` says which of the folders each file is taken from."""
+    """The files in several folders of one machine. `paths` says which of the folders each file is taken from."""
 
     def __init__(self, sources: Sequence[Path]) -> None:
         self.sizes, locations = _largest(enumerate(map(_sizes_in, sources)))
         self.paths = {name: sources[found[0]] / name for name, found in locations.items()}
 
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return _raised([_attempt(reader, self.paths[name], rest) for name, *rest in requests])
+        return _raise_first_error([_attempt(reader, self.paths[name], rest) for name, *rest in requests])
 
 
 def _sizes_in(folder: Path, only: str | None = None) -> dict[str, int]:
-    """Two levels deep. Links are followed, since the Hub's cache is made of them."""
+    """Return the sizes of the files down to two levels. Links are followed, since the Hub's cache is made of them."""
     paths = [folder / only] if only else [*folder.glob("*"), *folder.glob("*/*")]
     names = {os.fspath(path.relative_to(folder)): path for path in paths if path.is_file()}
     return {name: path.stat().st_size for name, path in sorted(names.items()) if folders.HIDDEN_PREFIX not in name}
 
 
 def _largest(reports: Iterable[tuple[int, dict[str, int]]]) -> tuple[dict[str, int], dict[str, list[int]]]:
-    """Where nodes have files of one name and different sizes, the shorter ones are empty or unfinished."""
+    """Return each file's largest size, and the places that have it at that size. A shorter one is unfinished."""
     sizes: dict[str, int] = {}
     locations: dict[str, list[int]] = {}
     for place, report in reports:
@@ -62,6 +62,7 @@ def _largest(reports: Iterable[tuple[int, dict[str, int]]]) -> tuple[dict[str, i
 
 
 def _attempt(reader: Callable[..., Any], path: Path, rest: Sequence[Any]) -> Any:
+    """Return what `reader` returns or the error that it raises, so that the error can be sent to the other ranks."""
     try:
         return reader(path, *rest)
     except CheckpointError as error:
@@ -70,7 +71,7 @@ def _attempt(reader: Callable[..., Any], path: Path, rest: Sequence[Any]) -> Any
         return DamagedCheckpointError(f"{path} cannot be read: {error.strerror}")
 
 
-def _raised(results: list[Any]) -> list[Any]:
+def _raise_first_error(results: list[Any]) -> list[Any]:
     for result in results:
         if isinstance(result, CheckpointError):
             raise result

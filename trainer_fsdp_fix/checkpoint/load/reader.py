@@ -1,12 +1,12 @@
-"""Fills live pieces from stored ones, by intersecting their ranges. Resharding is nothing more than this."""
+"""Copies stored values into live shards by intersecting their regions. Resharding is nothing more than this."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointFiles
 from trainer_fsdp_fix.distributed.transfer import WINDOW, ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.formats import safetensors_file
@@ -16,142 +16,160 @@ from trainer_fsdp_fix.messages import progress
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
-from trainer_fsdp_fix.storage import files
+from trainer_fsdp_fix.storage.files import read_into
 
 
-class _Stored(NamedTuple):
+class Load(NamedTuple):
+    """A live shard, and the stored tensor that it is to get its region of."""
+
+    shard: LocalShard
+    tensor: StoredTensor
+
+
+class _Entry(NamedTuple):
     """One tensor in one file. Without `place`, the file's header says where it is."""
 
     path: str
-    entry: str
+    name: str
     dtype: torch.dtype
     numel: int
     place: TensorInFile | None
 
 
 class _ReadItem(NamedTuple):
-    """One `part` of a shard's region, and where those elements lie in a stored tensor."""
+    """One `part` of a shard's region, and where those elements lie in an entry of a file."""
 
     shard: LocalShard
     part: Region
-    stored: _Stored
-    in_stored: Region
+    entry: _Entry
+    in_entry: Region
 
-
-def fill(shards: Sequence[LocalShard], checkpoint: Checkpoint) -> None:
-    """A collective."""
-    Reader(checkpoint).fill(shards)
+    @property
+    def nbytes(self) -> int:
+        return self.part.numel * self.entry.dtype.itemsize
 
 
 class Reader:
-    """A rank reads the files in its own storage domain itself, and is sent the ranges that it lacks."""
+    """Reads a checkpoint's tensors. A rank reads the files on its own disk, and is sent the regions that it lacks."""
 
-    def __init__(self, checkpoint: Checkpoint, *, quiet: bool = False) -> None:
-        self._checkpoint, self._shows_progress = checkpoint, checkpoint.ranks.is_main and not quiet
-        self._header = functools.cache(lambda path: safetensors_file.read_header(checkpoint.path_of(path)))
+    def __init__(self, files: CheckpointFiles, *, quiet: bool = False) -> None:
+        self._files, self._shows_progress = files, files.ranks.is_main and not quiet
+        self._header = functools.cache(lambda path: safetensors_file.read_header(files.path_of(path)))
         self._row_major = functools.lru_cache(1)(self._read_strided)
         self._last_whole: tuple[StoredTensor, torch.Tensor] | None = None
 
-    def fill(self, shards: Sequence[LocalShard], tensors: Mapping[TensorKey, StoredTensor] | None = None) -> None:
-        """A collective. `tensors` are the manifest's, unless given."""
-        tensors = self._checkpoint.manifest.tensors if tensors is None else tensors
-        needs, indirect = list[_ReadItem](), []
-        for shard in shards:
-            if not (shard.dim_order or tensors[shard.key].transform):
-                needs += _needs(shard, tensors[shard.key])
+    def load(self, loads: Iterable[Load]) -> None:
+        """Copy stored values into this rank's shards. Every rank must call it."""
+        items: list[_ReadItem] = []
+        through_whole = []  # These have to be reordered or computed, for which all of the tensor is read.
+        for shard, tensor in loads:
+            if not (shard.dim_order or tensor.transform):
+                items += _read_items(shard, tensor)
             elif not shard.region.is_empty:
-                indirect.append(shard)
-        self._fill_ranges(needs)
-        turns = len(indirect)
-        if len(self._checkpoint.topology.ranks_on) > 1:  # A rank that is done must go on sending what the others lack.
-            turns = max(self._checkpoint.ranks.gather_counts("whole tensors", turns))
-        for shard in indirect:
-            shard.write(shard.region, shard.part_of(self.read_whole(tensors[shard.key])))
-        for _ in range(turns - len(indirect)):
-            self._fill_ranges([])
+                through_whole.append(Load(shard, tensor))
+        self._run(items)
+        turns = len(through_whole)
+        if self._has_several_disks:  # A rank that is done must go on sending what the others lack.
+            turns = max(self._files.ranks.gather_counts("whole tensors", turns))
+        for shard, tensor in through_whole:
+            shard.write(shard.region, shard.part_of(self.read_whole(tensor)))
+        for _ in range(turns - len(through_whole)):
+            self._run([])
 
     def read_whole(self, tensor: StoredTensor) -> torch.Tensor:
         """Read or compute all of a tensor. Every rank must call it.
 
         A process on its own keeps the last one, because `export` asks for it a window at a time.
         """
-        if self._last_whole and self._last_whole[0] is tensor and self._checkpoint.ranks.size == 1:
+        if self._last_whole and self._last_whole[0] is tensor and self._files.ranks.size == 1:
             return self._last_whole[1]
         self._last_whole = None
-        needs = list[_ReadItem]()
-        compute = _plan_whole(tensor, needs)
-        self._fill_ranges(needs)
+        items: list[_ReadItem] = []
+        compute = _plan_whole(tensor, items)
+        self._run(items)
         self._last_whole = (tensor, compute())
         return self._last_whole[1]
 
-    def _fill_ranges(self, needs: list[_ReadItem]) -> None:
-        checkpoint = self._checkpoint
-        topology, locations = checkpoint.topology, checkpoint.locations
-        remote, wants = [], []
-        total = sum(need.part.numel * need.stored.dtype.itemsize for need in needs)
-        with progress(f"Loading {checkpoint.folder.name}", total, shown=self._shows_progress) as advance:
-            for need in needs:
-                size, length, found = need.stored.dtype.itemsize, need.part.numel, locations[need.stored.path]
-                if topology.my_disk in found:
-                    self._fill_from_disk(need)
-                    advance(length * size)
+    @property
+    def _has_several_disks(self) -> bool:
+        return len(self._files.topology.ranks_on) > 1
+
+    def _run(self, items: list[_ReadItem]) -> None:
+        files, total = self._files, sum(item.nbytes for item in items)
+        with progress(f"Loading {files.folder.name}", total, shown=self._shows_progress) as advance:
+            elsewhere = []
+            for item in items:
+                if files.is_on_this_disk(item.entry.path):
+                    self._read_from_disk(item)
+                    advance(item.nbytes)
                 else:
-                    source = topology.rank_on(found[topology.rank % len(found)], topology.rank)
-                    remote.append(need)
-                    wants.append(ReadRequest(source, need.stored, need.in_stored.scale(size)))
+                    elsewhere.append(item)
+            if self._has_several_disks:
+                self._receive(elsewhere, advance)
 
-            def deliver(index: int, in_bytes: Region, data: torch.Tensor) -> None:
-                shard, part, stored, in_stored = remote[index]
-                arrived = in_bytes.unscale(stored.dtype.itemsize).relative_to(in_stored).shift(part.start)
-                shard.write(arrived, data.view(stored.dtype))
-                advance(len(data))
-
-            if len(topology.ranks_on) > 1:
-                TransferPlan(checkpoint.ranks, wants).run(checkpoint.ranks, self._read, deliver)
-
-    def _fill_from_disk(self, need: _ReadItem) -> None:
-        shard, part, stored, in_stored = need
-        size = stored.dtype.itemsize
-        if shard.data.is_cpu and shard.data.is_contiguous() and shard.data.dtype == stored.dtype:
-            self._read_into(stored, in_stored.start * size, as_bytes(part.relative_to(shard.region).read(shard.data)))
+    def _read_from_disk(self, item: _ReadItem) -> None:
+        shard, part, entry, in_entry = item
+        size = entry.dtype.itemsize
+        if shard.data.is_cpu and shard.data.is_contiguous() and shard.data.dtype == entry.dtype:
+            self._read_into(entry, in_entry.start * size, as_bytes(part.relative_to(shard.region).read(shard.data)))
             return
-        for chunk, stored_chunk in zip(part.chunks(WINDOW // size), in_stored.chunks(WINDOW // size), strict=True):
-            shard.write(chunk, self._read(stored, stored_chunk.scale(size)).view(stored.dtype))
+        for chunk, stored_chunk in zip(part.chunks(WINDOW // size), in_entry.chunks(WINDOW // size), strict=True):
+            shard.write(chunk, self._read(entry, stored_chunk.scale(size)).view(entry.dtype))
 
-    def _read(self, stored: _Stored, in_bytes: Region) -> torch.Tensor:
-        return self._read_into(stored, in_bytes.start, torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu"))
+    def _receive(self, items: list[_ReadItem], advance: Callable[[int], object]) -> None:
+        """Get these items from ranks on other disks, and serve their requests meanwhile. Every rank must call it."""
+        topology, ranks = self._files.topology, self._files.ranks
+        requests = []
+        for item in items:
+            disks = self._files.locations[item.entry.path]
+            sender = topology.rank_on(disks[topology.rank % len(disks)], topology.rank)
+            requests.append(ReadRequest(sender, item.entry, item.in_entry.scale(item.entry.dtype.itemsize)))
 
-    def _read_into(self, stored: _Stored, start: int, buffer: torch.Tensor) -> torch.Tensor:
-        place = stored.place or self._header(stored.path).get(stored.entry)
-        if not place or not (stored.place or (place.spec.dtype, place.spec.numel) == (stored.dtype, stored.numel)):
-            raise DamagedCheckpointError(f"{stored.path} does not hold {stored.entry} as the manifest describes it.")
+        def deliver(index: int, in_bytes: Region, data: torch.Tensor) -> None:
+            shard, part, entry, in_entry = items[index]
+            arrived = in_bytes.unscale(entry.dtype.itemsize).relative_to(in_entry).shift(part.start)
+            shard.write(arrived, data.view(entry.dtype))
+            advance(len(data))
+
+        TransferPlan(ranks, requests).run(ranks, self._read, deliver)
+
+    def _read(self, entry: _Entry, in_bytes: Region) -> torch.Tensor:
+        return self._read_into(entry, in_bytes.start, torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu"))
+
+    def _read_into(self, entry: _Entry, start: int, buffer: torch.Tensor) -> torch.Tensor:
+        place = entry.place or self._find_in_header(entry)
         if place.strides:
-            return buffer.copy_(self._row_major(stored.path, place)[start : start + len(buffer)])
-        files.read_into(self._checkpoint.path_of(stored.path), place.offset + start, buffer.numpy().data)
+            return buffer.copy_(Region.at(start, len(buffer)).read(self._row_major(entry.path, place)))
+        read_into(self._files.path_of(entry.path), place.offset + start, buffer.numpy().data)
         return buffer
 
+    def _find_in_header(self, entry: _Entry) -> TensorInFile:
+        place = self._header(entry.path).get(entry.name)
+        if not place or (place.spec.dtype, place.spec.numel) != (entry.dtype, entry.numel):
+            raise DamagedCheckpointError(f"{entry.path} does not hold {entry.name} as the manifest describes it.")
+        return place
+
     def _read_strided(self, path: str, place: TensorInFile) -> torch.Tensor:
-        """`torch.save` keeps a transposed tensor as it lay in memory."""
+        """Return the row-major bytes of a tensor that `torch.save` kept as it lay in memory, transposed for example."""
         raw = torch.empty(place.span, dtype=place.spec.dtype, device="cpu")
-        files.read_into(self._checkpoint.path_of(path), place.offset, as_bytes(raw).numpy().data)
+        read_into(self._files.path_of(path), place.offset, as_bytes(raw).numpy().data)
         return as_bytes(raw.as_strided(place.spec.shape, place.strides or ()))
 
 
-def _plan_whole(tensor: StoredTensor, needs: list[_ReadItem]) -> Callable[[], torch.Tensor]:
-    """Add to `needs` all that must be read. Once it has been, the function that is returned gives the tensor."""
-    if transform := tensor.transform:  # Its sources may have recipes too: a repaired tensor can also need converting.
-        sources = {name: _plan_whole(source, needs) for name, source in transform.sources.items()}
+def _plan_whole(tensor: StoredTensor, items: list[_ReadItem]) -> Callable[[], torch.Tensor]:
+    """Add to `items` all that must be read for a tensor. Once it has been, the returned function gives the tensor."""
+    if transform := tensor.transform:  # Its sources may have transforms too: a repaired tensor can need converting.
+        sources = {name: _plan_whole(source, items) for name, source in transform.sources.items()}
         return lambda: transform.make({name: compute() for name, compute in sources.items()})
     value = torch.empty(tensor.spec.shape, dtype=tensor.spec.dtype, device="cpu")
-    needs.extend(
-        _needs(LocalShard(TensorKey("source", ""), tensor.spec, Region.whole(tensor.spec.numel), value), tensor)
-    )
+    whole = LocalShard(TensorKey("source", ""), tensor.spec, Region.whole(tensor.spec.numel), value)
+    items.extend(_read_items(whole, tensor))
     return lambda: value
 
 
-def _needs(shard: LocalShard, tensor: StoredTensor) -> Iterator[_ReadItem]:
+def _read_items(shard: LocalShard, tensor: StoredTensor) -> Iterator[_ReadItem]:
     for extent in tensor.extents:
         for rank, part in extent.series.split(shard.region):
-            whole = extent.series.region_of(rank)
-            stored = _Stored(extent.path(rank), extent.entry, tensor.spec.dtype, whole.numel, extent.place)
-            yield _ReadItem(shard, part, stored, part.relative_to(whole).shift(extent.skip))
+            stored = extent.series.region_of(rank)
+            entry = _Entry(extent.path(rank), extent.entry, tensor.spec.dtype, stored.numel, extent.place)
+            yield _ReadItem(shard, part, entry, part.relative_to(stored).shift(extent.skip))

@@ -1,6 +1,5 @@
-"""Checks a checkpoint's files against its manifest, each storage domain its own, the ranks sharing the reading."""
+"""Checks a checkpoint's files against its manifest. Each disk's ranks share the reading of that disk's files."""
 
-import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
+from trainer_fsdp_fix.formats.filenames import rank_of
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage.faults import Fault, find_fault
@@ -16,10 +16,10 @@ from trainer_fsdp_fix.storage.faults import Fault, find_fault
 _READERS = 4
 
 Faults = dict[str, dict[int, str]]
-"""For each file, what is wrong with it in each domain that has a bad copy."""
+"""For each file, what is wrong with it on each disk that has a bad copy. To lack a file is no fault."""
 
 
-def survey(
+def check_files(
     folder: Path,
     record: Manifest,
     paths: Collection[str],
@@ -27,9 +27,12 @@ def survey(
     topology: DiskTopology,
     ranks: Ranks,
 ) -> tuple[FileLocations, Faults]:
-    """A collective. `present` are the domains whose `folder` belongs to this save."""
-    mine = _check(folder, record, paths, topology) if topology.my_disk in present else {}
-    locations: FileLocations = {path: list(present) for path in paths}
+    """Return where `paths` have good copies, and where bad ones. Every rank must call it.
+
+    `present` are the disks whose `folder` belongs to this save.
+    """
+    mine = _check_own_share(folder, record, paths, topology) if topology.my_disk in present else {}
+    locations = {path: list(present) for path in paths}
     faults: Faults = {}
     for rank, report in enumerate(ranks.gather("faults", mine)):
         disk = topology.disk_of[rank]
@@ -41,35 +44,40 @@ def survey(
     return locations, faults
 
 
-def describe_losses(record: Manifest, locations: FileLocations, faults: Faults, topology: DiskTopology) -> str:
-    """The files without a good copy, or nothing."""
-    losses = [
-        describe_fault(path, faults[path], topology)
-        if path in faults
-        else f"{path} is missing (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})"
-        for path, found in locations.items()
-        if not found
-    ]
-    return listing(losses, 12, "; ")
+def describe_losses(record: Manifest, locations: FileLocations, faults: Faults, topology: DiskTopology) -> list[str]:
+    """Say what has become of each file that has no good copy."""
+    losses = []
+    for path in (path for path, disks in locations.items() if not disks):
+        if path in faults:
+            losses.append(describe_fault(path, faults[path], topology))
+        else:
+            losses.append(f"{path} is missing (written on {listing(dict.fromkeys(record.files[path].hosts), 3)})")
+    return losses
 
 
 def describe_fault(path: str, faults: dict[int, str], topology: DiskTopology) -> str:
+    """Say what is wrong with a file on each host."""
     return f"{path} " + " and ".join(f"{fault} on {topology.hosts[disk]}" for disk, fault in faults.items())
 
 
-def _check(folder: Path, record: Manifest, paths: Collection[str], topology: DiskTopology) -> dict[str, Fault]:
+def _check_own_share(
+    folder: Path, record: Manifest, paths: Collection[str], topology: DiskTopology
+) -> dict[str, Fault]:
+    # An empty file has no checksum, but must still be looked for.
     blocks = [(path, block) for path in sorted(paths) for block in range(len(record.files[path].digest.checksums) or 1)]
-    mine = [
-        (path, block) for turn, (path, block) in enumerate(blocks) if _reader(path, turn, topology) == topology.rank
-    ]
+    mine = [(path, n) for turn, (path, n) in enumerate(blocks) if _checking_rank(path, turn, topology) == topology.rank]
+
+    def check(path: str, block: int) -> Fault | None:
+        return find_fault(folder / path, record.files[path].digest, [block])
+
     with ThreadPoolExecutor(_READERS) as pool:
-        results = pool.map(lambda job: find_fault(folder / job[0], record.files[job[0]].digest, [job[1]]), mine)
+        results = pool.map(lambda job: check(*job), mine)
         return {path: fault for (path, _), fault in zip(mine, results, strict=True) if fault}
 
 
-def _reader(path: str, turn: int, topology: DiskTopology) -> int:
-    """A rank checks its own file where it can: the fill then finds it in that node's page cache."""
-    writer = re.search(r"rank-(\d+)\.", path)
-    if writer and int(writer[1]) < len(topology.disk_of) and topology.disk_of[int(writer[1])] == topology.my_disk:
-        return int(writer[1])
+def _checking_rank(path: str, turn: int, topology: DiskTopology) -> int:
+    """Pick the rank that checks a block: the file's own rank if possible, whose page cache then serves the load."""
+    writer = rank_of(path)
+    if writer is not None and writer in topology.ranks_on[topology.my_disk]:
+        return writer
     return topology.rank_on(topology.my_disk, turn)

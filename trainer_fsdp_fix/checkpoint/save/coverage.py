@@ -1,6 +1,6 @@
-"""Before a byte is written, the ranks agree that each tensor is covered exactly once."""
+"""Checks, before a byte is written, that the ranks' shards cover each tensor, and picks who supplies which part."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,40 +21,41 @@ from trainer_fsdp_fix.sharding.tensors import DimOrder
 
 @dataclass(frozen=True)
 class Coverage:
-    """`runs` says which rank supplies each range. `replicated` lists this rank's pieces by who else holds them."""
+    """How the ranks' shards make up a set of tensors."""
 
     specs: dict[TensorKey, TensorSpec]
-    runs: dict[TensorKey, list[ShardSeries]]
+    suppliers: dict[TensorKey, list[ShardSeries]]
+    """Which rank supplies each region of a tensor. Of several replicas, only one does."""
     replicated: dict[int, list[TensorKey]]
+    """This rank's shards that other ranks hold too, grouped by an id for the set of those ranks."""
     dim_orders: dict[TensorKey, DimOrder] = field(default_factory=dict)
-    """Of the tensors whose ranges are not counted in row-major order."""
+    """Of the tensors whose regions are not counted in row-major order."""
 
 
-def agree(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
-    """Pool descriptions of the pieces, not their data, and settle who supplies what."""
+def agree_on_coverage(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
+    """Compare the descriptions of all ranks' shards, and raise if they do not fit. Every rank must call it."""
     mine = {shard.key: shard for shard in shards}
-    if len(mine) != len(shards):
-        seen: set[TensorKey] = set()
-        twice = [shard.key for shard in shards if shard.key in seen or seen.add(shard.key)]  # type: ignore[func-returns-value]
+    if twice := [key for key, count in Counter(shard.key for shard in shards).items() if count > 1]:
         raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
     tables = ranks.gather_distinct("specs", {key: (shard.spec, shard.dim_order) for key, shard in mine.items()})
     specs, dim_orders = _merge(tables)
-    ranges = np.array([mine[key].region if key in mine else EMPTY for key in specs], dtype=np.int64)
-    reports = ranks.exchange("ranges", {0: ranges.reshape(-1, 2)})
-    runs: dict[TensorKey, list[ShardSeries]] = {}
+    regions = np.array([mine[key].region if key in mine else EMPTY for key in specs], dtype=np.int64)
+    reports = ranks.exchange("regions", {0: regions.reshape(-1, 2)})
+    suppliers: dict[TensorKey, list[ShardSeries]] = {}
     replica_sets = {}
-    if ranks.is_main:
-        runs, sets = solve(specs, np.stack([reports[rank] for rank in range(ranks.size)], axis=1))
+    if ranks.is_main:  # Only one rank holds the table of all tensors by all ranks.
+        suppliers, sets = solve(specs, np.stack([reports[rank] for rank in range(ranks.size)], axis=1))
         replica_sets = dict(enumerate(sets.T))
-    runs = ranks.broadcast("runs", runs)
+    suppliers = ranks.broadcast("suppliers", suppliers)
     replicated = defaultdict(list)
     for key, replica_set in zip(specs, ranks.exchange("replicas", replica_sets)[0].tolist(), strict=True):
         if replica_set:
             replicated[replica_set].append(key)
-    return Coverage(specs, runs, dict(replicated), dim_orders)
+    return Coverage(specs, suppliers, dict(replicated), dim_orders)
 
 
 def fingerprint(shard: LocalShard) -> bytes:
+    """Return a hash of a shard's values."""
     digest = xxhash.xxh3_64()
     for chunk in shard.region.chunks(WINDOW // shard.spec.dtype.itemsize):
         digest.update(shard.read(chunk).numpy().data)
@@ -64,6 +65,7 @@ def fingerprint(shard: LocalShard) -> bytes:
 def _merge(
     tables: Mapping[int, Mapping[TensorKey, tuple[TensorSpec, DimOrder]]],
 ) -> tuple[dict[TensorKey, TensorSpec], dict[TensorKey, DimOrder]]:
+    """Make one table of the ranks' tensors. Raises if two ranks describe one differently, or one lacks a weight."""
     specs: dict[TensorKey, TensorSpec] = {}
     dim_orders: dict[TensorKey, DimOrder] = {}
     source: dict[TensorKey, int] = {}

@@ -1,122 +1,149 @@
-"""A folder that the ranks are filling together, under a hidden name."""
+"""A save between its beginning and its commit, while the ranks fill its temporary directory."""
 
-import contextlib
-import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainer_fsdp_fix.checkpoint.save import incremental
-from trainer_fsdp_fix.checkpoint.save.file_index import SavedCheckpoint, Written
-from trainer_fsdp_fix.checkpoint.save.planner import Plan, Planner
+from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
+from trainer_fsdp_fix.checkpoint.lifecycle.transaction import require_files
+from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
+from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex, WrittenFile, index_files
+from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles, fingerprint_shards, link_if_unchanged
+from trainer_fsdp_fix.checkpoint.save.plan import PlannedTensors, Planner, Saveable, SavePlan
 from trainer_fsdp_fix.checkpoint.save.replica_check import check_replicas
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
-from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite
+from trainer_fsdp_fix.checkpoint.save.writes import Write
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
-from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.formats.manifest import FileRecord, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
-from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
+from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
 
-@dataclass
-class Draft:
-    """Other code may write into `folder` too; its files become part of the result.
+class PendingSave:
+    """Takes the items of one save. Other code may write into `folder` too, and its files become part of the result.
 
-    `model_placement` says which domains get the assembled files. With `snapshots`, what the `write` methods are given
-    is only copied, and `flush` writes it. `previous` is the checkpoint whose frozen weights may be linked.
+    Args:
+        model_placement: Which disks get the files of whole tensors.
+        snapshots: If given, `add` only copies the items into these buffers, and `write` does the rest later.
+        previous: The checkpoint whose frozen weights may be linked.
+
+    Attributes:
+        info: Plain data about the run, such as its step. Rank 0's goes into the manifest.
+        retention: Which checkpoints beside this one to keep, once it is committed.
     """
 
-    folder: Path
-    topology: DiskTopology
-    ranks: Ranks
-    planner: Planner
-    model_placement: Placement
-    snapshots: SnapshotBuffers | None = None
-    previous: SavedCheckpoint | None = None
-    info: dict[str, Any] = field(default_factory=dict)
-    """Goes into the manifest, from rank 0."""
-    items: list[str] = field(default_factory=list)
-    tensors: dict[TensorKey, StoredTensor] = field(default_factory=dict)
-    written: dict[str, Written] = field(default_factory=dict)
-    headers: dict[str, Mapping[str, TensorSpec]] = field(default_factory=dict)
-    staged: dict[str, int] = field(default_factory=dict)
-    """The size of each file that was in the folder when the save went into the background."""
-    frozen: dict[str, incremental.Frozen] = field(default_factory=dict)
-    voted: bool = False
-    """Whether another domain may have begun to commit, so that these files must stay."""
-    _pending: list[Callable[[], None]] = field(default_factory=list)
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """Around the block that fills the draft. Raises if the folder is deleted, even if a write recreates it."""
-        descriptor = os.open(self.folder, os.O_RDONLY)  # While it is open, no new folder can get the same inode.
-        try:
-            yield
-            if not (self.folder.is_dir() and os.path.samestat(os.fstat(descriptor), self.folder.stat())):
-                raise CheckpointError("its hidden folder was deleted. Is another job using the same output folder?")
-        finally:
-            os.close(descriptor)
-        if self.snapshots and self.topology.is_first_on_disk:
-            self.staged = {path: (self.folder / path).stat().st_size for path in files.walk(self.folder)}
+    def __init__(
+        self,
+        folder: Path,
+        topology: DiskTopology,
+        ranks: Ranks,
+        planner: Planner,
+        *,
+        model_placement: Placement = Placement.MAIN,
+        snapshots: SnapshotBuffers | None = None,
+        previous: CommittedSave | None = None,
+    ) -> None:
+        self.folder, self.topology, self.ranks = folder, topology, ranks
+        self.info: dict[str, Any] = {}
+        self.retention = Retention()
+        self.items: list[str] = []
+        self.tensors: dict[TensorKey, StoredTensor] = {}
+        self.headers: dict[str, Header] = {}
+        self.frozen: dict[str, FrozenFiles] = {}
+        self._planner, self._snapshots = planner, snapshots
+        self._model_placement, self._previous = model_placement, previous
+        self._unwritten: list[SavePlan] = []
+        self._written: dict[str, WrittenFile] = {}
+        self._sizes_when_closed: dict[str, int] = {}
 
     def holds(self, item: str) -> bool:
-        """Whether this model or optimizer has been written."""
+        """Return whether a model or optimizer of this name has been added."""
         return item in self.items
 
-    def write_tensors(self, contents: TensorWrite) -> None:
-        """A collective: agree, then write."""
-        if not contents.supplementary:
-            self.items.append(contents.name)
-        plan = self.planner.plan(contents, self.topology.ranks_on[0])
-        self.tensors.update(plan.stored)
-        self.headers.update({file.path: file.specs for file in contents.files})
-        shards = self.snapshots.take(contents.name, contents.shards) if self.snapshots else contents.shards
-        self._do(lambda: self._write_tensors(contents, plan, {shard.key: shard for shard in shards}))
+    def add(self, items: Iterable[Saveable]) -> None:
+        """Write some items, or take a snapshot of them. Every rank must call it, unless they have no tensors."""
+        self._carry_out(self._planner.plan(items, writers=self.topology.ranks_on[0]))
 
-    def write_bytes(self, path: str, data: bytes) -> None:
-        """A small file from this rank, which every node gets."""
-        self._do(lambda: self._note(path, files.write_file(self.folder / path, data), Placement.ALL))
+    def add_write(self, write: Write) -> None:
+        """Like `add`, for a single write that belongs to no item."""
+        self._carry_out(self._planner.plan_writes([write], writers=self.topology.ranks_on[0]))
 
-    def write_object(self, path: str, value: object, what: str) -> None:
-        """Small Python state from this rank, which every node gets. `what` names it in errors."""
-        self.write_bytes(path, safe_pickle.encode(value, what))
+    def close(self) -> None:
+        """Note the files that are there as the caller hands the save over, so that `index` notices if one is lost."""
+        if self._snapshots and self.topology.is_first_on_disk:
+            self._sizes_when_closed = {path: (self.folder / path).stat().st_size for path in files.walk(self.folder)}
 
-    def write_large_object(self, path: str, value: object, what: str, packages: Collection[str] = ()) -> None:
-        """Python state that holds large tensors, which stays on this node. It is always written at once."""
-        safe_pickle.save(value, self.folder / path, what, packages)
-        self._do(lambda: self._note(path, files.sync_and_checksum(self.folder / path), Placement.ANY))
+    def write(self, ranks: Ranks) -> None:
+        """Write the snapshots, if there are any. Every rank must call it."""
+        while self._unwritten:
+            self._write_plan(self._unwritten.pop(0), ranks)
 
-    def flush(self, ranks: Ranks) -> None:
-        """A collective on `ranks`, which the draft uses from here on."""
-        self.ranks = ranks
-        while self._pending:
-            self._pending.pop(0)()
+    def index(self, ranks: Ranks) -> FileIndex:
+        """List and checksum the finished folder on every disk. Every rank must call it."""
+        ranks.barrier("files written")
+        require_files(self.folder, self._sizes_when_closed)
+        return index_files(self.folder, self._written, self.tensors, self.headers, self.topology, ranks)
 
-    def _do(self, work: Callable[[], None]) -> None:
-        self._pending.append(work)
-        if self.snapshots is None:
-            self.flush(self.ranks)
+    def _carry_out(self, plan: SavePlan) -> None:
+        """Carry out a plan, or as much of it as reads live memory."""
+        for write, tensor_plan in plan.tensors:
+            if not write.supplementary:
+                self.items.append(write.name)
+            if write.backend:
+                self.info.setdefault("backend", write.backend)
+            self.tensors.update(tensor_plan.stored)
+            self.headers.update({file.path: file.specs for file in write.files})
+        for large in plan.pickles:
+            safe_pickle.save(large.value, self.folder / large.path, large.what, large.packages)
+        if self._snapshots:
+            self._unwritten.append(_snapshot_of(plan, self._snapshots))
+        else:  # The caller's next lines may read these files.
+            self._write_plan(plan, self.ranks)
 
-    def _write_tensors(self, contents: TensorWrite, plan: Plan, shards: Mapping[TensorKey, LocalShard]) -> None:
-        digests = None
-        if contents.frozen:
-            self.frozen[contents.name] = now = incremental.describe(plan, shards)
-            before = self.previous.frozen.get(contents.name) if self.previous else None
-            digests = incremental.link_if_unchanged(now, before, self.previous, self.folder, self.ranks)
-        if digests is None:
-            check_replicas(shards, plan.coverage, self.ranks)
-            digests = write_files(plan, shards, self.folder, self.ranks)
-        assembled = {file.path for file in contents.files}
+    def _write_plan(self, plan: SavePlan, ranks: Ranks) -> None:
+        for tensors in plan.tensors:
+            self._write_tensors(tensors, ranks)
+        for small in plan.small_files:
+            self._record(small.path, files.write_file(self.folder / small.path, small.data), Placement.ALL)
+        for large in plan.pickles:  # `_carry_out` has written them.
+            self._record(large.path, files.sync_and_checksum(self.folder / large.path), Placement.ANY)
+
+    def _write_tensors(self, tensors: PlannedTensors, ranks: Ranks) -> None:
+        write = self._link_or_write if tensors.write.frozen else self._check_and_write
+        digests = write(tensors, ranks)
+        assembled = {file.path for file in tensors.write.files}
         for path, digest in digests.items():
-            self._note(path, digest, self.model_placement if path in assembled else Placement.ANY)
-        self.ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
+            self._record(path, digest, self._model_placement if path in assembled else Placement.ANY)
+        ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
 
-    def _note(self, path: str, digest: Digest, placement: Placement) -> None:
-        self.written[path] = Written(FileRecord(digest, placement), files.stamp(self.folder / path))
+    def _check_and_write(self, tensors: PlannedTensors, ranks: Ranks) -> dict[str, Digest]:
+        check_replicas(tensors.shards, tensors.plan.coverage, ranks)
+        return write_files(tensors.plan, tensors.shards, self.folder, ranks)
+
+    def _link_or_write(self, tensors: PlannedTensors, ranks: Ranks) -> dict[str, Digest]:
+        name, values, digests = tensors.write.name, fingerprint_shards(tensors.write.shards), None
+        if self._previous and (before := self._previous.frozen.get(name)):
+            digests = link_if_unchanged(tensors.plan, values, before, self._previous.folder, self.folder, ranks)
+        if digests is None:
+            digests = self._check_and_write(tensors, ranks)
+        self.frozen[name] = FrozenFiles(tensors.plan, values, digests)
+        return digests
+
+    def _record(self, path: str, digest: Digest, placement: Placement) -> None:
+        self._written[path] = WrittenFile(FileRecord(digest, placement), files.stamp(self.folder / path))
+
+
+def _snapshot_of(plan: SavePlan, buffers: SnapshotBuffers) -> SavePlan:
+    """Return the same plan without any reference to live memory."""
+    tensors = [
+        PlannedTensors(replace(write, shards=buffers.take(write.name, write.shards)), tensor_plan)
+        for write, tensor_plan in plan.tensors
+    ]
+    return replace(plan, tensors=tensors, pickles=[replace(large, value=None) for large in plan.pickles])

@@ -1,6 +1,7 @@
-"""Compares the ranks that hold the same range of a tensor, since only one of them is saved."""
+"""Compares the ranks that hold the same shard, since only one of these replicas is saved."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -13,6 +14,13 @@ from trainer_fsdp_fix.messages import listing, warn_once
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import within_rounding
+
+
+class Differences(NamedTuple):
+    """Descriptions of the replicas that are not equal."""
+
+    within_rounding: list[str]
+    beyond_rounding: list[str]
 
 
 def check_replicas(shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks) -> None:
@@ -31,13 +39,11 @@ def check_replicas(shards: Mapping[TensorKey, LocalShard], coverage: Coverage, r
         )
 
 
-def compare_replicas(
-    shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks
-) -> tuple[list[str], list[str]]:
+def compare_replicas(shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks) -> Differences:
     """Describe the replicas that differ within rounding, and those that differ beyond it. Every rank must call it."""
     references = _first_with_other_values(shards, coverage, ranks)
     if references is None:
-        return [], []
+        return Differences([], [])
     keys, drifted = list(references), set[TensorKey]()
 
     def read(key: TensorKey, in_bytes: Region) -> torch.Tensor:
@@ -49,20 +55,22 @@ def compare_replicas(
         if not within_rounding(read(key, in_bytes).view(dtype), data.view(dtype)):
             drifted.add(key)
 
-    wants = [
+    requests = [
         ReadRequest(source, key, shards[key].region.scale(shards[key].spec.dtype.itemsize))
         for key, source in references.items()
     ]
-    TransferPlan(ranks, wants).run(ranks, read, compare)
+    TransferPlan(ranks, requests).run(ranks, read, compare)
     mine = [(f"{key} differs between rank {references[key]} and rank {ranks.rank}", key in drifted) for key in keys]
     found = [difference for report in ranks.gather("replica differences", mine) for difference in report]
-    return [text for text, is_large in found if not is_large], [text for text, is_large in found if is_large]
+    return Differences(
+        [text for text, is_large in found if not is_large], [text for text, is_large in found if is_large]
+    )
 
 
 def _first_with_other_values(
     shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks
 ) -> dict[TensorKey, int] | None:
-    """For each piece of this rank that differs from its first replica, that one's rank. `None` if all ranks agree."""
+    """Map each shard that differs from its first replica to that one's rank. Returns `None` if all ranks agree."""
     digests = {key: fingerprint(shards[key]) for keys in coverage.replicated.values() for key in keys}
     summary = {
         replica_set: xxhash.xxh3_64_intdigest(b"".join(digests[key] for key in keys))

@@ -1,4 +1,4 @@
-"""Copies of live pieces in host memory, in buffers that are made once and used for every save."""
+"""Copies live shards to host memory, so that training can go on while they are written."""
 
 import contextlib
 import mmap
@@ -17,12 +17,14 @@ _ALIGNMENT = 64
 
 
 class SnapshotBuffers:
+    """Host memory that is allocated at the first save and reused by all later ones. For a GPU it is pinned."""
+
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def take(self, name: str, shards: Sequence[LocalShard]) -> list[LocalShard]:
-        """Returns when the copies are complete. They last until the next `take` with the same name."""
+        """Return finished copies of `shards`, which last until the next call with the same `name`."""
         sizes = [-(-shard.data.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards]
         gpus = {shard.data.device for shard in shards if shard.data.is_cuda}
         if name not in self._buffers or len(self._buffers[name]) < sum(sizes):
@@ -31,22 +33,22 @@ class SnapshotBuffers:
         parts = self._buffers[name][: sum(sizes)].split(sizes) if sizes else ()
         with contextlib.ExitStack() as streams:
             for gpu in gpus:
-                stream = self._streams.get(gpu) or self._streams.setdefault(gpu, torch.cuda.Stream(gpu))
+                if gpu not in self._streams:
+                    self._streams[gpu] = torch.cuda.Stream(gpu)
+                stream = self._streams[gpu]
                 stream.wait_stream(torch.cuda.current_stream(gpu))  # The optimizer's step may still be queued there.
                 streams.callback(stream.synchronize)
                 streams.enter_context(torch.cuda.stream(stream))
-            copies = [
-                part[: shard.data.nbytes]
-                .view(shard.data.dtype)
-                .view(shard.data.shape)
-                .copy_(shard.data, shard.data.is_cuda)
-                for shard, part in zip(shards, parts, strict=True)
-            ]
-        return [replace(shard, data=copy) for shard, copy in zip(shards, copies, strict=True)]
+            return [_copy_into(part, shard) for shard, part in zip(shards, parts, strict=True)]
+
+
+def _copy_into(memory: torch.Tensor, shard: LocalShard) -> LocalShard:
+    copy = memory[: shard.data.nbytes].view(shard.data.dtype).view(shard.data.shape)
+    return replace(shard, data=copy.copy_(shard.data, non_blocking=shard.data.is_cuda))
 
 
 def _allocate(size: int, *, pinned: bool) -> torch.Tensor:
-    """Not from torch's pinned allocator, which would round a snapshot's size up to a power of two."""
+    """Map `size` bytes of host memory. torch's pinned allocator would round the size up to a power of two."""
     memory = mmap.mmap(-1, max(size, _ALIGNMENT), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):  # A data loader's workers would keep the old pages alive.
         with contextlib.suppress(AttributeError, OSError):
@@ -64,6 +66,6 @@ def _allocate(size: int, *, pinned: bool) -> torch.Tensor:
 
 
 def _unpin(process: int, address: int, memory: mmap.mmap) -> None:
-    """`memory` is here to stay mapped until it has been unpinned."""
+    """Unpin a buffer. `memory` is an argument only so that it stays mapped until then."""
     if os.getpid() == process:
         torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,17 +1,18 @@
-"""What to write: this rank's pieces, and the files of whole tensors to assemble from everyone's."""
+"""What a stateful item asks to have written: shards of tensors, small files, and large pickles."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 
 @dataclass(frozen=True)
 class SliceEntry:
-    """A tensor in a file that is a range of a live one, from `start` on: all of it, or one expert of many."""
+    """A tensor in a file that is a region of a live one: all of it, or one expert of many."""
 
     name: str
     spec: TensorSpec
@@ -37,7 +38,7 @@ class SliceEntry:
 
 @dataclass(frozen=True)
 class ComputedEntry:
-    """Tensors in a file that must be computed from whole live ones, by a transpose for example."""
+    """Tensors in a file that `make` computes from whole live ones, by a transpose for example."""
 
     outputs: Mapping[str, TensorSpec]
     sources: tuple[TensorKey, ...]
@@ -49,15 +50,19 @@ FileEntry = SliceEntry | ComputedEntry
 
 @dataclass(frozen=True)
 class TensorFile:
+    """A safetensors file, and the tensors that it will hold, in order."""
+
     path: str
     entries: tuple[FileEntry, ...]
 
     @classmethod
     def of(cls, path: str, entries: Sequence[FileEntry]) -> "TensorFile":
-        """Widest types first, so that each tensor is aligned and can be mapped."""
-        return cls(
-            path, tuple(sorted(entries, key=lambda entry: -min(s.dtype.itemsize for s in entry.outputs.values())))
-        )
+        """Return a file with the widest types first, so that each tensor is aligned and can be memory-mapped."""
+
+        def element_size(entry: FileEntry) -> int:
+            return min(spec.dtype.itemsize for spec in entry.outputs.values())
+
+        return cls(path, tuple(sorted(entries, key=element_size, reverse=True)))
 
     @property
     def sources(self) -> set[str]:
@@ -71,17 +76,49 @@ class TensorFile:
 
 @dataclass(frozen=True)
 class TensorWrite:
-    """`files` is the same on every rank, and is written in the main storage domain.
-
-    A tensor that those files do not hold exactly stays in pieces, in one file for each rank, named by `rank_files`
-    with a `*` for the rank. Without that pattern, such tensors are not saved.
-    """
+    """Tensors that the ranks write together. Every rank asks for it, with its own shards."""
 
     name: str
     shards: Sequence[LocalShard]
     files: Sequence[TensorFile] = ()
+    """Files of whole tensors, such as `model.safetensors`, which ranks on the main disk assemble from shards."""
     rank_files: str | None = None
+    """The pattern of the files in which each rank keeps its shards of the tensors that `files` do not hold exactly.
+    Without one, such tensors are not saved."""
     frozen: bool = False
-    """Whether the values are likely to be the same at the next save."""
+    """Whether the values are likely to be the same at the next save, which can then link these files."""
     supplementary: bool = False
-    """Whether these tensors are only a part of a model, so that `name` is not listed among a checkpoint's owners."""
+    """Whether the tensors are only a part of an item, so that the manifest does not list `name` as an item."""
+    backend: str | None = None
+    """For a model's weights, the label of its backend. The manifest records the first model's."""
+
+
+@dataclass(frozen=True)
+class BytesWrite:
+    """A small file that this rank writes by itself, and every disk gets."""
+
+    path: str
+    data: bytes
+
+    @classmethod
+    def pickled(cls, path: str, value: object, what: str) -> "BytesWrite":
+        """Return the write of a small Python object. `what` names the object in errors."""
+        return cls(path, safe_pickle.encode(value, what))
+
+
+@dataclass(frozen=True)
+class PickleWrite:
+    """A Python object with large tensors in it, which this rank writes by itself to its own disk.
+
+    It gets no snapshot, so even a background save writes it at once.
+    """
+
+    path: str
+    value: object
+    what: str
+    """Names the object in errors."""
+    packages: Collection[str] = ()
+    """Those whose classes the object may hold, beside the types that are always allowed."""
+
+
+Write = TensorWrite | BytesWrite | PickleWrite

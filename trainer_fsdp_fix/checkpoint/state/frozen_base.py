@@ -7,14 +7,20 @@ with it, which tell rounding errors from another model.
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import Weight
 from trainer_fsdp_fix.backends.modules import holds_data
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
+from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.formats.filenames import base_fingerprints
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
@@ -29,6 +35,8 @@ _STORED = 16
 
 
 class _Known(NamedTuple):
+    """One shard's part of a fingerprint, and a sample by which to notice that the shard has changed."""
+
     total: int
     values: list[float]
     sample: torch.Tensor
@@ -42,11 +50,15 @@ class BaseFingerprints:
     """
 
     def __init__(self, *, as_loaded: bool = True) -> None:
+        self.reset(as_loaded=as_loaded)
+
+    def reset(self, *, as_loaded: bool) -> None:
+        """Forget what has been read."""
         self._as_loaded = as_loaded
         self._known: dict[tuple[str, str, TensorSpec, Region], _Known] = {}
 
-    def fingerprints(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
-        """The content of `file_of(owner)` on rank 0, and `None` on the others. Every rank must call it."""
+    def encode(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
+        """Return the file of fingerprints on rank 0, and `None` on the others. Every rank must call it."""
         found = self._describe(item, weights, ranks) if weights else None
         return json.dumps({"as_loaded": self._as_loaded, "weights": found}).encode() if found else None
 
@@ -63,7 +75,8 @@ class BaseFingerprints:
                 f"it holds adapters for other frozen weights than this model has: {listing(changed)}. Load the same "
                 "base model. If these are newly initialised, call set_seed before building the model, as in the run "
                 "that saved it, and list them in modules_to_save in future runs. To go on with this base all the "
-                f"same, delete {file_of(item)} from the checkpoint and run trainer-fsdp-fix verify --accept-edits."
+                f"same, delete {base_fingerprints(item)} from the checkpoint and run trainer-fsdp-fix verify "
+                "--accept-edits."
             )
         if differing:
             logger.warning(
@@ -73,12 +86,12 @@ class BaseFingerprints:
             )
 
     def _describe(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> dict[str, dict[str, Any]]:
-        """On rank 0, each weight's fingerprint. Of several replicas of a range, the first rank's counts."""
-        mine = {
-            (weight.name, weight.region): self._read(item, weight)[:2]
-            for weight in weights
-            if holds_data(weight.data) and weight.data.numel()
-        }
+        """Return each weight's fingerprint on rank 0. Of several replicas of a shard, the first rank's counts."""
+        mine = {}
+        for weight in weights:
+            if holds_data(weight.data) and weight.data.numel():
+                known = self._read(item, weight)
+                mine[weight.name, weight.region] = (known.total, known.values)
         reports = ranks.exchange("fingerprints", {0: mine})
         shards = {place: part for rank in sorted(reports, reverse=True) for place, part in reports[rank].items()}
         types = {weight.name: [str(_rounded(weight.spec.dtype)), *weight.spec.shape] for weight in weights}
@@ -99,12 +112,28 @@ class BaseFingerprints:
         return known
 
 
-def file_of(item: str) -> str:
-    return f"{item}_state/base.json"
+@dataclass(frozen=True)
+class FrozenBase(StatefulItem):
+    """Stands in a checkpoint for the frozen `weights` of the model `name`. A load restores nothing, but checks them."""
+
+    name: str
+    weights: Sequence[Weight]
+    fingerprints: BaseFingerprints
+
+    @override
+    def writes(self, ranks: Ranks) -> list[BytesWrite]:
+        data = self.fingerprints.encode(self.name, self.weights, ranks)
+        return [BytesWrite(base_fingerprints(self.name), data)] if data else []
+
+    @override
+    def prepare_load(self, source: CheckpointSource) -> None:
+        path = base_fingerprints(self.name)
+        if path in source.files:
+            self.fingerprints.check(self.name, source.files.path_of(path).read_bytes(), self.weights, source.ranks)
 
 
 def _rounded(dtype: torch.dtype) -> torch.dtype:
-    """fp16 stays as it is, and so is compared with fp16 only: rounding twice is not the same as rounding once."""
+    """Return the type to compare in. fp16 is compared with fp16 only, since rounding twice differs from once."""
     return torch.bfloat16 if dtype in (torch.float32, torch.float64) else dtype
 
 
@@ -117,11 +146,11 @@ def _sum_of_bits(flat: torch.Tensor) -> int:
 
 
 def _values_to_store(weight: Weight, flat: torch.Tensor) -> list[float]:
-    """This shard's share of elements that are spread evenly over the whole tensor."""
+    """Return this shard's share of a few elements that are spread evenly over the whole tensor."""
+    if not flat.is_floating_point():
+        return []
     step = weight.spec.numel // _STORED | 1
-    return (
-        flat[-weight.region.start % step :: step].to(_rounded(flat.dtype)).tolist() if flat.is_floating_point() else []
-    )
+    return flat[-weight.region.start % step :: step].to(_rounded(flat.dtype)).tolist()
 
 
 def _are_close(now: dict[str, Any], then: dict[str, Any]) -> bool:

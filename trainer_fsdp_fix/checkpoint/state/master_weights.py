@@ -5,50 +5,72 @@ that a checkpoint needs. But a schedule-free optimizer changes only the masters 
 change only the copy. Then the model's files get what the forward pass uses, and the masters are stored beside them.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import Backend
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.checkpoint.load.reader import fill
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
+from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite
+from trainer_fsdp_fix.checkpoint.state.item import Restore, StatefulItem
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.formats import filenames
 from trainer_fsdp_fix.sharding.shard import TensorKey
 
 
+@dataclass(frozen=True)
+class MasterWeights(StatefulItem):
+    """The optimizer's copy of the weights of the model `name`, where it differs from its `ModelWeights`.
+
+    Load it after them. Under ZeRO the forward pass then keeps those. The other backends have one copy only, and
+    continue from the masters.
+    """
+
+    name: str
+    backend: Backend
+    """For a save, what `view_to_publish` returned."""
+    only_with: Sequence[OptimizerState] | None = None
+    """If given, the masters are loaded only when the state of one of these optimizers is."""
+
+    @override
+    def writes(self, ranks: Ranks) -> list[TensorWrite]:
+        if self.backend.masters is None:
+            return []
+        item = _item_of(self.name)
+        shards = [weight.shard(item) for weight in self.backend.masters.weights() if weight.trainable]
+        return [TensorWrite(item, shards, rank_files=filenames.master_shards(self.name), supplementary=True)]
+
+    @override
+    def prepare_load(self, source: CheckpointSource) -> Restore | None:
+        item = _item_of(self.name)
+        stored = source.tensors_of(item)
+
+        def restore() -> None:
+            if self.only_with is None or any(optimizer.is_continued for optimizer in self.only_with):
+                Reader(source.files).load(
+                    Load(weight.shard(item), stored[TensorKey(item, name)])
+                    for weight in self.backend.weights()
+                    for name in weight.names
+                    if TensorKey(item, name) in stored
+                )
+
+        return restore if stored else None
+
+
 def view_to_publish(backend: Backend, ranks: Ranks) -> Backend:
-    """The view of a model whose weights give its present outputs. Every rank must call it."""
+    """Return the view of a model whose weights give its present outputs. Every rank must call it."""
     if backend.has_masters and any(ranks.gather_counts("masters diverged", backend.has_diverged())):
         return backend.as_computed()
     return backend
 
 
-def save_masters(draft: Draft, item: str, backend: Backend) -> None:
-    """Add the master weights to a checkpoint whose model is another view. Every rank must call it."""
-    shards = [weight.shard(_masters_of(item)) for weight in backend.weights() if weight.trainable]
-    files = f"{item}_state/masters-*.safetensors"
-    draft.write_tensors(TensorWrite(_masters_of(item), shards, rank_files=files, supplementary=True))
+def has_masters(source: CheckpointSource, model: str) -> bool:
+    """Return whether a checkpoint holds master weights beside those of a model."""
+    return bool(source.tensors_of(_item_of(model)))
 
 
-def has_masters(checkpoint: Checkpoint, item: str) -> bool:
-    return any(key.item == _masters_of(item) for key in checkpoint.manifest.tensors)
-
-
-def load_masters(checkpoint: Checkpoint, item: str, backend: Backend) -> None:
-    """Give the optimizer its own copy of the weights back, if that was stored. Every rank must call it.
-
-    Call it after the model's weights are loaded. Under ZeRO the forward pass keeps those. The other backends have one
-    copy only, and continue from the masters.
-    """
-    if has_masters(checkpoint, item):
-        shards = [
-            replace(weight.shard(item), key=key)
-            for weight in backend.weights()
-            for name in weight.names
-            if (key := TensorKey(_masters_of(item), name)) in checkpoint.manifest.tensors
-        ]
-        fill(shards, checkpoint)
-
-
-def _masters_of(item: str) -> str:
-    return f"{item}, masters"
+def _item_of(model: str) -> str:
+    return f"{model}, masters"

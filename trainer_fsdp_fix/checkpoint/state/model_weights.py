@@ -1,125 +1,143 @@
-"""Saves and loads a model's weights, and the state that each rank keeps for itself."""
+"""Saves and loads a model's weights: its parameters and persistent buffers."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import Backend, Weight
 from trainer_fsdp_fix.backends.modules import holds_data
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.checkpoint.load.reader import fill
-from trainer_fsdp_fix.checkpoint.save.coverage import fingerprint
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
+from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.writes import TensorFile, TensorWrite
-from trainer_fsdp_fix.checkpoint.state.module_state import (
-    _is_whole_buffer,
-    _own_file,
-    extra_states,
-)
+from trainer_fsdp_fix.checkpoint.state.item import Restore, StatefulItem
+from trainer_fsdp_fix.checkpoint.state.module_state import is_whole_buffer
+from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.formats import filenames
+from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.region import EMPTY
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 
-# Below this, linking saves less than it is worth to have a model in a single file.
+# With fewer frozen bytes than this, linking them saves less than it is worth to have a model in a single file.
 MIN_FROZEN = 16 << 20
 
 
-def model_contents(
-    item: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int, *, resumable: bool = True
-) -> TensorWrite:
-    """Buffers such as batch-norm statistics may differ by rank, and the model's are rank 0's."""
+class WeightMapping(NamedTuple):
+    """A checkpoint's weights under the names of a live model, and the live weights that must be among them."""
+
+    tensors: Mapping[str, StoredTensor]
+    required: Collection[str]
+
+
+@dataclass(frozen=True)
+class ModelWeights(StatefulItem):
+    """The weights of one model."""
+
+    name: str
+    backend: Backend
+    weights: Sequence[Weight] | None = None
+    """Those that a save keeps. By default, all."""
+    files: Sequence[TensorFile] = ()
+    """The files in which other programs expect them. Whatever these do not hold exactly is saved as shards."""
+    mapping: Callable[[CheckpointSource], WeightMapping] | None = None
+    """Finds the weights for a load. By default, each must be stored under its live name."""
+
+    @override
+    def writes(self, ranks: Ranks) -> list[TensorWrite]:
+        """Return one write for what training changes, and another for any frozen weights that can be linked."""
+        weights = self._all_weights() if self.weights is None else self.weights
+        frozen, rank_files = self._linkable(weights), filenames.weight_shards(self.name)
+        changing = [weight for weight in weights if weight.name not in frozen]
+        changing_files = [file for file in self.files if not frozen & file.sources]
+        shards = shards_to_write(self.name, changing, ranks.rank)
+        writes = [TensorWrite(self.name, shards, changing_files, rank_files, backend=self.backend.label())]
+        if frozen:
+            shards = shards_to_write(self.name, [weight for weight in weights if weight.name in frozen], ranks.rank)
+            files, rank_files = [f for f in self.files if frozen & f.sources], filenames.frozen_shards(self.name)
+            writes.append(
+                TensorWrite(f"{self.name}, frozen", shards, files, rank_files, frozen=True, supplementary=True)
+            )
+        return writes
+
+    @override
+    def prepare_load(self, source: CheckpointSource) -> Restore:
+        if not source.holds(self.name):
+            raise CheckpointError(
+                f"it holds no weights for the {self.name}. If a subclass wrote it, that subclass must load it."
+            )
+        mapping = self.mapping(source) if self.mapping else self._by_live_names(source)
+        pairs, problems = pair_weights(self._all_weights(), mapping)
+        if problems:
+            raise CheckpointError(
+                f"the model does not match it: {listing(problems, 8, '; ')}. Nothing was changed. "
+                "Build the model as in the run that saved it, with the same resizing, ties and adapters."
+            )
+        # With cpu_ram_efficient_loading, a weight may be on the meta device until rank 0 sends it.
+        loads = [Load(weight.shard(self.name), tensor) for weight, tensor in pairs if not weight.data.is_meta]
+
+        def restore() -> None:
+            Reader(source.files).load(loads)
+            source.ranks.barrier("weights loaded")  # A rank that has failed would never join ZeRO's collective.
+            self.backend.sync_compute_weights()
+
+        return restore
+
+    def _all_weights(self) -> list[Weight]:
+        self.backend.reshard()
+        return self.backend.weights()
+
+    def _by_live_names(self, source: CheckpointSource) -> WeightMapping:
+        return WeightMapping(source.weights(self.name).tensors, {weight.name for weight in self._all_weights()})
+
+    def _linkable(self, weights: Sequence[Weight]) -> set[str]:
+        """Return the frozen weights that share no file with a weight that changes."""
+        frozen = frozen_names(weights)
+        while mixed := [file.sources for file in self.files if frozen & file.sources and file.sources - frozen]:
+            frozen = frozen.difference(*mixed)
+        return frozen
+
+
+def shards_to_write(item: str, weights: Sequence[Weight], rank: int) -> list[LocalShard]:
+    """Return this rank's shards of some weights. Of a buffer, which may differ by rank, only rank 0 gives its own."""
     if odd := [weight.name for weight in weights if not holds_data(weight.data)]:
         raise UnsupportedSetupError(
             f"{listing(odd)} cannot be saved, being quantised, sparse or on the meta device. Train ordinary tensors, "
             "or train a PEFT adapter on top of these."
         )
-    shards = [
-        LocalShard(TensorKey(item, weight.name), weight.spec, EMPTY, weight.data.new_empty(0))
-        if rank and _is_whole_buffer(weight)
-        else weight.shard(item)
-        for weight in weights
-    ]
-    return TensorWrite(item, shards, files, f"{item}_state/rank-*.safetensors" if resumable else None)
+    shards = []
+    for weight in weights:
+        if rank != 0 and is_whole_buffer(weight):
+            shards.append(LocalShard(TensorKey(item, weight.name), weight.spec, EMPTY, weight.data.new_empty(0)))
+        else:
+            shards.append(weight.shard(item))
+    return shards
 
 
 def frozen_names(weights: Sequence[Weight]) -> set[str]:
-    """The weights to keep in files of their own, which later checkpoints can link."""
+    """Return the weights to keep in files of their own, which later checkpoints can link."""
     frozen = [weight for weight in weights if not (weight.trainable or weight.is_buffer)]
     return {weight.name for weight in frozen} if sum(weight.spec.nbytes for weight in frozen) >= MIN_FROZEN else set()
 
 
-def checkpoint_contents(
-    item: str, weights: Sequence[Weight], files: Sequence[TensorFile], rank: int
-) -> list[TensorWrite]:
-    """What changes, and apart from it what is frozen and shares no file with the rest."""
-    frozen = frozen_names(weights)
-    while frozen and (mixed := [file.sources for file in files if frozen & file.sources and file.sources - frozen]):
-        frozen = frozen.difference(*mixed)
-    if not frozen:
-        return [model_contents(item, weights, files, rank)]
-    changing, fixed = (
-        model_contents(
-            item,
-            [w for w in weights if (w.name in frozen) == side],
-            [f for f in files if bool(frozen & f.sources) == side],
-            rank,
-        )
-        for side in (False, True)
-    )
-    rank_files = f"{item}_state/frozen-*.safetensors"
-    return [changing, replace(fixed, name=f"{item}, frozen", rank_files=rank_files, frozen=True, supplementary=True)]
-
-
-def save_model_state(
-    draft: Draft, item: str, backend: Backend, weights: Sequence[Weight], files: Sequence[TensorFile]
-) -> None:
-    """A collective. `weights` are the ones to keep; `files` say how other people will want to find them."""
-    rank = draft.ranks.rank
-    for contents in checkpoint_contents(item, weights, files, rank):
-        draft.write_tensors(contents)
-    buffers = [weight for weight in weights if _is_whole_buffer(weight)]
-    digests = [fingerprint(buffer.shard(item)) for buffer in buffers]
-    main_digests = draft.ranks.broadcast("buffer digests", digests)
-    own = {
-        "buffers": {
-            b.name: b.data.clone() for b, mine, main in zip(buffers, digests, main_digests, strict=True) if mine != main
-        },
-        "extra": extra_states(backend),
-    }
-    if any(own.values()):
-        draft.write_object(_own_file(item, rank), own, "a module's extra state")
-
-
-def load_weights(checkpoint: Checkpoint, item: str, backend: Backend, required: Collection[str]) -> None:
-    """A collective. Nothing is changed unless the checkpoint has each `required` weight, and the model each of its."""
-    shards = check_weights(checkpoint, item, backend, required)
-    checkpoint.ranks.barrier("model matches")
-    fill(shards, checkpoint)
-    checkpoint.ranks.barrier("filled")  # A rank that has failed would never join ZeRO's refresh.
-    backend.sync_compute_weights()
-
-
-def check_weights(checkpoint: Checkpoint, item: str, backend: Backend, required: Collection[str]) -> list[LocalShard]:
-    """The pieces that a load would fill. Raises if the model and the checkpoint do not match."""
-    if not checkpoint.holds(item):
-        raise CheckpointError(
-            f"it holds no weights for the {item}. If a subclass wrote it, that subclass must load it."
-        )
-    backend.reshard()
-    stored = {key.name: tensor.spec for key, tensor in checkpoint.manifest.tensors.items() if key.item == item}
-    shards, problems = [], []
-    for weight in backend.weights():
-        name = next((name for name in weight.names if name in stored), None)
+def pair_weights(
+    weights: Sequence[Weight], mapping: WeightMapping
+) -> tuple[list[tuple[Weight, StoredTensor]], list[str]]:
+    """Pair each live weight with its stored tensor. Also returns a description of each mismatch."""
+    unused, pairs, problems = dict(mapping.tensors), [], []
+    for weight in weights:
+        name = next((name for name in weight.names if name in unused), None)
         if name is None:
-            problems += [f"{weight.name} is not in the checkpoint"] if weight.name in required else []
-        elif (shape := stored.pop(name).shape) != weight.spec.shape:
-            problems.append(f"{name} is {list(shape)} in the checkpoint and {list(weight.spec.shape)} in the model")
-        elif not weight.data.is_meta:  # cpu_ram_efficient_loading may leave that to be sent by rank 0.
-            shards.append(replace(weight.shard(item), key=TensorKey(item, name)))
-    problems += [f"{name} is not in the model, or is tied to another tensor there" for name in stored]
-    if problems:
-        raise CheckpointError(
-            f"the model does not match it: {listing(problems, 8, '; ')}. Nothing was changed. "
-            "Build the model as in the run that saved it, with the same resizing, ties and adapters."
-        )
-    return shards
+            if weight.name in mapping.required:
+                problems.append(f"{weight.name} is not in the checkpoint")
+            continue
+        tensor = unused.pop(name)
+        if tensor.spec.shape == weight.spec.shape:
+            pairs.append((weight, tensor))
+        else:
+            stored, live = list(tensor.spec.shape), list(weight.spec.shape)
+            problems.append(f"{name} is {stored} in the checkpoint and {live} in the model")
+    problems += [f"{name} is not in the model, or is tied to another tensor there" for name in unused]
+    return pairs, problems

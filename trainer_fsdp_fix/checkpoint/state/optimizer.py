@@ -1,229 +1,192 @@
-"""Saves and loads an optimizer: as pieces where its state is element-wise, otherwise opaque and rank by rank."""
+"""Saves and loads an optimizer: as shards if its state is element-wise, otherwise pickled rank by rank."""
 
-import weakref
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
+from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import OptimizerParam
-from trainer_fsdp_fix.backends.optimizer import DEEPSPEED_ADAMS, LiveOptimizer, ScalarState
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.checkpoint.load.reader import fill
-from trainer_fsdp_fix.checkpoint.save.coverage import agree
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.replica_check import compare_replicas
-from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite
+from trainer_fsdp_fix.backends.optimizer import DEEPSPEED_ADAMS, LiveOptimizer
+from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource, LiveParameters, SavedOptimizer
+from trainer_fsdp_fix.checkpoint.optimizer_metadata import NOT_STATE, OptimizerMetadata
+from trainer_fsdp_fix.checkpoint.save.coverage import agree_on_coverage
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite, TensorWrite, Write
 from trainer_fsdp_fix.checkpoint.state import optimizer_per_rank, param_groups
+from trainer_fsdp_fix.checkpoint.state.item import Restore, StatefulItem
+from trainer_fsdp_fix.checkpoint.state.optimizer_elementwise import agree_on_state, step_of
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
-from trainer_fsdp_fix.formats import safe_pickle
+from trainer_fsdp_fix.errors import OptimizerMismatchError
+from trainer_fsdp_fix.formats import filenames
 from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.sharding.shard import LocalShard
-
-# These keep the same slots with the same meaning, so a run can move between them.
-_ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
-
-_NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
 
 NO_STATE = (
     "it holds no optimizer state (save_only_model leaves that out), so the run cannot go on as it was. "
     "Set allow_fresh_optimizer=True to start a new optimizer and schedule from its weights."
 )
 
-Counters = dict[str, dict[str, ScalarState]]
-
-_differs_by_rank: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
-
-
-def save_optimizer_state(draft: Draft, item: str, live: LiveOptimizer, added: Collection[str] = ()) -> None:
-    """Every rank must call it. `added` names the parameters that have joined the optimizer since training began."""
-    ranks = draft.ranks
-    summary: dict[str, Any] = {
-        "class": live.kind,
-        "groups": param_groups.describe_groups(live.groups),
-        "extra": live.extra_state(),
-        "added": sorted(added),
-    }
-    if (state := agree_on_state(item, live, ranks)) is None:
-        summary |= optimizer_per_rank.save(draft, item, live)
-        shards: list[LocalShard] = []
-    else:
-        shards, counters = state
-        summary["dtypes"] = {
-            segment.name: optimized.param.dtype for optimized in live.optimizer_params for segment in optimized.segments
-        }
-        summary["counters"] = {
-            name: {slot: tuple(value) for slot, value in slots.items()} for name, slots in counters.items()
-        }
-    draft.write_tensors(TensorWrite(item, shards, rank_files=f"{item}/rank-*.safetensors"))
-    if ranks.is_main:
-        draft.write_object(f"{item}/state.pt", summary, f"a parameter group of {live.kind}")
+# These keep the same slots with the same meaning, so a run can move between them.
+_ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
+# A checkpoint from an older torch lacks these, although it is of the same class.
+_NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
 
 
-def check_optimizer(item: str, live: LiveOptimizer, ranks: Ranks) -> None:
-    """A collective: raise what a save would raise about this optimizer, and write nothing."""
-    safe_pickle.encode(param_groups.describe_groups(live.groups), f"a parameter group of {live.kind}")
-    if (state := agree_on_state(item, live, ranks)) is not None:
-        agree(state[0], ranks)
-    else:
-        optimizer_per_rank.dry_run(live)
+@dataclass
+class OptimizerState(StatefulItem):
+    """The state and parameter groups of one optimizer."""
 
+    name: str
+    live: LiveOptimizer
+    added: Collection[str] = ()
+    """For a save, the parameters that have joined the optimizer since training began."""
+    allow_fresh: bool = False
+    """Whether a load leaves the optimizer as it is, with a warning, if the checkpoint has no state that fits."""
+    describe_parameters: Callable[[], LiveParameters] | None = None
+    """Lets a load name the parameters of an optimizer that another program has saved."""
+    may_load_whole_file: bool = False
+    """Whether stock Trainer's `optimizer.pt` can be loaded as it is, if it cannot be cut by element."""
+    group_matches: list[int] | None = field(default=None, init=False)
+    """After `prepare_load` has found state that fits: for each live group, the saved one that it continues."""
 
-def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> tuple[list[LocalShard], Counters] | None:
-    """A collective: this rank's pieces and everyone's counters, or `None` if the state must be kept opaque."""
-    if not all(ranks.gather("element-wise", live.is_elementwise())):
-        return None
-    shards, mine = live.shards(item), live.counters()
-    slots = defaultdict(list)
-    for shard in shards:
-        if not shard.region.is_empty:
-            slots[shard.key.name].append(shard.key.slot)
-    held = [
-        segment.name
-        for optimized in live.optimizer_params
-        for segment in optimized.segments
-        if not segment.region.is_empty
-    ]
-    report = {name: (sorted(slots[name]), mine.get(name)) for name in held}
-    first: dict[str, tuple[int, list[str], dict[str, ScalarState] | None]] = {}
-    portable = True
-    for rank, other in ranks.gather_distinct("counters", report).items():
-        for name, (names, counters) in other.items():
-            reference, expected_names, expected = first.setdefault(name, (rank, names, counters))
-            if names != expected_names or _step(counters) != _step(expected):
-                raise CheckpointError(
-                    f"the optimizer state of {name} is {_summarise(expected_names, expected)} on rank {reference} and "
-                    f"{_summarise(names, counters)} on rank {rank}. Look for code that steps or resets the optimizer "
-                    "on some ranks only."
-                )
-            portable &= counters == expected
-    if any(names for _, names, _ in first.values()) and live.optimizer not in _differs_by_rank:
-        # Reading all of it holds training up, so this is decided once. Replicas that part later are an error.
-        drifted = compare_replicas({shard.key: shard for shard in shards}, agree(shards, ranks), ranks)[1]
-        _differs_by_rank[live.optimizer] = bool(drifted)
-    if not portable or _differs_by_rank.get(live.optimizer):
-        return None
-    return shards, {name: counters for name, (_, _, counters) in first.items() if counters}
+    @property
+    def is_continued(self) -> bool:
+        """Whether `prepare_load` has found state that fits."""
+        return self.group_matches is not None
 
+    @override
+    def writes(self, ranks: Ranks) -> list[Write]:
+        live = self.live
+        groups = param_groups.describe_groups(live.groups)
+        metadata = OptimizerMetadata(live.kind, groups, live.extra_state(), sorted(self.added))
+        writes: list[Write] = []
+        if state := agree_on_state(self.name, live, ranks):
+            dtypes = {segment.name: one.param.dtype for one in live.optimizer_params for segment in one.segments}
+            metadata = replace(metadata, dtypes=dtypes, scalars=state.scalars)
+        else:
+            per_rank, pickles = optimizer_per_rank.writes(self.name, live, ranks)
+            metadata = replace(metadata, per_rank=per_rank)
+            writes += pickles
+        shards = state.shards if state else []
+        writes.append(TensorWrite(self.name, shards, rank_files=filenames.optimizer_shards(self.name)))
+        if ranks.is_main:
+            writes.append(self._metadata_file(metadata))
+        return writes
 
-def saved_optimizer(
-    checkpoint: Checkpoint, item: str, live: LiveOptimizer, *, allow_fresh: bool, prepare: Callable[[], None]
-) -> "SavedOptimizer | None":
-    """A collective. `None` if there is no state that fits and the user has allowed a new start.
+    def check_saveable(self, ranks: Ranks) -> None:
+        """Raise what a save would raise about this optimizer, but copy none of its state. Every rank must call it."""
+        self._metadata_file(OptimizerMetadata(self.live.kind, param_groups.describe_groups(self.live.groups), {}))
+        if state := agree_on_state(self.name, self.live, ranks):
+            agree_on_coverage(state.shards, ranks)
+        else:
+            optimizer_per_rank.check_picklable(self.live)
 
-    `prepare` runs first, and may find that the state does not fit.
-    """
-    try:
-        with checkpoint.ranks.together(f"load {checkpoint.folder.name}"):
-            prepare()
-            return SavedOptimizer(checkpoint, item, live)
-    except OptimizerMismatchError as error:
-        if not allow_fresh:
-            raise
-        if checkpoint.ranks.is_main:
-            logger.warning("The %s and its schedule start anew, as allow_fresh_optimizer permits (%s)", item, error)
-        return None
+    @override
+    def prepare_load(self, source: CheckpointSource) -> Restore | None:
+        try:
+            with source.ranks.together(f"load {source.folder.name}"):  # A mismatch on one rank counts for all.
+                self.group_matches, restore = self._match(source)
+        except OptimizerMismatchError as error:
+            self.group_matches = None
+            if not self.allow_fresh:
+                raise
+            if source.ranks.is_main:
+                message = "The %s and its schedule start anew, as allow_fresh_optimizer permits (%s)"
+                logger.warning(message, self.name, error)
+            return None
+        return restore
 
+    def _metadata_file(self, metadata: OptimizerMetadata) -> BytesWrite:
+        path = filenames.optimizer_metadata(self.name)
+        return BytesWrite.pickled(path, metadata.to_dict(), f"a parameter group of {self.live.kind}")
 
-class SavedOptimizer:
-    """The optimizer in a checkpoint, checked against a live one. Making one changes nothing; `restore` does."""
-
-    def __init__(self, checkpoint: Checkpoint, item: str, live: LiveOptimizer) -> None:
-        self._checkpoint, self._owner, self._live = checkpoint, item, live
-        if not checkpoint.holds(item):
+    def _match(self, source: CheckpointSource) -> tuple[list[int], Restore]:
+        """Return the saved group for each live one, and what restores the state. Raises if it does not fit."""
+        live = self.live
+        if not source.holds(self.name):
             raise OptimizerMismatchError(NO_STATE)
-        self._summary = checkpoint.read(f"{item}/state.pt")
-        self._slots: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
-        for key, tensor in checkpoint.manifest.tensors.items():
-            if key.item == item:
-                self._slots[key.name][key.slot] = tensor.spec.dtype
-        self.matches = param_groups.match_groups([group.names for group in live.groups], self._summary["groups"])
-        """For each live parameter group, the saved one that it continues."""
-        self._check()
+        try:
+            saved = source.optimizer(self.name, self.describe_parameters)
+        except OptimizerMismatchError:
+            if not (self.may_load_whole_file and filenames.WHOLE_OPTIMIZER in source.files):
+                raise
+            return list(range(len(live.groups))), functools.partial(optimizer_per_rank.load_whole_file, source, live)
+        kind = saved.metadata.kind or _guess_kind(saved, live)
+        if live.kind != kind and not {live.kind, kind} <= _ADAMS:
+            raise OptimizerMismatchError(
+                f"it was saved with {kind}, and this run uses {live.kind}. Use the same optimizer, or set "
+                "allow_fresh_optimizer=True to start a new one from the saved weights."
+            )
+        matches = param_groups.match_groups([group.names for group in live.groups], saved.metadata.groups)
+        if saved.metadata.per_rank:
+            path = optimizer_per_rank.file_for(source, saved.metadata.per_rank, live)
+            return matches, functools.partial(optimizer_per_rank.load, source, path, saved.metadata.extra, live)
+        if saved.slots and live.has_own_slot_layout:
+            raise optimizer_per_rank.mismatch(source, live, "is not element-wise at this stage of ZeRO")
+        if dropped := sorted({key.name for key in saved.slots} - live.names):
+            raise OptimizerMismatchError(
+                f"it has optimizer state for {listing(dropped)}, which this run does not train. Train the same "
+                "parameters, or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
+            )
+        return matches, functools.partial(self._restore, source, saved, matches, same_class=live.kind == kind)
 
-    def restore(self) -> None:
-        """A collective."""
-        checkpoint, live = self._checkpoint, self._live
-        live.load_extra_state(self._summary["extra"])
-        if "opaque" in self._summary:
-            optimizer_per_rank.load(checkpoint, optimizer_per_rank.file_for(checkpoint, self._summary, live), live)
-            return
-        uneven = []
-        for group in live.groups:
-            for optimized in group.optimizer_params:
-                found = [self._summary["counters"].get(segment.name) or {} for segment in optimized.segments]
-                counters = [{slot: ScalarState(*value) for slot, value in slots.items()} for slots in found]
-                latest = max(counters, key=lambda slots: _step(slots) or 0)
-                uneven += [
-                    s.name
-                    for s, slots in zip(optimized.segments, counters, strict=True)
-                    if _step(slots) != _step(latest)
-                ]
-                live.allocate(group, optimized, self._slot_types(optimized), latest)
-        fill([shard for shard in live.shards(self._owner) if shard.key in checkpoint.manifest.tensors], checkpoint)
-        same_class = live.kind == self._summary["class"]
-        changes = param_groups.restore_options(
-            live.groups, self._summary["groups"], self.matches, same_class=same_class
-        )
-        if changes and checkpoint.ranks.is_main:
-            logger.warning("The optimizer's parameter groups differ from the checkpoint's: %s.", changes)
-        if uneven and checkpoint.ranks.is_main:
+    def _restore(
+        self, source: CheckpointSource, saved: SavedOptimizer, matches: list[int], *, same_class: bool
+    ) -> None:
+        live = self.live
+        live.load_extra_state(saved.metadata.extra)
+        uneven = _allocate(live, saved)
+        shards = [shard for shard in live.shards(self.name) if shard.key in saved.slots]
+        Reader(source.files).load(Load(shard, saved.slots[shard.key]) for shard in shards)
+        changes = param_groups.restore_options(live.groups, saved.metadata.groups, matches, same_class=same_class)
+        if changes and source.ranks.is_main:
+            logger.warning(
+                "The optimizer's parameter groups differ from the checkpoint's: %s.", listing(changes, 4, "; ")
+            )
+        if uneven and source.ranks.is_main:
             logger.warning(
                 "This backend counts steps once for several parameters, so %s now count as having taken as many steps "
                 "as their neighbours.",
                 listing(uneven, 4),
             )
 
-    def _slot_types(self, optimized: OptimizerParam) -> dict[str, torch.dtype]:
-        """Slots that had their weight's type follow it, in case the run now has another precision."""
-        return {
-            slot: optimized.param.dtype if dtype == self._summary["dtypes"][segment.name] else dtype
-            for segment in optimized.segments
-            for slot, dtype in self._slots.get(segment.name, {}).items()
-        }
 
-    def _guess_class(self) -> str:
-        """Other programs do not record it, but its options and slots give it away."""
-        live, options = self._live, self._summary["groups"][0]["options"].keys()
-        alike = live.optimizer.defaults.keys() - param_groups.NOT_STATE - _NEWER_OPTIONS <= options
-        slots = {slot for found in self._slots.values() for slot in found}
-        is_adam = {"exp_avg", "exp_avg_sq"} <= slots and "momentum_decay" not in options
-        if alike and (is_adam or live.kind not in _ADAMS):
-            return live.kind
-        return "AdamW" if is_adam else "another optimizer"
+def _allocate(live: LiveOptimizer, saved: SavedOptimizer) -> list[str]:
+    """Create the optimizer's slots, and set its step counts.
 
-    def _check(self) -> None:
-        live, summary, checkpoint = self._live, self._summary, self._checkpoint
-        if summary["class"] is None:
-            summary["class"] = self._guess_class()
-        if live.kind != summary["class"] and not {live.kind, summary["class"]} <= _ADAMS:
-            raise OptimizerMismatchError(
-                f"it was saved with {summary['class']}, and this run uses {live.kind}. Use the same optimizer, or set "
-                "allow_fresh_optimizer=True to start a new one from the saved weights."
-            )
-        if "opaque" in summary:
-            optimizer_per_rank.file_for(checkpoint, summary, live)
-        elif self._slots and live.has_own_slot_layout:
-            raise optimizer_per_rank.mismatch(checkpoint, live, "is not element-wise at this stage of ZeRO")
-        if dropped := sorted(self._slots.keys() - live.names):
-            raise OptimizerMismatchError(
-                f"it has optimizer state for {listing(dropped)}, which this run does not train. Train the same "
-                "parameters, or set allow_fresh_optimizer=True to start a new optimizer from the saved weights."
-            )
+    Parameters in one flat buffer share a count, and get the highest. Returns those whose count this has raised.
+    """
+    stored_types: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
+    for key, tensor in saved.slots.items():
+        stored_types[key.name][key.slot] = tensor.spec.dtype
+    uneven = []
+    for group in live.groups:
+        for param in group.optimizer_params:
+            scalars = {segment.name: saved.metadata.scalars.get(segment.name) or {} for segment in param.segments}
+            latest = max(scalars.values(), key=lambda slots: step_of(slots) or 0)
+            uneven += [name for name, slots in scalars.items() if step_of(slots) != step_of(latest)]
+            live.allocate(group, param, _slot_types(param, stored_types, saved.metadata.dtypes), dict(latest))
+    return uneven
 
 
-def whole_file_summary(checkpoint: Checkpoint, path: str, live: LiveOptimizer) -> dict[str, Any]:
-    """For a state dict of torch's that is to be loaded as it is."""
-    summary = {"class": live.kind, "groups": param_groups.describe_groups(live.groups), "extra": {}}
-    return summary | optimizer_per_rank.as_it_is(checkpoint, path, live)
+def _slot_types(
+    param: OptimizerParam, stored: Mapping[str, Mapping[str, torch.dtype]], weight_types: Mapping[str, torch.dtype]
+) -> dict[str, torch.dtype]:
+    """Return the type for each slot. One that had its weight's type follows it, if the precision has changed."""
+    return {
+        slot: param.param.dtype if dtype == weight_types[segment.name] else dtype
+        for segment in param.segments
+        for slot, dtype in stored.get(segment.name, {}).items()
+    }
 
 
-def _step(counters: Mapping[str, ScalarState] | None) -> float | None:
-    return counters["step"].value if counters and "step" in counters else None
-
-
-def _summarise(slots: list[str], counters: Mapping[str, ScalarState] | None) -> str:
-    step = "" if _step(counters) is None else f" at step {_step(counters):g}"
-    return (", ".join(slots) or "empty") + step
+def _guess_kind(saved: SavedOptimizer, live: LiveOptimizer) -> str:
+    """Tell the class of an optimizer that another program saved from its options and slots."""
+    options = saved.metadata.groups[0].options.keys()
+    has_live_options = live.optimizer.defaults.keys() - NOT_STATE - _NEWER_OPTIONS <= options
+    is_adam = {"exp_avg", "exp_avg_sq"} <= {key.slot for key in saved.slots} and "momentum_decay" not in options
+    if has_live_options and (is_adam or live.kind not in _ADAMS):
+        return live.kind
+    return "AdamW" if is_adam else "another optimizer"

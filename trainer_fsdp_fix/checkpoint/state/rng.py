@@ -1,20 +1,21 @@
-"""A rank's random generators: Python's, NumPy's, torch's and its accelerator's."""
+"""Captures and restores a rank's random generators: Python's, NumPy's, torch's and its accelerator's."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.formats.filenames import for_rank
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
+from trainer_fsdp_fix.formats.filenames import RNG_STATE, for_rank
 
 RandomState = dict[str, Any]
 
 
 def capture(devices: Sequence[torch.device] = ()) -> RandomState:
-    """In types that `weights_only` loading accepts."""
+    """Return the state of the generators, in types that `weights_only` loading accepts."""
     kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -25,7 +26,7 @@ def capture(devices: Sequence[torch.device] = ()) -> RandomState:
 
 
 def restore(state: RandomState, devices: Sequence[torch.device] = ()) -> None:
-    """A device's state follows the rank, not the device's index, which may have changed."""
+    """Set the generators to a captured state. It goes to this rank's device, even if that has another index now."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])
@@ -35,20 +36,22 @@ def restore(state: RandomState, devices: Sequence[torch.device] = ()) -> None:
 
 
 def comparable(state: RandomState) -> tuple[Any, ...]:
+    """Return a captured state in a form that `==` can compare."""
     return state["python"], state["numpy"], state["cpu"].tolist(), [one.tolist() for _, one in state["devices"]]
 
 
-def file_of(rank: int) -> str:
-    return for_rank("rng/rank-*.pt", rank)
+def write_for(rank: int, state: Mapping[str, Any]) -> BytesWrite:
+    """Return the write of a rank's file. `state` has what `capture` gave under `now`, and may have more."""
+    return BytesWrite.pickled(for_rank(RNG_STATE, rank), state, "the random state")
 
 
-def read_own(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """What this rank saved. New ranks take the old ones' in turn, so ranks that drew in step still do."""
-    return checkpoint.read(file_of(checkpoint.ranks.rank % checkpoint.manifest.info.get("ranks", 1)))
+def read_own(source: CheckpointSource) -> dict[str, Any] | None:
+    """Return what this rank saved. New ranks take the old ones' in turn, so ranks that drew in step still do."""
+    return source.read_state(for_rank(RNG_STATE, source.ranks.rank % source.info.ranks))
 
 
 def _in_use(devices: Sequence[torch.device]) -> list[torch.device]:
-    """A process on its own may draw from every GPU, through `DataParallel` or a device map."""
+    """Return the accelerators to capture. A process on its own may use all GPUs, by `DataParallel` or a device map."""
     found = [device for device in devices if device.type != "cpu"]
     if found and found[0].type == "cuda" and not torch.distributed.is_initialized():
         found += [torch.device("cuda", n) for n in range(torch.cuda.device_count()) if n != (found[0].index or 0)]

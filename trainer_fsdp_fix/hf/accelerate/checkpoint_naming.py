@@ -1,4 +1,4 @@
-"""Which folder a custom loop saves to and loads from, with accelerate's automatic naming too."""
+"""Chooses the folder that a custom loop saves to and loads from, also under accelerate's automatic naming."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 from accelerate.utils import ProjectConfiguration
 
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import is_newer
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import expired
-from trainer_fsdp_fix.checkpoint.save.saver import Saver
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import NoCheckpointError
 from trainer_fsdp_fix.storage import folders
@@ -17,13 +17,17 @@ _NUMBERED = re.compile(r"checkpoint_([0-9]+)")
 
 
 def to_save(project: ProjectConfiguration, folder: str | os.PathLike[str] | None) -> Path:
+    """Return the folder for the next save."""
     if project.automatic_checkpoint_naming:
         return _root(project) / f"checkpoint_{project.iteration}"
     return _given(folder)
 
 
 def to_load(project: ProjectConfiguration, folder: str | os.PathLike[str] | None, ranks: Ranks) -> Path:
-    """A collective. With automatic naming, the next save gets the number after the highest on any node."""
+    """Return the folder to load. Every rank must call it.
+
+    With automatic naming, it also makes the next save get the number after the highest on any node.
+    """
     if not project.automatic_checkpoint_naming:
         return _given(folder)
     names = _names(_root(project), ranks)
@@ -34,15 +38,19 @@ def to_load(project: ProjectConfiguration, folder: str | os.PathLike[str] | None
     return _root(project) / names[-1] if folder is None else _given(folder)
 
 
-def after_saving(project: ProjectConfiguration, saver: Saver) -> None:
-    """A collective. Old checkpoints go once the new one is whole, not before as with accelerate."""
+def after_saving(project: ProjectConfiguration, manager: CheckpointManager) -> None:
+    """Count a save, and apply `total_limit`. Every rank must call it.
+
+    Old checkpoints are deleted once the new one is whole, whereas accelerate deletes them before it saves.
+    """
     project.iteration += 1
-    if not (project.automatic_checkpoint_naming and saver.last):
+    saved = manager.last
+    if not (project.automatic_checkpoint_naming and saved):
         return
-    with saver.ranks.together("delete old checkpoints"):
+    with manager.ranks.together("delete old checkpoints"):
         root = _root(project)
-        for name in expired(_names(root, saver.ranks), project.total_limit, [saver.last.folder.name]):
-            if saver.last.topology.is_first_on_disk and (root / name).is_dir() and not is_newer(root / name):
+        for name in Retention(project.total_limit, [saved.folder.name]).expired(_names(root, manager.ranks)):
+            if saved.topology.is_first_on_disk and (root / name).is_dir() and not is_newer(root / name):
                 folders.remove(folders.move_to_trash(root / name))
 
 

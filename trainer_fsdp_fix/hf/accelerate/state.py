@@ -1,11 +1,10 @@
-"""`save_state` and `load_state` for custom accelerate loops."""
+"""`save_state` and `load_state`: checkpoints for custom accelerate loops."""
 
 import functools
 import os
-import time
 import weakref
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
@@ -14,70 +13,52 @@ from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.modules import is_engine
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
-from trainer_fsdp_fix.checkpoint.layout_check import check_layout
-from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_folder
-from trainer_fsdp_fix.checkpoint.load import migration, opening
-from trainer_fsdp_fix.checkpoint.load.opening import Checkpoint
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.saver import Saver
-from trainer_fsdp_fix.checkpoint.state import param_groups
-from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints
-from trainer_fsdp_fix.checkpoint.state.master_weights import load_masters
-from trainer_fsdp_fix.checkpoint.state.model_weights import check_weights, load_weights
-from trainer_fsdp_fix.checkpoint.state.module_state import load_own_state
-from trainer_fsdp_fix.checkpoint.state.optimizer import save_optimizer_state, saved_optimizer
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
+from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
+from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints, FrozenBase
+from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
+from trainer_fsdp_fix.checkpoint.state.master_weights import MasterWeights
+from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
-from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.hf.accelerate import checkpoint_naming, extra_state
-from trainer_fsdp_fix.hf.weights import external_names
+from trainer_fsdp_fix.hf.accelerate import checkpoint_naming
+from trainer_fsdp_fix.hf.accelerate.loop_state import LoopState, Schedulers, is_sharded_model
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.hf.weights.non_adapter import with_non_adapter_file
-from trainer_fsdp_fix.hf.weights.state_items import check_base, model_to_save, save_weights
+from trainer_fsdp_fix.hf.weights.optimizer_names import describe_parameters
+from trainer_fsdp_fix.hf.weights.state_items import items_to_save, model_to_save, weights_to_load
 from trainer_fsdp_fix.messages import logger
-from trainer_fsdp_fix.sharding.names import numbered, prefix_of
+from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER, is_optimizer, numbered, prefix_of
 
 Folder = str | os.PathLike[str] | None
-
-
-class _Kept(NamedTuple):
-    """What lasts from one call to the next, so that plans are made once."""
-
-    config: FSDPSafeConfig
-    saver: Saver
-    files_cache: ModelFilesCache
-    base: BaseFingerprints
-
-
-_kept: weakref.WeakKeyDictionary[Accelerator, _Kept] = weakref.WeakKeyDictionary()
-# For each model whose layout has been checked, the optimizers that were prepared at the time.
-_checked: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
 
 
 def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> Path:
     """Save all that `accelerator.save_state` saves. Every rank must call it; it returns when the folder is whole.
 
-    `folder` may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`, accelerate's
-    names and `total_limit` apply instead. Returns this rank's path to the checkpoint.
+    Args:
+        accelerator: Whatever it has prepared or registered is saved.
+        folder: It may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`,
+            accelerate's names and `total_limit` apply instead.
+        safe_config: The settings. Flags and variables override them.
+
+    Returns:
+        This rank's path to the checkpoint.
+
+    Raises:
+        ValueError: If there is neither a folder nor automatic naming.
+        CheckpointError: On every rank, if the save fails on any.
     """
-    kept = _kept_for(accelerator, flags.configured(safe_config))
-    config, saver = kept.config, kept.saver
-    prepared, project = compat.prepared_by(accelerator), accelerator.project_configuration
+    adapter = _adapter_for(accelerator, flags.configured(safe_config))
+    project = accelerator.project_configuration
     target = checkpoint_naming.to_save(project, folder)
-    _check_layouts(prepared, config, saver.ranks)
-    recover_folder(target, saver.ranks)
-    with saver.checkpoint(target, model_everywhere=project.save_on_each_node, in_place=True) as draft:
-        for item, module in _models(prepared).items():
-            _save_model(draft, item, module, kept)
-        for item, live in _optimizers(prepared).items():
-            save_optimizer_state(draft, item, live)
-        extra_state.save(draft, accelerator, prepared)
-        for hook in prepared.save_hooks:
-            hook(list(prepared.models), [model.state_dict() for model in _unsharded(prepared)], str(draft.folder))
-    checkpoint_naming.after_saving(project, saver)
+    adapter.save(accelerator, target)
+    checkpoint_naming.after_saving(project, adapter.manager)
     return target
 
 
@@ -85,118 +66,143 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     """Load what `save_state`, accelerate or Trainer wrote, on any number of ranks and any backend.
 
     Every rank must call it. Nothing is changed unless the checkpoint is whole and fits all that was prepared.
+
+    Args:
+        accelerator: It must have prepared and registered the same things as the one that saved, in the same order.
+            With no optimizer, only the weights are loaded.
+        folder: This rank's path to the checkpoint. With `automatic_checkpoint_naming`, by default the last one.
+        safe_config: The settings. Flags and variables override them.
+
+    Raises:
+        NoCheckpointError: If no node has anything in the folder.
+        DamagedCheckpointError: If a file has no good copy on any node.
+        OptimizerMismatchError: If the saved optimizer does not fit, and `allow_fresh_optimizer` is not set.
+        CheckpointError: If anything else does not fit.
     """
-    kept = _kept_for(accelerator, flags.configured(safe_config))
-    config, files_cache = kept.config, kept.files_cache
-    ranks, prepared = kept.saver.ranks, compat.prepared_by(accelerator)
-    source = checkpoint_naming.to_load(accelerator.project_configuration, folder, ranks)
-    recover_folder(source, ranks)
-    checkpoint = opening.open_checkpoint(source, ranks, copy_count=config.copy_count)
-    _check_layouts(prepared, config, ranks)
-    began = time.perf_counter()
-    with ranks.together(f"load {source.name}"):
-        models = {item: LiveModel(backend_of(module)) for item, module in _models(prepared).items()}
-        lives = _optimizers(prepared)
-        _check_owners(checkpoint, [*models, *lives])
-        migration.migrate(checkpoint, {item: model.backend for item, model in models.items()})
-        weights_only = not any(item.startswith("optimizer") for item in checkpoint.manifest.info["owners"])
-        by_prefix = {prefix_of(item): model for item, model in models.items()}
-        optimizers = {
-            item: None
-            if weights_only
-            else saved_optimizer(
-                checkpoint,
-                item,
-                live,
-                allow_fresh=config.allow_fresh_optimizer,
-                prepare=functools.partial(external_names.name_optimizer, checkpoint, item, live, by_prefix),
-            )
-            for item, live in lives.items()
-        }
-        required = {
-            item: external_names.required_weights(checkpoint, item, model, files_cache)
-            for item, model in models.items()
-        }
-        for item, model in models.items():
-            check_weights(checkpoint, item, model.backend, required[item])
-            check_base(checkpoint, item, model, kept.base)
-        extras = extra_state.SavedCheckpoint(checkpoint, accelerator, prepared, may_lack=weights_only)
-        ranks.barrier("everything fits")
-        for item, model in models.items():
-            load_weights(checkpoint, item, model.backend, required[item])
-            if any(optimizers.values()):
-                load_masters(checkpoint, item, model.backend)
-            load_own_state(checkpoint, item, model.backend)
-        matches = dict(zip(map(id, prepared.optimizers), optimizers.values(), strict=True))
-        for scheduler, state in extras.schedulers():
-            saved = matches.get(
-                id(compat.bare_optimizer(getattr(getattr(scheduler, "scheduler", None), "optimizer", None)))
-            )
-            if saved or all(optimizers.values()):
-                param_groups.restore_scheduler(scheduler, state, saved.matches if saved else None)
-        for saved in filter(None, optimizers.values()):
-            saved.restore()
-        for hook in prepared.load_hooks:
-            hook(_unsharded(prepared), str(source))
-        extras.restore()
-    checkpoint.seconds += time.perf_counter() - began
-    checkpoint.log_load()
-    if ranks.is_main and (absent := [*(lives if weights_only else ()), *extras.absent]):
-        logger.warning("%s has no state for: %s. These stay as the script made them.", source, ", ".join(absent))
+    adapter = _adapter_for(accelerator, flags.configured(safe_config))
+    adapter.load(
+        accelerator, checkpoint_naming.to_load(accelerator.project_configuration, folder, adapter.manager.ranks)
+    )
 
 
-def _kept_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _Kept:
-    if accelerator not in _kept or _kept[accelerator].config != config:
-        saver = Saver(registry.job_ranks(config.timeout), config.copy_count)
-        _kept[accelerator] = _Kept(config, saver, ModelFilesCache(), BaseFingerprints(as_loaded=False))
-    return _kept[accelerator]
+class _LoopAdapter:
+    """Connects one accelerator to a `CheckpointManager`. It lasts from call to call, so that plans are made once."""
+
+    def __init__(self, config: FSDPSafeConfig) -> None:
+        ranks = registry.job_ranks(config.timeout)
+        self.config = config
+        self.manager = CheckpointManager(ranks, copy_count=config.copy_count, checks_layout=config.check_layout)
+        self._files_cache = ModelFilesCache()
+        self._base = BaseFingerprints(as_loaded=False)
+
+    def save(self, accelerator: Accelerator, target: Path) -> None:
+        prepared = compat.prepared_by(accelerator)
+        options = SaveOptions(in_place=True, model_on_every_disk=accelerator.project_configuration.save_on_each_node)
+        self._check_layouts(prepared)
+        self.manager.recover(target)
+        with self.manager.saving(target, options) as pending:
+            for name, module in _models(prepared).items():
+                self._add_model(pending, name, module)
+            optimizers = [OptimizerState(name, live) for name, live in _optimizers(prepared).items()]
+            pending.add([*optimizers, LoopState(accelerator, prepared)])
+            for hook in prepared.save_hooks:
+                hook(list(prepared.models), [model.state_dict() for model in _unsharded(prepared)], str(pending.folder))
+
+    def load(self, accelerator: Accelerator, folder: Path) -> None:
+        prepared, checkpoint = compat.prepared_by(accelerator), self.manager.open(folder)
+        self._check_layouts(prepared)
+        with checkpoint.loading():
+            models = {name: LiveModel(backend_of(module)) for name, module in _models(prepared).items()}
+            lives = _optimizers(prepared)
+            _require_all_prepared(checkpoint.source, [*models, *lives])
+            weights_only = not any(map(is_optimizer, checkpoint.source.items))
+            optimizers = [self._optimizer_to_load(name, live, models) for name, live in lives.items()]
+            items: list[StatefulItem] = []
+            for name, model in models.items():
+                items += self._model_to_load(name, model, optimizers)
+
+            def run_hooks() -> None:
+                for hook in prepared.load_hooks:
+                    hook(_unsharded(prepared), str(folder))
+
+            loop = LoopState(accelerator, prepared, may_lack=weights_only, before_restoring=run_hooks)
+            items.append(Schedulers(loop, optimizers))
+            if not weights_only:
+                items += optimizers
+            self.manager.load(checkpoint, [*items, loop])
+        checkpoint.log_load()
+        absent = [*lives, *loop.absent] if weights_only else loop.absent
+        if absent and self.manager.ranks.is_main:
+            logger.warning("%s has no state for: %s. These stay as the script made them.", folder, ", ".join(absent))
+
+    def _add_model(self, pending: PendingSave, name: str, module: nn.Module) -> None:
+        """Add a model. The first one's files lie at the top of the folder, and each other's in a subfolder."""
+        ranks = pending.ranks
+        model = model_to_save(module, ranks)
+        model_files = with_non_adapter_file(self._files_cache.of(model, ranks, item=name), model, name, ranks)
+        if name != MODEL:
+            model_files = model_files.under(name)
+        pending.add(items_to_save(name, model, model_files, self._base))
+        if model_files.streamable:
+            model_files.write_metadata(pending, model, None, _save_pretrained)
+
+    def _model_to_load(self, name: str, model: LiveModel, optimizers: list[OptimizerState]) -> list[StatefulItem]:
+        return [
+            weights_to_load(name, model, self._files_cache),
+            FrozenBase(name, model.weights, self._base),
+            MasterWeights(name, model.backend, only_with=optimizers),
+            ModuleState(name, model.backend),
+        ]
+
+    def _optimizer_to_load(self, name: str, live: LiveOptimizer, models: dict[str, LiveModel]) -> OptimizerState:
+        describe = functools.partial(describe_parameters, live, {prefix_of(item): one for item, one in models.items()})
+        return OptimizerState(name, live, allow_fresh=self.config.allow_fresh_optimizer, describe_parameters=describe)
+
+    def _check_layouts(self, prepared: compat.Prepared) -> None:
+        """Check each model at its first save or load, and again if another optimizer has been prepared since."""
+        if self.config.check_layout:
+            with self.manager.ranks.together("check the layout of the shards"):
+                optimizers = list(_optimizers(prepared).values())
+                for name, module in _models(prepared).items():
+                    self.manager.check_layout(module, optimizers, prefix_of(name))
 
 
-def _check_layouts(prepared: compat.Prepared, config: FSDPSafeConfig, ranks: Ranks) -> None:
-    """Check each model at its first save or load, and again if another optimizer has been prepared since."""
-    optimizers = [id(optimizer) for optimizer in prepared.optimizers]
-    for item, module in _models(prepared).items():
-        if config.check_layout and _checked.get(module) != optimizers:
-            with ranks.together("check the layout of the shards"):
-                check_layout(backend_of(module), ranks, list(_optimizers(prepared).values()), prefix_of(item))
-            _checked[module] = optimizers
+# An adapter does not refer to its accelerator, or the entry would never go.
+_adapters: weakref.WeakKeyDictionary[Accelerator, _LoopAdapter] = weakref.WeakKeyDictionary()
+
+
+def _adapter_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _LoopAdapter:
+    if accelerator not in _adapters or _adapters[accelerator].config != config:
+        _adapters[accelerator] = _LoopAdapter(config)
+    return _adapters[accelerator]
 
 
 def _models(prepared: compat.Prepared) -> dict[str, nn.Module]:
-    """A sharded model that is only registered, such as a moving average, is saved like a prepared one."""
-    registered = [item for item in prepared.objects if extra_state.is_sharded_model(item)]
-    return {numbered("model", index): model for index, model in enumerate([*prepared.models, *registered])}
+    """Return the models by item name. A sharded one that is only registered, such as a moving average, is included."""
+    registered = [item for item in prepared.objects if is_sharded_model(item)]
+    return {numbered(MODEL, index): model for index, model in enumerate([*prepared.models, *registered])}
 
 
 def _optimizers(prepared: compat.Prepared) -> dict[str, LiveOptimizer]:
-    models = {prefix_of(item): model for item, model in _models(prepared).items()}
-    return {numbered("optimizer", index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
+    models = {prefix_of(name): model for name, model in _models(prepared).items()}
+    return {numbered(OPTIMIZER, index): live_optimizer(one, models) for index, one in enumerate(prepared.optimizers)}
 
 
 def _unsharded(prepared: compat.Prepared) -> list[nn.Module]:
-    """The models that accelerate hands to hooks."""
+    """Return the models that accelerate hands to its hooks."""
     return [model for model in prepared.models if not (backend_of(model).sharded or is_engine(model))]
 
 
-def _save_model(draft: Draft, item: str, module: nn.Module, kept: _Kept) -> None:
-    def describe(unwrapped: Any, folder: Path, state_dict: dict[str, Any]) -> None:
-        if compat.is_pretrained(unwrapped):
-            unwrapped.save_pretrained(str(folder), state_dict=state_dict)
-
-    model = model_to_save(module, draft.ranks)
-    model_files = with_non_adapter_file(kept.files_cache.of(model, draft.ranks, item=item), model, item, draft.ranks)
-    model_files = model_files if item == "model" else model_files.under(item)
-    save_weights(draft, item, model, model_files, kept.base)
-    if model_files.streamable:
-        model_files.write_metadata(draft, model, None, describe)
+def _save_pretrained(model: Any, folder: Path, state_dict: dict[str, Any]) -> None:
+    if compat.is_pretrained(model):
+        model.save_pretrained(str(folder), state_dict=state_dict)
 
 
-def _check_owners(checkpoint: Checkpoint, live: list[str]) -> None:
-    """With no optimizer at all, the script only wants the weights."""
-    trains = any(item.startswith("optimizer") for item in live)
-    left = [item for item in checkpoint.manifest.info.get("owners", ()) if item not in live]
-    if left and (trains or not all(item.startswith("optimizer") for item in left)):
+def _require_all_prepared(source: CheckpointSource, prepared: list[str]) -> None:
+    """Raise if a checkpoint holds an item that would be dropped. A script with no optimizer only wants the weights."""
+    dropped = [item for item in source.items if item not in prepared]
+    if dropped and (any(map(is_optimizer, prepared)) or not all(map(is_optimizer, dropped))):
         raise CheckpointError(
-            f"it also holds {', '.join(left)}, which this accelerator has not been given. Prepare the same models and "
-            "optimizers, in the same order, before load_state."
+            f"it also holds {', '.join(dropped)}, which this accelerator has not been given. Prepare the same models "
+            "and optimizers, in the same order, before load_state."
         )

@@ -1,4 +1,4 @@
-"""The start-up drill: a checked collective, then a tiny model that takes a step under FSDP, saves and loads."""
+"""Tests FSDP before training: an all-reduce with known sums, then a tiny model that steps, saves and loads."""
 
 import functools
 import tempfile
@@ -16,15 +16,17 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.fsdp1 import release_groups
-from trainer_fsdp_fix.checkpoint.load import opening
-from trainer_fsdp_fix.checkpoint.save.saver import Saver
+from trainer_fsdp_fix.checkpoint.load.opening import open_checkpoint
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager
 from trainer_fsdp_fix.checkpoint.state import rng
-from trainer_fsdp_fix.checkpoint.state.model_weights import load_weights, save_model_state
-from trainer_fsdp_fix.checkpoint.state.optimizer import SavedOptimizer, save_optimizer_state
+from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
+from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.messages import listing
+from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 
 # NCCL may take minutes to connect a thousand GPUs.
 _MAX_SECONDS = 300
@@ -39,12 +41,12 @@ _ADVICE = (
 
 class _Attempt(NamedTuple):
     hung: bool
-    failure: str
+    failure: str | None
     host: str
 
 
 def check_collective(device: torch.device, ranks: Ranks) -> float:
-    """A collective. Raises if the training group hangs or gives wrong values; returns the seconds of one all-reduce."""
+    """Time an all-reduce on the training group, and raise if it hangs or is wrong. Every rank must call it."""
     seconds = []
 
     def reduce() -> None:
@@ -56,16 +58,19 @@ def check_collective(device: torch.device, ranks: Ranks) -> float:
                 raise CheckpointError(f"{wrong} of {COLLECTIVE_LENGTH} sums are wrong")
             seconds.append(time.perf_counter() - began)
 
-    if failure := _bounded(reduce, "an all-reduce", device, ranks):
+    if failure := _with_time_limit(reduce, "an all-reduce", device, ranks):
         raise UnsupportedSetupError(f"an all-reduce failed: {failure}. {_ADVICE}")
     return seconds[-1]
 
 
-def run_smoke_test(plugin: Any, device: torch.device, ranks: Ranks) -> str:
-    """A collective. `plugin` is accelerate's, with the user's FSDP settings. Returns what failed, or nothing."""
+def run_smoke_test(plugin: Any, device: torch.device, ranks: Ranks) -> str | None:
+    """Train, save and load a tiny model, and return what failed, if anything. Every rank must call it.
+
+    `plugin` is accelerate's, with the user's FSDP settings.
+    """
     before = rng.capture([device])
     try:
-        return _bounded(
+        return _with_time_limit(
             functools.partial(_train_save_and_load, plugin, device, _time_limit(ranks)), "the FSDP drill", device, ranks
         )
     finally:
@@ -76,8 +81,11 @@ def _time_limit(ranks: Ranks) -> float:
     return min(ranks.timeout / 2, _MAX_SECONDS)
 
 
-def _bounded(work: Callable[[], None], what: str, device: torch.device, ranks: Ranks) -> str:
-    """Runs `work` in a thread, because a collective that hangs cannot be interrupted."""
+def _with_time_limit(work: Callable[[], None], what: str, device: torch.device, ranks: Ranks) -> str | None:
+    """Run `work`, and return the first rank's failure, if any. Raises if it hangs on any rank.
+
+    It runs in a thread, because a collective that hangs cannot be interrupted.
+    """
     failures = []
 
     def attempt() -> None:
@@ -92,16 +100,17 @@ def _bounded(work: Callable[[], None], what: str, device: torch.device, ranks: R
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(_time_limit(ranks))
-    attempts = list(enumerate(ranks.gather(what, _Attempt(thread.is_alive(), "".join(failures), ranks.host))))
+    attempts = list(enumerate(ranks.gather(what, _Attempt(thread.is_alive(), next(iter(failures), None), ranks.host))))
     failed = listing((f"rank {rank} on {one.host}: {one.failure}" for rank, one in attempts if one.failure), 1)
     if hung := listing(f"{rank} on {one.host}" for rank, one in attempts if one.hung):
         beside = f" ({failed})" if failed else ""
         raise UnsupportedSetupError(f"{what} hung for {_time_limit(ranks):g} s on rank {hung}{beside}. {_ADVICE}")
-    return failed
+    return failed or None
 
 
 def _train_save_and_load(plugin: Any, device: torch.device, timeout: float) -> None:
-    ranks, model = registry.job_ranks(timeout, "drill"), _tiny_model(plugin, device)
+    manager = CheckpointManager(registry.job_ranks(timeout, "smoke test"), quiet=True)
+    model = _tiny_model(plugin, device)
     optimizer, inputs = torch.optim.AdamW(model.parameters(), lr=0.1), torch.ones(2, _WIDTH, device=device)
 
     def step() -> float:
@@ -111,19 +120,17 @@ def _train_save_and_load(plugin: Any, device: torch.device, timeout: float) -> N
         optimizer.zero_grad()
         return float(loss.item())
 
+    def items() -> list[StatefulItem]:
+        live = live_optimizer(optimizer, {"": model})
+        return [ModelWeights(MODEL, backend_of(model)), OptimizerState(OPTIMIZER, live)]
+
     try:
         with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "drill")
             step()
-            backend, folder = backend_of(model), Path(scratch, "drill")
-            with Saver(ranks, 1, quiet=True).checkpoint(folder) as draft:
-                backend.reshard()
-                save_model_state(draft, "model", backend, backend.weights(), ())
-                save_optimizer_state(draft, "optimizer", live_optimizer(optimizer, {"": model}))
+            manager.save(folder, items())
             expected = (step(), step())
-            checkpoint = opening.open_checkpoint(folder, ranks, copy_count=None)
-            with ranks.together("load the drill's checkpoint"):
-                load_weights(checkpoint, "model", backend, ())
-                SavedOptimizer(checkpoint, "optimizer", live_optimizer(optimizer, {"": model})).restore()
+            manager.load(open_checkpoint(folder, manager.ranks), items())
             torch.testing.assert_close((step(), step()), expected, rtol=1e-4, atol=0, msg="the resumed losses differ")
     finally:
         release_groups(model)

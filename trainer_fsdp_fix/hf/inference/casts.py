@@ -1,4 +1,4 @@
-"""Gives an unwrapped twin the mixed precision of the live model, whose backend casts in hooks that the twin lacks."""
+"""Gives an unwrapped copy the mixed precision of the live model, whose backend casts in hooks that the copy lacks."""
 
 import contextlib
 import copy
@@ -16,22 +16,22 @@ from trainer_fsdp_fix.hf import compat
 
 
 class MixedPrecision:
-    """Casts a twin's buffers, and the inputs and outputs of its modules.
+    """Casts an unwrapped copy's buffers, and the inputs and outputs of its modules.
 
     Any module may be called from outside: `generate` calls the encoder without going through the model's `forward`.
     Such a call gets what that `forward` would have got, which is cast inputs and accelerate's autocast.
     """
 
     def __init__(self, unwrapped: nn.Module, casts: Mapping[str, Casts], device: torch.device) -> None:
-        self._twin, self._casts, self._device = unwrapped, casts, device
+        self._unwrapped, self._casts, self._device = unwrapped, casts, device
         self._autocasts = any(compat.forward_autocasts(module) for module in unwrapped.modules())
         self._depth = 0
 
     def apply(self) -> None:
-        """Change the twin in place. The live model shares no module with it, and keeps its buffers."""
+        """Change the copy in place. The live model shares no module with it, and keeps its buffers."""
         if not any(any(casts) for casts in self._casts.values()):
             return
-        by_module = {module: self._casts[prefix] for prefix, module in named_modules(self._twin)}
+        by_module = {module: self._casts[prefix] for prefix, module in named_modules(self._unwrapped)}
         for module, casts in by_module.items():
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, cast_floats(buffer, casts.buffers))

@@ -1,12 +1,13 @@
-"""`sharded_inference`: forward passes and generation with uneven work on each rank.
+"""`sharded_inference`: runs forward passes and generation on a sharded model, with uneven work on each rank.
 
 FSDP and ZeRO gather a layer when a rank reaches it, and hang if another rank never does. Here the calls go to an
-unwrapped twin of the model, whose layers ask for their weights. The ranks agree on which layer to gather next, and a
+unwrapped copy of the model, whose layers ask for their weights. The ranks agree on which layer to gather next, and a
 rank with nothing left to do goes on serving its shards until all are done. The live model is only read.
 """
 
 import contextlib
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,12 +23,13 @@ from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.mixed_precision import casts_by_module, parameter_dtypes
 from trainer_fsdp_fix.backends.modules import named_modules
 from trainer_fsdp_fix.backends.unwrapped_copy import calls_redirected
-from trainer_fsdp_fix.checkpoint.save.coverage import agree
+from trainer_fsdp_fix.checkpoint.save.coverage import agree_on_coverage
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf.inference.casts import MixedPrecision
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, exported_spec
+from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.sharding.tensors import unflatten
 
 # Any element type can be viewed at a multiple of this.
@@ -36,12 +38,19 @@ _ALIGNMENT = 16
 
 @contextlib.contextmanager
 def sharded_inference(model: nn.Module, *, timeout: float | None = None) -> Iterator[nn.Module]:
-    """Inside the block, each rank may call `model(...)` and `model.generate(...)` as often as it likes, or never.
+    """Let each rank call `model(...)` and `model.generate(...)` in the block as often as it likes, or never.
 
-    Every rank must enter it, and all leave it together. An exception on one rank ends the block on all. Do not call
-    collectives of your own inside it. It yields a model whose submodules may be called too.
+    Every rank must enter the block, and all leave it together. Do not call collectives of your own inside it.
 
-    `timeout` is the seconds to wait for another rank; by default, `--fsdp_safe_timeout` or `FSDP_SAFE_TIMEOUT`.
+    Args:
+        model: The model in all its wrappers. If it is not sharded, the block has no effect.
+        timeout: The seconds to wait for another rank. By default, `--fsdp_safe_timeout` or `FSDP_SAFE_TIMEOUT`.
+
+    Yields:
+        A model whose submodules may be called too.
+
+    Raises:
+        CheckpointError: If the block raises on another rank. That rank gets its own exception.
     """
     backend = backend_of(model).for_export()
     if not backend.sharded:
@@ -67,7 +76,11 @@ def sharded_inference(model: nn.Module, *, timeout: float | None = None) -> Iter
 
 
 class _Server:
-    """A unit is a block of the model, or the empty name for all that lies outside the blocks and stays gathered."""
+    """Gathers the units of a model for whichever rank needs one.
+
+    A unit is a block, such as a decoder layer, and goes by its prefix. The unit with the empty name has all that lies
+    outside the blocks, and stays gathered.
+    """
 
     def __init__(self, model: LiveModel, ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
@@ -86,10 +99,8 @@ class _Server:
         self._precision.apply()
         if hasattr(self.unwrapped, "generate"):
             self.unwrapped.generate = functools.partial(self._generate, self.unwrapped.generate, synced_gpus=False)
-        runs = agree([weight.shard("model") for weight in params], ranks).runs
-        self._supplied = {
-            key.name for key, found in runs.items() if any(ranks.rank in series.ranks for series in found)
-        }
+        suppliers = agree_on_coverage([weight.shard(MODEL) for weight in params], ranks).suppliers
+        self._supplied = {key.name for key, found in suppliers.items() if any(ranks.rank in one.ranks for one in found)}
         blocks = _blocks(self.unwrapped)
         self._units: dict[str, list[Weight]] = defaultdict(list)
         for weight in params:
@@ -104,6 +115,8 @@ class _Server:
             self._acquire("")
 
     def call(self, method: str, **fixed: Any) -> Callable[..., Any]:
+        """Return a function that calls a method of the unwrapped copy, with the keyword arguments in `fixed`."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.unwrapped.training != self._model.module.training:
                 self.unwrapped.train(self._model.module.training)
@@ -113,6 +126,7 @@ class _Server:
         return call
 
     def serve_until_all_are_done(self) -> None:
+        """Go on giving this rank's shards to the ranks that are still working."""
         while self._serve(None) is not None:
             pass
 
@@ -127,25 +141,26 @@ class _Server:
 
     def _release(self, unit: str) -> None:
         self._users[unit] = max(0, self._users[unit] - 1)
-        for weight in () if self._users[unit] else self._units[unit]:
-            self._tensors[weight.name].data = self._absent(weight)
+        if not self._users[unit]:
+            for weight in self._units[unit]:
+                self._tensors[weight.name].data = self._absent(weight)
 
     def _serve(self, wanted: str | None) -> str | None:
         """Gather the earliest unit that any rank waits for, so that ranks which are out of step fall into it."""
-        wishes = self._ranks.gather_counts(
-            "wanted unit", len(self._order) if wanted is None else self._order.index(wanted)
-        )
-        if min(wishes) == len(self._order):
+        done = len(self._order)
+        earliest = min(self._ranks.gather_counts("wanted unit", done if wanted is None else self._order.index(wanted)))
+        if earliest == done:
             return None
-        unit = self._order[min(wishes)]
+        unit = self._order[earliest]
         gathered = self._gather(self._units[unit])
-        for name, tensor in gathered.items() if unit == wanted else ():
-            self._tensors[name].data = tensor
+        if unit == wanted:
+            for name, tensor in gathered.items():
+                self._tensors[name].data = tensor
         return unit
 
     def _gather(self, weights: list[Weight]) -> dict[str, torch.Tensor]:
-        """Each byte comes from one rank and is zero on the others, so a sum of integers moves it exactly."""
-        sizes = [-(-self._specs[weight.name].nbytes // _ALIGNMENT) * _ALIGNMENT for weight in weights]
+        """Return whole weights. Each byte is zero on all ranks but one, so a sum of integers moves it exactly."""
+        sizes = [math.ceil(self._specs[weight.name].nbytes / _ALIGNMENT) * _ALIGNMENT for weight in weights]
         with torch.inference_mode(False), torch.no_grad():
             buffer, tensors = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device), {}
             for weight, part in zip(weights, buffer.split(sizes), strict=True):
@@ -159,16 +174,15 @@ class _Server:
         return tensors
 
     def _absent(self, weight: Weight) -> torch.Tensor:
-        """The right shape, type and device in no memory. NaN gives away code that reads it from outside its block."""
+        """Return a stand-in that takes no memory. It is NaN, to expose code that reads it outside its block."""
         dtype, shape = self._specs[weight.name]
         with torch.inference_mode(False):
-            return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=self._device).expand(
-                shape
-            )
+            value = torch.nan if dtype.is_floating_point else 0
+            return torch.full((), value, dtype=dtype, device=self._device).expand(shape)
 
 
 def _blocks(model: nn.Module) -> set[str]:
-    """The prefixes of the members of module lists; in a model without any, of the modules that have parameters."""
+    """Return the prefixes of the members of module lists, or in a model without any, of its leaf modules."""
     modules = dict(named_modules(model))
     lists = {prefix for prefix, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)}
     members = {f"{prefix}{name}." for prefix in lists for name, _ in modules[prefix].named_children()}

@@ -4,9 +4,9 @@ Nothing here imports transformers, since a script may set variables that transfo
 """
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-import dataclasses
 from typing import Any
 
 from trainer_fsdp_fix import flags

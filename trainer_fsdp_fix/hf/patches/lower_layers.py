@@ -14,8 +14,8 @@ FORK_HOOKS = SideEffect(
 )
 COPYREG = SideEffect(
     "A `copyreg` entry",
-    reason="Lets ranks send each other the placeholders for classes that another program's pickle names. It applies to a class "
-    "of this package only.",
+    reason="Lets ranks send each other the placeholders for classes that another program's pickle names. It "
+    "applies to a class of this package only.",
     lifetime=Lifetime.PROCESS,
 )
 GLOO_INTERFACE = SideEffect(

@@ -30,11 +30,6 @@ def replaced(target: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = before
 
 
-def after_each_call(target: object, name: str, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """For the length of a block, run `then` whenever a method of `target` has returned."""
-    return replaced(target, name, followed_by(getattr(target, name), then))
-
-
 def followed_by(function: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:
     """Return a function that calls `function`, then `then`, and returns the result of the first."""
 

@@ -1,7 +1,7 @@
 """Takes over signals during training, and gives them back."""
 
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -15,19 +15,12 @@ HANDLERS = SideEffect(
 )
 
 
-class SignalHandlers:
-    """Installs signal handlers and remembers the ones that they replace. Use it on the main thread."""
+def install(signals: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Send these signals to `handler`, and return their earlier handlers. Call it on the main thread."""
+    return {number: signal.signal(number, handler) for number in set(signals)}
 
-    def __init__(self) -> None:
-        self._earlier: dict[int, Any] = {}
 
-    def install(self, signals: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> None:
-        """Send these signals to `handler`. After a second call, `restore` still goes back to before the first."""
-        for number in signals:
-            self._earlier.setdefault(number, signal.signal(number, handler))
-
-    def restore(self) -> None:
-        """Let the signals do what they did before `install`."""
-        while self._earlier:
-            number, handler = self._earlier.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # `None`: it was set from C.
+def restore(earlier: Mapping[int, Any]) -> None:
+    """Put back the handlers that `install` returned."""
+    for number, handler in earlier.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)  # `None`: it was set from C.

@@ -1,4 +1,7 @@
-"""The trainers."""
+"""The safe trainers, and all that connects `Trainer` to the checkpoint manager.
+
+`overrides` has the methods of `Trainer` that are replaced, and `adapter` the parts that they call.
+"""
 
 from typing import Any, Self
 
@@ -13,6 +16,13 @@ class FSDPSafeMixin:
 
     The class then takes `safe_config` beside its own arguments. Its overrides of saving and loading keep working,
     wherever the mixin stands among its bases.
+
+    Args:
+        safe_config: The settings. Flags and variables override them.
+
+    Raises:
+        TypeError: If the class does not derive from `Trainer`.
+        UnsupportedSetupError: If a library's version, the device or the kind of parallelism cannot be served.
     """
 
     safe_config: FSDPSafeConfig

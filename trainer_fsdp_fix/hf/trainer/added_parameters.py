@@ -13,31 +13,43 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from trainer_fsdp_fix.backends.base import Backend
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.optimizer_metadata import SavedGroup
 from trainer_fsdp_fix.checkpoint.state import param_groups
 from trainer_fsdp_fix.errors import OptimizerMismatchError
+from trainer_fsdp_fix.hf.patches.trainer_instance import replace_add_param_group
+from trainer_fsdp_fix.sharding.names import OPTIMIZER
 
 
 class AddedParameters:
-    """`names` were added after the start of the run that saved `saved_groups`."""
+    """The parameters `names`, which joined the optimizer after the start of the run that saved `saved_groups`."""
 
-    def __init__(self, names: Collection[str], saved_groups: Sequence[param_groups.SavedGroup]) -> None:
+    def __init__(self, names: Collection[str], saved_groups: Sequence[SavedGroup]) -> None:
         self._names, self._saved_groups = set(names), saved_groups
         self._guessed_schedules: range = range(0)
         self._was_added_twice = False
 
-    def missing_from(self, live: LiveOptimizer) -> set[str]:
-        return self._names - live.names
+    @classmethod
+    def of(cls, source: CheckpointSource) -> "AddedParameters":
+        """Return those that a checkpoint lists. Other programs list none."""
+        if not (source.has_manifest and source.holds(OPTIMIZER)):
+            return cls((), ())
+        metadata = source.optimizer(OPTIMIZER).metadata
+        return cls(metadata.added, metadata.groups)
+
+    def are_missing_from(self, live: LiveOptimizer) -> bool:
+        """Return whether an optimizer lacks any of them."""
+        return not self._names <= live.names
 
     def add_to(self, live: LiveOptimizer, backend: Backend) -> None:
         """Put each missing parameter back in the group that it had, and make it trainable."""
-        missing, registered = self.missing_from(live), set(map(id, backend.model.parameters()))
-        params = {
-            s.name: one.param for one in backend.optimizer_params() if id(one.param) in registered for s in one.segments
-        }
+        missing, registered = self._names - live.names, set(map(id, backend.model.parameters()))
+        candidates = [one for one in backend.optimizer_params() if id(one.param) in registered]
+        params = {segment.name: one.param for one in candidates for segment in one.segments}
         matches = param_groups.match_groups([group.names for group in live.groups], self._saved_groups)
         added: set[int] = set()
         for index, saved in enumerate(self._saved_groups):
-            found = {id(params[name]): params[name] for name in saved["names"] if name in missing and name in params}
+            found = {id(params[name]): params[name] for name in saved.names if name in missing and name in params}
             for param in found.values():
                 param.requires_grad_(True)
             if found and index < len(live.groups) and matches[index] == index:
@@ -49,7 +61,7 @@ class AddedParameters:
             self._ignore_second_addition(live.optimizer, added)
 
     def extend_schedule(self, scheduler: Any, state: Mapping[str, Any]) -> None:
-        """A schedule's functions are not saved. A new group gets the first group's, which `check_schedule` confirms."""
+        """Give each new group the first group's schedule function, since those are not saved. See `check_schedule`."""
         if not self._names:
             return
         functions = getattr(scheduler, "lr_lambdas", [])
@@ -67,7 +79,7 @@ class AddedParameters:
                 )
 
     def trim_schedule(self, scheduler: Any) -> None:
-        """A callback that adds a group for the second time also lengthens the scheduler's lists. Undo that."""
+        """Shorten the scheduler's lists again, if a callback has lengthened them for a group that it added twice."""
         if self._was_added_twice:
             self._was_added_twice = False
             for name in param_groups.PER_GROUP:
@@ -84,4 +96,4 @@ class AddedParameters:
             else:
                 add_param_group({**param_group, "params": params})
 
-        optimizer.add_param_group = add_unless_present  # type: ignore[method-assign]
+        replace_add_param_group(optimizer, add_unless_present)

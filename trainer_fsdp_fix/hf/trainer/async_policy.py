@@ -1,6 +1,6 @@
-"""Whether a save can go on in the background."""
+"""Decides whether a scheduled save can go on in the background, or has to block training."""
 
-from typing import Any
+from collections import Counter
 
 from transformers import TrainerCallback
 
@@ -10,66 +10,87 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import logger, readable_size
+from trainer_fsdp_fix.sharding.names import OPTIMIZER
 
 # Snapshots may take this much of the memory that is free at the first save. The page cache needs the rest.
 _MEMORY_SHARE = 0.5
 
 
-def connection(context: TrainerContext) -> Ranks | None:
-    """A collective: the connection for a save in the background, or `None` if this one has to block."""
-    if context.config.async_save is False or not context.is_planned_save:
-        return None
-    ranks = context.ranks
-    with ranks.together("choose how to save"):
-        obstacle = _needs_folder(context) or (_may_need_folder(context) if context.config.async_save == "auto" else "")
-        obstacle = next(filter(None, ranks.gather("obstacles", obstacle)), "")
-        if not obstacle and context.config.async_save == "auto":
-            context.lack_of_memory = (
-                _lack_of_memory(context) if context.lack_of_memory is None else context.lack_of_memory
-            )
-            obstacle = context.lack_of_memory
-    choice = f"Saves block, because {obstacle}." if obstacle else "Saves go on in the background."
-    if choice != context.way_of_saving and ranks.is_main:
-        (logger.warning if obstacle and context.config.async_save is True else logger.info)(choice)
-    context.way_of_saving = choice
-    if obstacle:
-        return None
-    background = registry.job_ranks(context.config.timeout, "background")
-    if not context.saver.is_pending:
-        background.barrier("connect")  # Connecting reads the environment and the store, which a thread must not.
-    return background
+class AsyncPolicy:
+    """Applies the setting `async_save` to the saves of one trainer, and logs its decision whenever that changes."""
+
+    def __init__(self, context: TrainerContext) -> None:
+        self._context = context
+        self._logged: str | None = None
+        self._memory_is_measured = False
+        self._lack_of_memory: str | None = None
+
+    def background_ranks(self) -> Ranks | None:
+        """Return the connection for a save in the background, or `None` to block. Every rank must call it."""
+        context = self._context
+        if context.config.async_save is False:
+            return None
+        with context.ranks.together("choose how to save"):
+            reason = self._reason_to_block()
+        self._log(reason)
+        if reason:
+            return None
+        background = registry.job_ranks(context.config.timeout, "background")
+        if not context.manager.background.is_pending:
+            background.barrier("connect")  # Connecting reads the environment and the store, which a thread must not.
+        return background
+
+    def _reason_to_block(self) -> str | None:
+        """Return the first reason that any rank has. `async_save=True` overrules those that are only precautions."""
+        context = self._context
+        is_cautious = context.config.async_save == "auto"
+        mine = _who_needs_the_folder(context)
+        if mine is None and is_cautious and (method := context.overridden_save_method()):
+            mine = f"the script's {method} may need the folder at once (if it does not, set async_save=True)"
+        reason = next(filter(None, context.ranks.gather("obstacles", mine)), None)
+        if reason or not is_cautious:
+            return reason
+        if not self._memory_is_measured:  # Only once, since the snapshots then take their share of it.
+            self._lack_of_memory, self._memory_is_measured = _lack_of_memory(context), True
+        return self._lack_of_memory
+
+    def _log(self, reason: str | None) -> None:
+        message = f"Saves block, because {reason}." if reason else "Saves go on in the background."
+        if message != self._logged and self._context.ranks.is_main:
+            if reason and self._context.config.async_save is True:
+                logger.warning(message)
+            else:
+                logger.info(message)
+        self._logged = message
 
 
-def _needs_folder(context: TrainerContext) -> str:
+def _who_needs_the_folder(context: TrainerContext) -> str | None:
+    """Name what reads each checkpoint as soon as the loop has saved it."""
     if context.trainer.args.push_to_hub:
         return "push_to_hub uploads each checkpoint at once"
-    readers = (type(one).__name__ for one in context.trainer.callback_handler.callbacks if _reads_on_save(one))
-    return next((f"{name}.on_save needs the finished folder" for name in readers), "")
+    for callback in context.trainer.callback_handler.callbacks:
+        has_own_on_save = getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
+        if has_own_on_save and not compat.uploads_nothing(callback):
+            return f"{type(callback).__name__}.on_save needs the finished folder"
+    return None
 
 
-def _reads_on_save(callback: Any) -> bool:
-    own = getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
-    return own and not compat.uploads_nothing(callback)
+def _lack_of_memory(context: TrainerContext) -> str | None:
+    """Name a host on which the snapshots of its ranks would not fit. Every rank must call it."""
+    reports = context.ranks.gather("memory", (context.ranks.host, _snapshot_size(context), host_memory().available))
+    needed: Counter[str] = Counter()
+    for host, size, _ in reports:
+        needed[host] += size
+    for host, _, available in reports:
+        if needed[host] > _MEMORY_SHARE * available:
+            total, free = readable_size(needed[host]), readable_size(available)
+            return f"snapshots would take {total} on {host}, which has {free} free"
+    return None
 
 
-def _may_need_folder(context: TrainerContext) -> str:
-    if name := context.overridden_save_method():
-        return f"the script's {name} may need the folder at once (if it does not, set async_save=True)"
-    return ""
-
-
-def _lack_of_memory(context: TrainerContext) -> str:
+def _snapshot_size(context: TrainerContext) -> int:
     model = context.model()
     tensors = [weight.data for weight in model.to_keep(context.files_cache.of(model, context.ranks).sources)]
     if not context.trainer.args.save_only_model and (live := context.optimizer()).is_elementwise():
-        tensors += [shard.data for shard in live.shards("optimizer")]
-    reports = context.ranks.gather(
-        "memory", (context.ranks.host, sum(tensor.nbytes for tensor in tensors), host_memory().available)
-    )
-    needs: dict[str, int] = {}
-    for host, size, available in reports:
-        needs[host] = needs.get(host, 0) + size
-        if needs[host] > _MEMORY_SHARE * available:
-            total = readable_size(sum(size for other, size, _ in reports if other == host))
-            return f"snapshots would take {total} on {host}, which has {readable_size(available)} free"
-    return ""
+        tensors += [shard.data for shard in live.shards(OPTIMIZER)]
+    return sum(tensor.nbytes for tensor in tensors)

@@ -1,11 +1,10 @@
-"""What happens around `Trainer.__init__`."""
+"""Checks the set-up, chooses the backend and adds our callbacks while a safe trainer is constructed."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from trainer_fsdp_fix import flags
@@ -15,7 +14,7 @@ from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback.apply import fall_back_if_needed
-from trainer_fsdp_fix.hf.patches import version_check
+from trainer_fsdp_fix.hf.patches import hub, version_check
 from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
 from trainer_fsdp_fix.hf.patches.scoped import replaced
@@ -25,8 +24,8 @@ from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.storage import folders
 
 
-def settle_config(given: object) -> FSDPSafeConfig:
-    """The script's settings, overridden by any flags."""
+def resolve_config(given: object) -> FSDPSafeConfig:
+    """Return the script's settings, overridden by any flags and variables."""
     if not isinstance(given, FSDPSafeConfig | None):
         raise TypeError(f"safe_config must be an FSDPSafeConfig, not {type(given).__name__}.")
     flags.note_honoured()
@@ -35,7 +34,7 @@ def settle_config(given: object) -> FSDPSafeConfig:
 
 @contextlib.contextmanager
 def constructing(context: TrainerContext, model: Any, args: TrainingArguments | None) -> Iterator[None]:
-    """Around stock's constructor: choose the backend, lift its refusals of what we can save, and add our callbacks."""
+    """Surround stock's constructor: choose the backend, lift its refusals of what we can save, add our callbacks."""
     version_check.check()
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
@@ -43,8 +42,8 @@ def constructing(context: TrainerContext, model: Any, args: TrainingArguments | 
     with contextlib.ExitStack() as patches:
         if args is not None:
             _choose_backend(context, model, args)
-            # Stock's callback lets each rank decide alone.
-            patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
+            if hasattr(args, "enable_jit_checkpoint"):  # Stock's callback would let each rank decide alone.
+                patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
             if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
                 patches.enter_context(replaced(args, "save_only_model", True))
         yield
@@ -54,9 +53,8 @@ def constructing(context: TrainerContext, model: Any, args: TrainingArguments | 
     callbacks.insert(0, FSDPSafeCallback(trainer))
     if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
         trainer.add_callback(SaveOnSignalCallback(timeout=context.config.timeout))
-    if trainer.args.push_to_hub:  # An upload runs in the background, and may meet the next save's staging.
-        unfinished = [f"{folders.HIDDEN_PREFIX}*", "damaged-checkpoint-*"]
-        DEFAULT_IGNORE_PATTERNS.extend(pattern for pattern in unfinished if pattern not in DEFAULT_IGNORE_PATTERNS)
+    if trainer.args.push_to_hub:
+        hub.keep_out_of_uploads([f"{folders.HIDDEN_PREFIX}*", "damaged-checkpoint-*"])
 
 
 def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments) -> None:
@@ -74,7 +72,7 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
         zero.refuse_unsupported(args.deepspeed_plugin.deepspeed_config)
 
 
-def _refuse_parallelism(trainer: Any) -> None:
+def _refuse_parallelism(trainer: Trainer) -> None:
     configs = (
         getattr(trainer.accelerator, "parallelism_config", None),
         getattr(getattr(trainer.model, "config", None), "distributed_config", None),

@@ -8,15 +8,14 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedModel
 
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.planner import Planner
+from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
+from trainer_fsdp_fix.checkpoint.save.plan import Planner
 from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.module_state import extra_states
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.formats import safe_pickle
-from trainer_fsdp_fix.formats.manifest import Placement
 from trainer_fsdp_fix.hf.trainer import save_checkpoint, save_model
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.preflight import will_checkpoint
@@ -31,32 +30,32 @@ def dry_run_save(context: TrainerContext) -> None:
     ranks, devices = context.ranks, [context.trainer.args.device]
     before = rng.capture(devices)
     # Each rank works alone, in a folder of its own.
-    scratch, alone = folders.hidden(context.root, folders.Purpose.SCRATCH, folders.new_id()), Ranks()
-    draft = Draft(scratch, DiskTopology(0, (0,), (alone.host,)), alone, Planner(alone), Placement.MAIN)
+    scratch, alone = folders.hidden(context.output_dir.root, folders.Purpose.SCRATCH, folders.new_id()), Ranks()
+    pending = PendingSave(scratch, DiskTopology(0, (0,), (alone.host,)), alone, Planner(alone))
     try:
         with ranks.together("prepare to save"):
             saves = will_checkpoint(context)
             model = context.model() if saves else context.model_to_export()
             model_files = context.files_cache.of(model, ranks) if saves else ModelFiles(streamable=False)
             if ranks.is_main:
-                _write_description(context, model, model_files, draft)
+                _write_metadata(context, model, model_files, pending)
             if saves:
                 safe_pickle.encode(extra_states(model.backend), "a module's extra state")
             if saves and ranks.is_main:
-                _write_trainer_state(context, draft)
+                _write_trainer_state(context, pending)
     finally:
         folders.remove(scratch)
         rng.restore(before, devices)
 
 
-def _write_description(context: TrainerContext, model: LiveModel, model_files: ModelFiles, draft: Draft) -> None:
-    """Config, generation config, tokenizer and arguments."""
+def _write_metadata(context: TrainerContext, model: LiveModel, model_files: ModelFiles, pending: PendingSave) -> None:
+    """Write the config, generation config, tokenizer and arguments."""
     try:
         if model_files.streamable:
-            save_model.write_description(context, model, model_files, draft)
+            save_model.write_metadata(context, model, model_files, pending)
         else:  # Its own `save_pretrained` needs the weights, so try the parts one by one.
-            save_model.upstream_save(context, nn.Module(), draft.folder, {})
-            _write_configs(model, draft.folder)
+            save_model.upstream_save(context, nn.Module(), pending.folder, {})
+            _write_configs(model, pending.folder)
     except Exception as error:
         problem = (
             f"transformers cannot save the model's configs, tokenizer or arguments ({type(error).__name__}: {error})"
@@ -74,11 +73,11 @@ def _write_configs(model: LiveModel, folder: Path) -> None:
             model.module.generation_config.save_pretrained(folder)
 
 
-def _write_trainer_state(context: TrainerContext, draft: Draft) -> None:
-    draft.folder.mkdir(parents=True, exist_ok=True)
-    save_checkpoint.write_scaler(context, draft)
+def _write_trainer_state(context: TrainerContext, pending: PendingSave) -> None:
+    pending.folder.mkdir(parents=True, exist_ok=True)
+    save_checkpoint.write_scaler(context.trainer, pending)
     try:
-        save_checkpoint.write_trainer_state(context, draft)
+        save_checkpoint.write_trainer_state(context.trainer, pending)
     except TypeError as error:
         raise UnsupportedSetupError(
             f"the trainer's state cannot be written as JSON: {error}. Let each callback's state() return plain values."

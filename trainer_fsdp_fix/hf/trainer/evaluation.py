@@ -1,8 +1,10 @@
-"""Evaluation under Trainer that leaves no trace on training."""
+"""Evaluates a trainer's model without changing its sharding or the random numbers that training draws."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from transformers import Trainer
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.modules import is_engine, unwrap
@@ -10,54 +12,91 @@ from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.inference.sharded_copy import sharded_copy
 from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
-from trainer_fsdp_fix.hf.patches.accelerator import counting_as_prepared, unprepared_afterwards
+from trainer_fsdp_fix.hf.patches import trainer_instance
+from trainer_fsdp_fix.hf.patches.accelerator import unprepared_afterwards
 from trainer_fsdp_fix.hf.patches.scoped import replaced
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 
-
-@contextlib.contextmanager
-def evaluating(context: TrainerContext) -> Iterator[None]:
-    """Around `evaluation_loop`."""
-    trainer = context.trainer
-    context.follow_model()
-    if trainer.gather_function == trainer.accelerator.gather:  # Seq2SeqTrainer's choice keeps the last batch's padding.
-        trainer.gather_function = trainer.accelerator.gather_for_metrics
-    with _own_random_state(context), _before_wrapping(context), contextlib.ExitStack() as patches:
-        if trainer.is_fsdp_enabled:  # Stock would cast the shards, which FSDP does not survive.
-            for name in ("bf16_full_eval", "fp16_full_eval"):
-                patches.enter_context(replaced(trainer.args, name, False))
-        yield
-    backend_of(context.wrapped).reshard()
+_CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
-@contextlib.contextmanager
-def generating(context: TrainerContext) -> Iterator[None]:
-    """Around `prediction_step`. Shown no FSDP wrapper, `Seq2SeqTrainer` does not gather the whole model."""
-    trainer, model = context.trainer, context.wrapped
-    if not getattr(trainer.args, "predict_with_generate", False):
-        yield
-        return
-    with sharded_inference(model, timeout=context.config.timeout), replaced(trainer, "model", unwrap(model)):
-        yield
+class _LastEvaluation(NamedTuple):
+    outside: object
+    """The random state of training before and after it, in a form that can be compared."""
+    at_end: rng.RandomState
 
 
-@contextlib.contextmanager
-def _own_random_state(context: TrainerContext) -> Iterator[None]:
-    """Even a data loader draws a seed. Evaluations in a row continue each other's draws, so that samples differ."""
-    devices = [context.trainer.args.device]
-    outside = rng.capture(devices)
-    mark = rng.comparable(outside)
-    if context.after_evaluation and context.after_evaluation[0] == mark:
-        rng.restore(context.after_evaluation[1], devices)
-    try:
-        yield
-    finally:
-        context.after_evaluation = (mark, rng.capture(devices))
-        rng.restore(outside, devices)
+class Evaluator:
+    """Surrounds the evaluations of one trainer, so that training goes on as it would have without them."""
+
+    def __init__(self, context: TrainerContext) -> None:
+        self._context = context
+        self._last: _LastEvaluation | None = None
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Surround `evaluation_loop`, and leave the model sharded afterwards."""
+        context, trainer = self._context, self._context.trainer
+        context.follow_model()
+        trainer_instance.drop_padding_from_predictions(trainer)
+        with self._own_random_state(), _before_wrapping(context), contextlib.ExitStack() as patches:
+            if trainer.is_fsdp_enabled:  # Stock would cast the shards, which FSDP does not survive.
+                for name in ("bf16_full_eval", "fp16_full_eval"):
+                    patches.enter_context(replaced(trainer.args, name, False))
+            yield
+        backend_of(context.wrapped).reshard()
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Surround `prediction_step`. `Seq2SeqTrainer` is shown no FSDP wrapper, so it does not gather the model."""
+        context, trainer = self._context, self._context.trainer
+        if not getattr(trainer.args, "predict_with_generate", False):
+            yield
+            return
+        model = context.wrapped
+        with (
+            sharded_inference(model, timeout=context.config.timeout),
+            trainer_instance.showing_model(trainer, unwrap(model)),
+        ):
+            yield
+
+    def agreeing_on_metrics(self) -> contextlib.AbstractContextManager[None]:
+        """For a block, make `evaluate` give all ranks rank 0's metrics, and what its callbacks decided from them."""
+        ranks, trainer = self._context.ranks, self._context.trainer
+        evaluate = trainer.evaluate
+
+        def evaluate_as_one(*args: Any, **kwargs: Any) -> Any:
+            metrics = evaluate(*args, **kwargs)
+            flags = {flag: getattr(trainer.control, flag) for flag in _CONTROL_FLAGS}
+            metrics, flags = ranks.broadcast("metrics", (metrics, flags))
+            vars(trainer.control).update(flags)
+            return metrics
+
+        return trainer_instance.evaluating_with(trainer, evaluate_as_one)
+
+    @contextlib.contextmanager
+    def _own_random_state(self) -> Iterator[None]:
+        """Undo the block's random draws, of which even a data loader makes one.
+
+        Evaluations in a row continue each other's draws, so that what they sample differs.
+        """
+        devices = [self._context.trainer.args.device]
+        outside = rng.capture(devices)
+        comparable = rng.comparable(outside)
+        if self._last and self._last.outside == comparable:
+            rng.restore(self._last.at_end, devices)
+        try:
+            yield
+        finally:
+            self._last = _LastEvaluation(comparable, rng.capture(devices))
+            rng.restore(outside, devices)
 
 
 def _before_wrapping(context: TrainerContext) -> contextlib.AbstractContextManager[None]:
-    """Stock would prepare the model for good here, and never shard or synchronise what is added to it afterwards."""
+    """Keep an evaluation before `train()` from preparing the model for good.
+
+    Stock does that, and then never shards or synchronises what the script adds to the model afterwards.
+    """
     trainer = context.trainer
     if is_engine(context.wrapped) or backend_of(context.wrapped).kind.is_fsdp:
         return contextlib.nullcontext()
@@ -69,16 +108,11 @@ def _before_wrapping(context: TrainerContext) -> contextlib.AbstractContextManag
 
 
 @contextlib.contextmanager
-def _through_a_copy(trainer: Any) -> Iterator[None]:
+def _through_a_copy(trainer: Trainer) -> Iterator[None]:
+    assert trainer.model is not None
     if trainer.is_deepspeed_enabled:
         compat.finalise_deepspeed_config(trainer)
-    with sharded_copy(trainer.accelerator, trainer.model) as wrapped, contextlib.ExitStack() as patches:
-        shown = {
-            "model": unwrap(wrapped) if is_engine(wrapped) else wrapped,
-            "model_wrapped": wrapped,
-            "deepspeed": wrapped,
-        }
-        for name, value in shown.items():
-            patches.enter_context(replaced(trainer, name, value))
-        patches.enter_context(counting_as_prepared(trainer.accelerator, wrapped))
-        yield
+    with sharded_copy(trainer.accelerator, trainer.model) as wrapped:
+        model = unwrap(wrapped) if is_engine(wrapped) else wrapped
+        with trainer_instance.showing_prepared_model(trainer, model, wrapped):
+            yield

@@ -1,136 +1,182 @@
-"""`_save_checkpoint`: what goes into a Trainer's checkpoint, and what happens around it."""
+"""Saves a trainer's checkpoints: what `_save_checkpoint` and the methods that it calls do instead of stock's."""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers import TrainerState
-from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import prune
-from trainer_fsdp_fix.checkpoint.save.file_index import SavedCheckpoint
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
+from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
+from trainer_fsdp_fix.checkpoint.manager import SaveOptions
+from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state import rng
-from trainer_fsdp_fix.checkpoint.state.optimizer import save_optimizer_state
-from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.hf.trainer import async_policy, best_model, save_model
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
+from trainer_fsdp_fix.formats.filenames import SCALER, TRAINER_STATE
+from trainer_fsdp_fix.hf.patches.trainer_instance import after_save_callbacks
+from trainer_fsdp_fix.hf.trainer import best_model, output_dir, save_model
+from trainer_fsdp_fix.hf.trainer.async_policy import AsyncPolicy
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
-from trainer_fsdp_fix.hf.weights.state_items import model_to_save, save_weights
+from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
+from trainer_fsdp_fix.hf.weights.state_items import items_to_save, model_to_save
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 from trainer_fsdp_fix.storage import folders
 
 
-@contextlib.contextmanager
-def checkpointing(context: TrainerContext) -> Iterator[None]:
-    """A collective. The block writes into staging; the result is committed, old ones are pruned, and it is pushed."""
-    trainer, args, root = context.trainer, context.trainer.args, context.root
-    target = root / f"checkpoint-{trainer.state.global_step}"
-    if not context.layout_is_checked:  # The script saves by itself, in a run that was not expected to.
-        context.check_layout(with_optimizer=False)
-    before, connection = context.saver.last, async_policy.connection(context)
+class Checkpointer:
+    """Gives the state of one trainer to its `CheckpointManager`. Every rank must call each method that saves.
 
-    def tidy(saved: SavedCheckpoint, ranks: Ranks) -> None:
-        context.damaged.discard(target.name)
-        keep = [target.name, Path(best_path or target).name]
-        prune(root, args.save_total_limit, keep, context.damaged, saved.topology, ranks)
+    A subclass may override any step of stock's save, so the state is added step by step: `checkpoint` opens a save,
+    `add_all` calls the trainer's own methods, and each of those comes back to an `add_` method here.
 
-    with context.saver.checkpoint(
-        target, model_everywhere=args.save_on_each_node, background=connection, then=tidy
-    ) as draft:
-        existed = target.exists()
-        trainer.state.best_model_checkpoint = best_path = best_model.path_after_saving(context, target)
-        draft.info.update(step=trainer.state.global_step, global_batch=trainer.get_total_train_batch_size(args))
-        context.draft = draft
+    Attributes:
+        pending: The checkpoint that is being written.
+    """
+
+    def __init__(self, context: TrainerContext) -> None:
+        self.pending: PendingSave | None = None
+        self._context, self._async_policy = context, AsyncPolicy(context)
+        self._is_scheduled = False
+        self._is_postponed = False
+        self._first_trained: set[str] | None = None
+
+    @contextlib.contextmanager
+    def scheduled(self) -> Iterator[None]:
+        """Let the training loop log, evaluate and save in the block.
+
+        Only such a save may go on in the background, because any other caller expects a finished folder.
+        """
+        context, control = self._context, self._context.trainer.control
+        # A save at an epoch's last step waits for the end of the epoch. What runs there may draw random numbers, and a
+        # resume would skip it.
+        if context.data_position.is_at_last_step and not control.should_evaluate:
+            self._is_postponed, control.should_save = control.should_save, False
+        elif self._is_postponed:
+            self._is_postponed, control.should_save = False, True
+        was_scheduled, self._is_scheduled = self._is_scheduled, True
         try:
-            with (
-                context.redirect.into(draft, root)
-                if context.overrides("_save_checkpoint")
-                else contextlib.nullcontext()
-            ):
+            with after_save_callbacks(context.trainer, context.manager.accept_later_edits):
                 yield
         finally:
-            context.draft = None
-        draft.ranks.barrier("trainer done")
-        if (
-            draft.topology.is_first_on_disk and not existed and target.is_dir()
-        ):  # The script worked the path out by itself.
-            folders.merge(target, draft.folder)
+            self._is_scheduled = was_scheduled
+
+    @contextlib.contextmanager
+    def checkpoint(self) -> Iterator[PendingSave]:
+        """Save what the block adds as the checkpoint of this step. Then prune old ones, and push it to the Hub."""
+        context, trainer, manager = self._context, self._context.trainer, self._context.manager
+        target = context.output_dir.root / f"checkpoint-{trainer.state.global_step}"
+        context.check_layout()  # Only does something in a run that was not expected to save.
+        background = self._async_policy.background_ranks() if self._is_scheduled else None
+        options = SaveOptions(model_on_every_disk=trainer.args.save_on_each_node, background=background)
+        before = manager.last
+        with manager.saving(target, options) as pending:
+            pending.info["step"] = trainer.state.global_step
+            pending.info["global_batch"] = trainer.get_total_train_batch_size(trainer.args)
+            with self._tracking_best(pending, target), self._collecting(pending, target):
+                yield pending
+            best = Path(trainer.state.best_model_checkpoint or target)
+            pending.retention = Retention(trainer.args.save_total_limit, protected=[target.name, best.name])
+        if trainer.args.push_to_hub and manager.last is not before:
+            trainer._push_from_checkpoint(str(target))
+
+    def pending_at(self, folder: str | Path | None) -> PendingSave | None:
+        """Return the checkpoint that is being written, if `folder` is its temporary directory or its target."""
+        if self.pending is None or folder is None:
+            return None
+        names = (self.pending.folder, self._context.output_dir.root / self.pending.folder.name)
+        return self.pending if Path(folder).resolve() in [name.resolve() for name in names] else None
+
+    def add_all(self, pending: PendingSave) -> None:
+        """Add the whole state, through the trainer's methods, so that a subclass's versions of them take part."""
+        context, trainer, folder = self._context, self._context.trainer, str(pending.folder)
+        if trainer.hp_search_backend is None and context.output_dir.trial is None:
+            trainer.store_flos()
+        trainer.save_model(folder, _internal_call=True)
+        if not pending.holds(MODEL):  # The script has written the model in its own way. A resume needs an exact copy.
+            model = model_to_save(context.wrapped, pending.ranks)
+            model_files = context.files_cache.of(model, pending.ranks).by_other_means()
+            pending.add(items_to_save(MODEL, model, model_files, context.base))
+        if not trainer.args.save_only_model:
+            trainer._save_optimizer_and_scheduler(folder)
+            trainer._save_scaler(folder)
+            trainer._save_rng_state(folder)
+        write_trainer_state(trainer, pending)
+
+    def add_model(self, pending: PendingSave) -> None:
+        """Add the weights, config and tokenizer. If the script writes those files, an exact copy goes beside them."""
+        context = self._context
+        if context.overrides("save_model") and not context.model_to_export().backend.sharded:
+            # The override may call this on one rank only. `add_all` adds the exact copy afterwards.
+            save_model.write_model(context, context.model_to_export(), pending.folder, None)
+            return
+        model = model_to_save(context.wrapped, pending.ranks)
+        model_files = save_model.model_files_of(context, model, pending.ranks)
+        if not pending.holds(MODEL):
+            pending.add(items_to_save(MODEL, model, model_files, context.base))
+        if model_files.streamable:
+            save_model.write_metadata(context, model, model_files, pending)
+            pending.ranks.barrier("metadata written")
+        else:
+            save_model.write_model(context, context.model_to_export(), pending.folder, None)
+
+    def add_optimizer_and_scheduler(self, pending: PendingSave) -> None:
+        """Add the optimizer's state, unless a subclass has added it already, and the scheduler's."""
+        live = self._context.optimizer()
+        added = live.names - self._first_trained if self._first_trained else set()
+        optimizer = OptimizerState(OPTIMIZER, live, added)
+        if not pending.holds(OPTIMIZER):
+            pending.add([optimizer])
+        pending.add([SchedulerState(self._context.trainer.lr_scheduler, optimizer)])
+
+    def add_random_state(self, pending: PendingSave) -> None:
+        """Add this rank's random generators and its position in the data."""
+        pending.add_write(rng.write_for(pending.ranks.rank, self._context.data_position.state_dict()))
+
+    def note_trained_parameters(self) -> None:
+        """Remember what the optimizer steps as training begins, so that checkpoints can list what is added later."""
+        self._first_trained = self._context.optimizer().names
+
+    @contextlib.contextmanager
+    def _collecting(self, pending: PendingSave, target: Path) -> Iterator[None]:
+        """Make all that the block writes to `target`, by whichever path, a part of the pending save."""
+        context, existed = self._context, target.exists()
+        self.pending = pending
+        try:
+            with contextlib.ExitStack() as stack:
+                if context.overrides("_save_checkpoint"):
+                    stack.enter_context(context.output_dir.mirrored(pending))
+                yield
+        finally:
+            self.pending = None
+        pending.ranks.barrier("trainer done")
+        if pending.topology.is_first_on_disk and not existed and target.is_dir():  # The script knew the real path.
+            folders.merge(target, pending.folder)
             folders.remove(target)
-        if context.redirect.names_mirror(trainer.state.best_model_checkpoint):
-            trainer.state.best_model_checkpoint = best_path
-            write_trainer_state(context, draft)
-        best_path = trainer.state.best_model_checkpoint
-    if args.push_to_hub and context.saver.last is not before:
-        trainer._push_from_checkpoint(str(target))
+
+    @contextlib.contextmanager
+    def _tracking_best(self, pending: PendingSave, target: Path) -> Iterator[None]:
+        """Set `best_model_checkpoint` for the block, and correct it if a subclass leaves a temporary path there."""
+        trainer = self._context.trainer
+        trainer.state.best_model_checkpoint = best = best_model.path_after_saving(self._context, target)
+        yield
+        if output_dir.is_temporary(trainer.state.best_model_checkpoint):
+            trainer.state.best_model_checkpoint = best
+            write_trainer_state(trainer, pending)
 
 
-def keep_only_the_best(context: TrainerContext) -> None:
-    """A collective."""
-    if saved := context.saver.last:
-        keep = [Path(context.trainer.state.best_model_checkpoint).name]
-        prune(saved.folder.parent, 1, keep, context.damaged, saved.topology, context.ranks)
+def write_scaler(trainer: Trainer, pending: PendingSave) -> None:
+    """Add the state of the loss scaler, if there is one."""
+    scaler = getattr(trainer.accelerator, "scaler", None)
+    if pending.ranks.is_main and scaler is not None:
+        pending.add_write(BytesWrite.pickled(SCALER, scaler.state_dict(), "the loss scaler's state"))
 
 
-def write_checkpoint(context: TrainerContext, draft: Draft) -> None:
-    """A collective. Goes through the trainer's methods, so that a subclass's versions of them take part."""
-    trainer, folder = context.trainer, str(draft.folder)
-    if trainer.hp_search_backend is None and context.trial is None:
-        trainer.store_flos()
-    trainer.save_model(folder, _internal_call=True)
-    if not draft.holds(MODEL):
-        model = model_to_save(context.wrapped, draft.ranks)
-        save_weights(draft, MODEL, model, context.files_cache.of(model, draft.ranks).by_other_means(), context.base)
-    if not trainer.args.save_only_model:
-        trainer._save_optimizer_and_scheduler(folder)
-        trainer._save_scaler(folder)
-        trainer._save_rng_state(folder)
-    write_trainer_state(context, draft)
-
-
-def write_model(context: TrainerContext, draft: Draft) -> None:
-    """`save_model` into a checkpoint. Where the script has a say in the files, an exact copy is kept beside them."""
-    if (
-        context.overrides("save_model") and not context.model_to_export().backend.sharded
-    ):  # It may call this on one rank only.
-        save_model.write_model(context, context.model_to_export(), draft.folder, None)
-        return
-    model = model_to_save(context.wrapped, draft.ranks)
-    model_files = save_model.model_files_of(context, model, draft.ranks)
-    if not draft.holds(MODEL):
-        save_weights(draft, MODEL, model, model_files, context.base)
-    if model_files.streamable:
-        save_model.write_description(context, model, model_files, draft)
-        draft.ranks.barrier("described")
-    else:
-        save_model.write_model(context, context.model_to_export(), draft.folder, None)
-
-
-def write_optimizer_and_scheduler(context: TrainerContext, draft: Draft) -> None:
-    """A collective."""
-    if not draft.holds(OPTIMIZER):
-        live = context.optimizer()
-        save_optimizer_state(draft, OPTIMIZER, live, added=live.names - (context.first_trained or live.names))
-    if draft.ranks.is_main and context.trainer.lr_scheduler is not None:
-        draft.write_object(SCHEDULER_NAME, context.trainer.lr_scheduler.state_dict(), "the scheduler's state")
-
-
-def write_scaler(context: TrainerContext, draft: Draft) -> None:
-    scaler = getattr(context.trainer.accelerator, "scaler", None)
-    if draft.ranks.is_main and scaler is not None:
-        draft.write_object(SCALER_NAME, scaler.state_dict(), "the loss scaler's state")
-
-
-def write_random_state(context: TrainerContext, draft: Draft) -> None:
-    draft.write_object(rng.file_of(draft.ranks.rank), context.data_position.state_dict(), "the random state")
-
-
-def write_trainer_state(context: TrainerContext, draft: Draft) -> None:
-    trainer = context.trainer
-    stateful = [
-        item for item in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(item, ExportableState)
-    ]
+def write_trainer_state(trainer: Trainer, pending: PendingSave) -> None:
+    """Write `trainer_state.json` on rank 0, with the present state of the callbacks."""
+    candidates = (*trainer.callback_handler.callbacks, trainer.control)
+    stateful = [one for one in candidates if isinstance(one, ExportableState)]
     # Made anew, because stock appends the states of two callbacks of one class, and a resume then reads the oldest.
     trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks  # type: ignore[arg-type]
-    if draft.ranks.is_main:
-        trainer.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
+    if pending.ranks.is_main:
+        trainer.state.save_to_json(str(pending.folder / TRAINER_STATE))

@@ -1,9 +1,9 @@
-"""`save_model`: a whole model in the Hub's layout, however the live one is sharded."""
+"""Implements `trainer.save_model`: writes a whole model in the Hub's layout, however the live one is sharded."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,17 @@ from transformers import PreTrainedModel, Trainer
 
 from trainer_fsdp_fix.backends.modules import unwrap
 from trainer_fsdp_fix.checkpoint.lifecycle.stale_files import saving_in_place
-from trainer_fsdp_fix.checkpoint.save.model_only import exporting
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile
+from trainer_fsdp_fix.checkpoint.save.model_only import saving_model
+from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
+from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.checkpoint.state.master_weights import view_to_publish
-from trainer_fsdp_fix.checkpoint.state.model_weights import model_contents
+from trainer_fsdp_fix.checkpoint.state.model_weights import shards_to_write
 from trainer_fsdp_fix.config import parse_dtype
 from trainer_fsdp_fix.distributed.events import announce, await_announcement, next_event, withdraw
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import MANIFEST
-from trainer_fsdp_fix.hf.patches.scoped import replaced
+from trainer_fsdp_fix.hf.patches.trainer_instance import showing_model
 from trainer_fsdp_fix.hf.patches.transformers_model import writing_here
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
@@ -37,18 +37,23 @@ from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import folders
 
 _WHOLE = "whole.safetensors"
+_SAVING = "save the model with save_model"
 
 
-def save_model(context: TrainerContext, folder: Path) -> None:
-    """A collective if the model is sharded. If not, the ranks that write need no other, and the rest wait."""
+def save_model(context: TrainerContext, folder: Path, *, during_checkpoint: bool) -> None:
+    """Save the model as `trainer.save_model` promises. If it is sharded, every rank must call it.
+
+    Scripts often save an unsharded model on one rank only. So there the ranks that write need no other, and those that
+    do call it wait for the writer. During a checkpoint, the commit does that waiting.
+    """
     if folders.step_of(folder.name) is not None:
-        context.saver.wait_locally()
+        context.manager.background.wait_locally()
     dtype = parse_dtype(context.config.export_dtype)
     model, args = context.model_to_export(dtype), context.trainer.args
     if model.backend.has_masters:
-        with context.ranks.together("save the model with save_model"):
+        with context.ranks.together(_SAVING):
             model = LiveModel(view_to_publish(model.backend, context.ranks))
-    if model.backend.sharded or context.draft:
+    if model.backend.sharded or during_checkpoint:
         write_model(context, model, folder, dtype)
         return
     event = next_event(f"save_model at step {context.trainer.state.global_step}", context.ranks)
@@ -66,66 +71,69 @@ def save_model(context: TrainerContext, folder: Path) -> None:
 
 
 def write_model(context: TrainerContext, model: LiveModel, folder: Path, dtype: torch.dtype | None) -> None:
-    """A collective if the model is sharded."""
-    if not (model.backend.sharded or context.trainer.args.should_save):
+    """Write a model's public files, streamed or else through `_save`. If it is sharded, every rank must call it."""
+    args = context.trainer.args
+    if not (model.backend.sharded or args.should_save):
         return
     ranks = context.ranks if model.backend.sharded else Ranks()
-    with ranks.together("save the model with save_model"):
+    with ranks.together(_SAVING):
         model_files = model_files_of(context, model, ranks, dtype=dtype, hub=True)
         is_checkpoint = any(ranks.gather("into a checkpoint", (folder / MANIFEST).exists()))
-    export = functools.partial(exporting, folder, ranks, everywhere=context.trainer.args.save_on_each_node)
+    saving = functools.partial(saving_model, folder, ranks, on_every_disk=args.save_on_each_node)
     if model_files.streamable:
-        with export() as draft:
-            _write_tensors(model, model_files, draft)
-            write_description(context, model, model_files, draft, dtype)
+        with saving() as pending:
+            _add_weight_files(pending, model, model_files.files)
+            write_metadata(context, model, model_files, pending, dtype)
         return
-    if is_checkpoint:  # Its manifest must get a say before anything is overwritten.
-        with export() as draft:
-            _write_through_save(context, model, draft.folder, dtype, ranks)
+    if is_checkpoint:  # The transaction refuses to overwrite tensors that a resume reads.
+        with saving() as pending:
+            _write_through_save(context, model, pending.folder, dtype, ranks)
     else:
-        with saving_in_place(folder) if context.trainer.args.should_save else contextlib.nullcontext():
+        with saving_in_place(folder) if args.should_save else contextlib.nullcontext():
             _write_through_save(context, model, folder, dtype, ranks)
-    adapters = context.files_cache.of(model, ranks, dtype=dtype, hub=True).by_other_means()
-    if (rest := with_non_adapter_file(adapters, model, MODEL, ranks, dtype)).files:
-        with export() as draft:
-            _write_tensors(model, rest, draft)
+    written = context.files_cache.of(model, ranks, dtype=dtype, hub=True).by_other_means()
+    if non_adapter := with_non_adapter_file(written, model, MODEL, ranks, dtype).files:
+        with saving() as pending:
+            _add_weight_files(pending, model, non_adapter)
 
 
 def model_files_of(
     context: TrainerContext, model: LiveModel, ranks: Ranks, *, dtype: torch.dtype | None = None, hub: bool = False
 ) -> ModelFiles:
-    """A collective. The script's own `_save` must do the writing, if it has one."""
-    model_files = with_non_adapter_file(
-        context.files_cache.of(model, ranks, dtype=dtype, hub=hub), model, MODEL, ranks, dtype
-    )
+    """Return the model's public files. A script's own `_save` writes them itself. Every rank must call it."""
+    model_files = context.files_cache.of(model, ranks, dtype=dtype, hub=hub)
+    model_files = with_non_adapter_file(model_files, model, MODEL, ranks, dtype)
     wants_pickles = not getattr(context.trainer.args, "save_safetensors", True)
-    return (
-        model_files.by_other_means()
-        if context.overrides("_save") or wants_pickles or not model_files.streamable
-        else model_files
-    )
+    if context.overrides("_save") or wants_pickles or not model_files.streamable:
+        return model_files.by_other_means()
+    return model_files
 
 
-def write_description(
-    context: TrainerContext, model: LiveModel, model_files: ModelFiles, draft: Draft, dtype: torch.dtype | None = None
+def write_metadata(
+    context: TrainerContext,
+    model: LiveModel,
+    model_files: ModelFiles,
+    pending: PendingSave,
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """All that stock `_save` writes except the weights: config, tokenizer, arguments, remote code."""
-    model_files.write_metadata(draft, model, dtype, functools.partial(upstream_save, context))
+    """Write all that stock's `_save` writes except the weights: config, tokenizer, arguments and remote code."""
+    model_files.write_metadata(pending, model, dtype, functools.partial(upstream_save, context))
 
 
 def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[str, Any] | None) -> None:
-    """`Trainer._save`, which is no collective and so cannot put shards together."""
+    """Implement `Trainer._save`, which runs on one rank and so must be given whole tensors."""
     trainer, model = context.trainer, context.model_to_export()
     if not trainer.args.should_save:
         return
-    if state_dict is None and not model.backend.sharded:
-        upstream_save(context, trainer.model, folder, None)
+    if not model.backend.sharded:
+        assert trainer.model is not None
+        upstream_save(context, trainer.model, folder, None if state_dict is None else dict(state_dict))
         return
     shapes = {name: weight.spec.shape for weight in model.weights for name in weight.names}
     shards = [
         name
         for name, value in (state_dict or {}).items()
-        if isinstance(value, torch.Tensor) and model.backend.sharded and _is_shard(name, value, shapes)
+        if isinstance(value, torch.Tensor) and _is_shard(name, value, shapes)
     ]
     if state_dict is None or shards:
         given = f"shards of {listing(shards, 3)}" if shards else "no state dict"
@@ -133,57 +141,57 @@ def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[
             f"_save was given {given}, and one rank cannot put a sharded model together. Nothing was written. "
             "Call trainer.save_model(folder) on every rank instead."
         )
-    upstream_save(context, model.unwrapped()[0] if model.backend.sharded else trainer.model, folder, dict(state_dict))
+    upstream_save(context, model.unwrapped().module, folder, dict(state_dict))
 
 
-def _write_tensors(model: LiveModel, model_files: ModelFiles, draft: Draft) -> None:
-    names = {name for file in model_files.files for name in file.sources}
-    weights = [weight for weight in model.weights if weight.name in names]
-    draft.write_tensors(model_contents(MODEL, weights, model_files.files, draft.ranks.rank, resumable=False))
+def upstream_save(context: TrainerContext, module: nn.Module, folder: Path, state_dict: dict[str, Any] | None) -> None:
+    """Run stock's `_save` on `module`, in place of the trainer's own model."""
+    inner = unwrap(module)
+    here = writing_here(inner) if isinstance(inner, PreTrainedModel) else contextlib.nullcontext()
+    with showing_model(context.trainer, module), here, context.output_dir.unmirrored():
+        Trainer._save(context.trainer, os.fspath(folder), state_dict)
+
+
+def _add_weight_files(pending: PendingSave, model: LiveModel, files: Sequence[TensorFile]) -> None:
+    names = {name for file in files for name in file.sources}
+    shards = shards_to_write(MODEL, [weight for weight in model.weights if weight.name in names], pending.ranks.rank)
+    pending.add_write(TensorWrite(MODEL, shards, files))
 
 
 def _write_through_save(
     context: TrainerContext, model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks
 ) -> None:
-    """`_save` wants a whole model. It gets one that is mapped from a temporary file, so no rank has to hold it."""
+    """Call the trainer's `_save` with a whole model, which is mapped from a temporary file so that no rank holds it."""
     trainer = context.trainer
     if not model.backend.sharded and dtype is None:
         trainer._save(str(folder))
         return
-    with _assembled(model, folder, dtype, ranks, everywhere=trainer.args.save_on_each_node) as path:
+    with _assembled(model, folder, dtype, ranks, on_every_disk=trainer.args.save_on_each_node) as path:
         if trainer.args.should_save:
             unwrapped, tensors = model.unwrapped(dtype, safetensors.torch.load_file(path))
             state_dict = {name: tensor.detach() for name, tensor in tensors.items()}
-            with replaced(trainer, "model", unwrapped):
+            with showing_model(trainer, unwrapped):
                 trainer._save(str(folder), state_dict=state_dict)
 
 
 @contextlib.contextmanager
 def _assembled(
-    model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks, *, everywhere: bool
+    model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks, *, on_every_disk: bool
 ) -> Iterator[Path]:
+    """Yield a temporary file in `folder` that holds all of a model's weights under their live names."""
     entries = [
         SliceEntry.whole(weight.name, exported_spec(weight, dtype), TensorKey(MODEL, weight.name))
         for weight in model.weights
     ]
-    contents = model_contents(MODEL, model.weights, [TensorFile.of(_WHOLE, entries)], ranks.rank, resumable=False)
     scratch = folders.hidden(folder, folders.Purpose.SCRATCH, ranks.broadcast("assembly id", folders.new_id()))
     try:
-        with exporting(scratch / "model", ranks, everywhere=everywhere) as draft:
-            draft.write_tensors(contents)
-        with ranks.together("save the model with save_model"):
+        with saving_model(scratch / "model", ranks, on_every_disk=on_every_disk) as pending:
+            _add_weight_files(pending, model, [TensorFile.of(_WHOLE, entries)])
+        with ranks.together(_SAVING):
             yield scratch / "model" / _WHOLE
     finally:
         folders.remove(scratch)
     ranks.barrier("assembly removed")
-
-
-def upstream_save(context: TrainerContext, module: nn.Module, folder: Path, state_dict: dict[str, Any] | None) -> None:
-    """Run stock's `_save` on another module than the trainer's own."""
-    inner = unwrap(module)
-    here = writing_here(inner) if isinstance(inner, PreTrainedModel) else contextlib.nullcontext()
-    with replaced(context.trainer, "model", module), here, context.redirect.suspended():
-        Trainer._save(context.trainer, os.fspath(folder), state_dict)
 
 
 def _is_shard(name: str, tensor: torch.Tensor, shapes: Mapping[str, tuple[int, ...]]) -> bool:

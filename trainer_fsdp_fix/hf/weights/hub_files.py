@@ -15,8 +15,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from trainer_fsdp_fix.checkpoint.save.pending import Draft
-from trainer_fsdp_fix.checkpoint.save.writes import ComputedEntry, FileEntry, SliceEntry, TensorFile
+from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite, ComputedEntry, FileEntry, SliceEntry, TensorFile
 from trainer_fsdp_fix.checkpoint.state.model_weights import frozen_names
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.filenames import MODEL_FILE, MODEL_INDEX
@@ -62,25 +62,25 @@ class ModelFiles:
         indexes = {f"{folder}/{path}": text for path, text in self.indexes.items()}
         return replace(self, files=files, indexes=indexes, folder=folder)
 
-    def write_metadata(self, draft: Draft, model: LiveModel, dtype: torch.dtype | None, save: _Save) -> None:
+    def write_metadata(self, pending: PendingSave, model: LiveModel, dtype: torch.dtype | None, save: _Save) -> None:
         """Write what goes beside the weights, on the main rank: the index, and the config and all else from `save`.
 
         `save` is given an unwrapped copy of the model without data. The empty weight files that it writes are dropped.
         """
-        if not draft.ranks.is_main:
+        if not pending.ranks.is_main:
             return
         unwrapped, tensors = model.unwrapped(dtype)
-        scratch = folders.hidden(draft.folder, folders.Purpose.SCRATCH, folders.new_id())
+        scratch = folders.hidden(pending.folder, folders.Purpose.SCRATCH, folders.new_id())
         # PEFT looks an adapter's tensors up by name, so it needs a placeholder for each.
         state_dict = {name: torch.empty(0) for name in tensors} if model.has_adapters else {}
         with without_progress_bars():
             save(unwrapped, scratch, state_dict)
         for path in (*scratch.rglob(MODEL_FILE), *scratch.rglob(ADAPTER_SAFE_WEIGHTS_NAME)):
             path.unlink()
-        folders.merge(scratch, draft.folder / self.folder)
+        folders.merge(scratch, pending.folder / self.folder)
         folders.remove(scratch)
         for name, text in self.indexes.items():
-            draft.write_bytes(name, text)
+            pending.add_write(BytesWrite(name, text))
 
 
 class SplitFiles(NamedTuple):

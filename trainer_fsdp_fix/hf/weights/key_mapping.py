@@ -1,4 +1,4 @@
-"""Works out which stored tensor, or which ranges of several, each weight of a live model is made of."""
+"""Works out which stored tensor, or which regions of several, each weight of a live model is made of."""
 
 import functools
 import posixpath
@@ -25,7 +25,7 @@ _Stored = dict[str, StoredTensor]
 
 
 class Match(NamedTuple):
-    """`tensors` go by the first name of their weight. `optional` are the weights that a model's files may lack."""
+    """The stored tensors by the first name of their weight, those left over, and the weights that may be absent."""
 
     tensors: _Stored
     unexpected: list[str]
@@ -33,14 +33,14 @@ class Match(NamedTuple):
 
 
 def match(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> Match:
-    """Pair stored tensors with a model's weights. `model_files` is the one that the model would be exported in."""
+    """Pair stored tensors with a model's weights. `model_files` are those that the model would be exported in."""
     refuse_slices(saved, slices_for_model(saved, model, model_files))
     first_name = {name: weight.name for weight in model.weights for name in weight.names}
     left, found = dict(saved.tensors), {}
     if saved.live_names:
         found = {name: left.pop(name) for name in list(left) if name in first_name}
     found |= _as_exported(left, model, model_files)
-    unwrapped: Any = model.unwrapped()[0] if isinstance(model.module, PreTrainedModel) else None
+    unwrapped: Any = model.unwrapped().module if isinstance(model.module, PreTrainedModel) else None
     for conversion in conversion_rules.conversions(unwrapped, list(left), first_name.keys()):
         found |= _converted(conversion, {name: left.pop(name) for name in conversion.sources})
     tensors: _Stored = {}
@@ -53,7 +53,7 @@ def match(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> Ma
 
 
 def _as_exported(left: _Stored, model: LiveModel, model_files: ModelFiles) -> _Stored:
-    """Takes from `left` what an export would have written: adapters, and experts that are ranges of a fused tensor."""
+    """Take from `left` what an export would have written: adapters, and experts that are regions of a fused tensor."""
     entries = defaultdict(list)
     for file in model_files.files:
         for entry in file.entries:
@@ -79,11 +79,12 @@ def _as_exported(left: _Stored, model: LiveModel, model_files: ModelFiles) -> _S
 
 
 def _converted(conversion: conversion_rules.Conversion, sources: _Stored) -> _Stored:
+    """Return what a conversion makes of its sources: extents if it only cuts or renames, otherwise transforms."""
     if conversion.run is None:
         return {conversion.target: next(iter(sources.values()))}
-    blanks = {name: torch.empty(s.spec.shape, dtype=s.spec.dtype, device="meta") for name, s in sources.items()}
+    on_meta = {name: torch.empty(s.spec.shape, dtype=s.spec.dtype, device="meta") for name, s in sources.items()}
     found = {}
-    for name, (spec, used, region) in trace(functools.partial(conversion.run, blanks), blanks).items():
+    for name, (spec, used, region) in trace(functools.partial(conversion.run, on_meta), on_meta).items():
         whole: Sequence[Any] = sources[min(used)].extents if region is not None else ()
         if region is not None and len(whole) == 1 and not sources[min(used)].transform:
             series = whole[0].series._replace(first=Region.whole(spec.numel))

@@ -41,7 +41,7 @@ def with_non_adapter_file(
 
 
 def _trained_beside(model: LiveModel, model_files: ModelFiles) -> list[Weight]:
-    """Parameters, and the buffers of their modules, such as batch-norm statistics."""
+    """Return the trained parameters outside the adapter, and their modules' buffers, such as batch-norm statistics."""
     others = [
         weight for weight in model.weights if not (weight.name in model_files.sources or model.is_in_adapter(weight))
     ]

@@ -1,0 +1,33 @@
+"""What is remembered of the last save, so that the next can link its files and callbacks can still edit it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
+from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
+from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles
+from trainer_fsdp_fix.distributed.topology import DiskTopology
+from trainer_fsdp_fix.formats.manifest import Manifest
+from trainer_fsdp_fix.storage import files
+
+Stamps = Mapping[str, files.Stamp | None]
+
+
+@dataclass(frozen=True)
+class CommittedSave:
+    """A checkpoint that this run has written."""
+
+    folder: Path
+    manifest: Manifest
+    topology: DiskTopology
+    locations: FileLocations
+    stamps: Stamps
+    """What `stamp_files` returned after the commit."""
+    frozen: Mapping[str, FrozenFiles]
+    headers: Mapping[str, Header]
+
+
+def stamp_files(folder: Path, locations: FileLocations, topology: DiskTopology) -> Stamps:
+    """Return the stamps of a disk's files on the first rank of that disk, and none on its other ranks."""
+    return {path: files.stamp(folder / path) for path, disks in locations.items() if topology.rank in disks}

@@ -1,0 +1,47 @@
+"""Takes into a committed checkpoint the changes that the script's `on_save` callbacks have made to its files."""
+
+import dataclasses
+
+from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Edits, amend, check_edit
+from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave, stamp_files
+from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex, merge_reports
+from trainer_fsdp_fix.checkpoint.save.replicator import Replicator
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.storage import files
+
+
+def accept_later_edits(saved: CommittedSave, replicator: Replicator, ranks: Ranks) -> CommittedSave:
+    """Checksum and copy the files that have changed, and amend the manifest. Every rank must call it."""
+    with ranks.together(f"record the changes to {saved.folder.name}"):
+        ranks.barrier("callbacks done")
+        reports = ranks.gather("edits", _edits_on_this_disk(saved))
+        changed = {path for report in reports for path in report}
+        if not changed:
+            return saved
+        remaining = ({path: record for path, record in report.items() if record} for report in reports)
+        rewritten = merge_reports(enumerate(remaining), saved.topology)
+        unchanged = {path: record for path, record in saved.manifest.files.items() if path not in changed}
+        records = {**unchanged, **rewritten.records}
+        locations = {path: rewritten.locations.get(path) or saved.locations[path] for path in records}
+        index = replicator.replicate(saved.folder, FileIndex(records, locations), saved.topology, ranks)
+        amended = saved.manifest
+        if saved.topology.is_first_on_disk:
+            amended = amend(saved.folder, saved.manifest, {path: index.records.get(path) for path in changed})
+        return dataclasses.replace(
+            saved,
+            manifest=ranks.broadcast("amended manifest", amended),
+            locations=index.locations,
+            stamps=stamp_files(saved.folder, index.locations, saved.topology),
+        )
+
+
+def _edits_on_this_disk(saved: CommittedSave) -> Edits:
+    if not (saved.folder / MANIFEST).exists():  # The script has moved the checkpoint elsewhere.
+        return {}
+    record = saved.manifest
+    return {
+        path: check_edit(saved.folder, path, record.files[path], record.tensors, saved.headers.get(path))
+        for path, stamp in saved.stamps.items()
+        if files.stamp(saved.folder / path) != stamp
+    }

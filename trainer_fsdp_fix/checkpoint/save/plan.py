@@ -1,0 +1,74 @@
+"""Turns stateful items into a `SavePlan`: the writes of a save, as data that can be inspected before any is made."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from trainer_fsdp_fix.checkpoint.save.tensor_plan import TensorPlan, plan_tensors
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite, PickleWrite, TensorWrite, Write
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
+
+
+class Saveable(Protocol):
+    """The half of a stateful item that a save needs."""
+
+    def writes(self, ranks: Ranks) -> Sequence[Write]:
+        """Return what this rank has to write. The `TensorWrite`s must have the same names on every rank."""
+
+
+class PlannedTensors(NamedTuple):
+    """A `TensorWrite`, and how the ranks have agreed to carry it out."""
+
+    write: TensorWrite
+    plan: TensorPlan
+
+    @property
+    def shards(self) -> dict[TensorKey, LocalShard]:
+        return {shard.key: shard for shard in self.write.shards}
+
+
+@dataclass(frozen=True)
+class SavePlan:
+    """All that one rank does to write some items. Until a snapshot is taken, its shards are views of live memory."""
+
+    tensors: Sequence[PlannedTensors] = ()
+    small_files: Sequence[BytesWrite] = ()
+    pickles: Sequence[PickleWrite] = ()
+
+
+class Planner:
+    """Makes save plans. It keeps the agreement on each `TensorWrite` for as long as no rank's shards change shape."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._known: dict[str, tuple[object, TensorPlan]] = {}
+
+    def plan(self, items: Iterable[Saveable], writers: Sequence[int]) -> SavePlan:
+        """Plan the writes of `items`. Every rank must call it, unless they have no tensors.
+
+        `writers` are the ranks among which the files of whole tensors are dealt out.
+        """
+        return self.plan_writes([write for item in items for write in item.writes(self._ranks)], writers)
+
+    def plan_writes(self, writes: Iterable[Write], writers: Sequence[int]) -> SavePlan:
+        """Plan some writes, as `plan` does."""
+        tensors, small_files, pickles = [], [], []
+        for write in writes:
+            if isinstance(write, TensorWrite):
+                tensors.append(self.plan_tensors(write, writers))
+            elif isinstance(write, BytesWrite):
+                small_files.append(write)
+            else:
+                pickles.append(write)
+        return SavePlan(tensors, small_files, pickles)
+
+    def plan_tensors(self, write: TensorWrite, writers: Sequence[int]) -> PlannedTensors:
+        """Plan one write, or return the plan of the last save if it still holds. Every rank must call it."""
+        outline = [(shard.key, shard.spec, shard.region, shard.dim_order) for shard in write.shards]
+        signature = (outline, write.files, write.rank_files, writers)
+        known_signature, plan = self._known.get(write.name, (None, None))
+        if not all(self._ranks.gather(f"plan {write.name}", known_signature == signature)) or plan is None:
+            plan = plan_tensors(write, writers, self._ranks)
+            self._known[write.name] = (signature, plan)
+        return PlannedTensors(write, plan)

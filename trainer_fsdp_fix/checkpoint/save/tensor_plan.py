@@ -1,0 +1,105 @@
+"""Decides which rank writes which file of tensors, and from which ranks' shards."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeGuard
+
+import xxhash
+
+from trainer_fsdp_fix.checkpoint.save.coverage import Coverage, agree_on_coverage
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile, TensorWrite
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.formats.filenames import for_rank
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents_cover
+from trainer_fsdp_fix.sharding.region import EMPTY, Region
+from trainer_fsdp_fix.sharding.series import ShardSeries
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    """One rank's part in a `TensorWrite`. It holds no values, so it serves every save of the same shards."""
+
+    coverage: Coverage
+    files: list[TensorFile]
+    """Those that this rank writes."""
+    transfer: TransferPlan
+    """Delivers the bytes of those files, in order."""
+    stored: dict[TensorKey, StoredTensor]
+    """Where each tensor will be found, for the manifest."""
+
+
+def plan_tensors(write: TensorWrite, writers: Sequence[int], ranks: Ranks) -> TensorPlan:
+    """Agree with the other ranks on how to carry out a write. Every rank must call it."""
+    coverage = agree_on_coverage(write.shards, ranks)
+    digests = ranks.gather("files to write", xxhash.xxh3_64_intdigest(repr(write.files).encode()))
+    if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise CheckpointError(
+            f"rank 0 and rank {odd[0]} would write different files. Give all ranks the same settings."
+        )
+    files, stored = assign_files(write, coverage, ranks.rank, writers)
+    mine = {shard.key: shard for shard in write.shards}
+    entries = [entry for file in files for entry in file.entries]
+    requests = [request for entry in entries for request in requests_for(entry, coverage, mine, ranks.rank)]
+    return TensorPlan(coverage, files, TransferPlan(ranks, requests), stored)
+
+
+def assign_files(
+    write: TensorWrite, coverage: Coverage, rank: int, writers: Sequence[int]
+) -> tuple[list[TensorFile], dict[TensorKey, StoredTensor]]:
+    """Return the files that `rank` writes, and where each tensor will be found."""
+    files = [file for index, file in enumerate(write.files) if writers[index % len(writers)] == rank]
+    stored = _held_exactly(write.files, coverage.specs)
+    if write.rank_files is None:
+        return files, stored
+    entries = []
+    for key, spec in coverage.specs.items():
+        if key in stored:
+            continue
+        name = f"{key.name}/{key.slot}" if key.slot else key.name
+        suppliers = coverage.suppliers[key]
+        if key in coverage.dim_orders:  # Files are row-major, so the first rank that has a part reorders all of it.
+            suppliers = [ShardSeries(Region.whole(spec.numel), suppliers[0].ranks[:1])]
+        stored[key] = StoredTensor(spec, tuple(Extent(series, write.rank_files, name) for series in suppliers))
+        for series in suppliers:
+            if rank in series.ranks:
+                region = series.region_of(rank)
+                entries.append(SliceEntry(name, TensorSpec(spec.dtype, (region.numel,)), key, region))
+    if entries:
+        files.append(TensorFile.of(for_rank(write.rank_files, rank), entries))
+    return files, stored
+
+
+def is_streamed(entry: FileEntry, coverage: Coverage) -> TypeGuard[SliceEntry]:
+    """Return whether an entry's bytes go straight to its file. For any other, the writer assembles whole tensors."""
+    return isinstance(entry, SliceEntry) and entry.key not in coverage.dim_orders
+
+
+def requests_for(
+    entry: FileEntry, coverage: Coverage, mine: Mapping[TensorKey, LocalShard], rank: int
+) -> Iterator[ReadRequest]:
+    """Yield the bytes that `rank` needs to write an entry. It takes them from its own shards where it can."""
+    if is_streamed(entry, coverage):
+        needs = [(entry.key, entry.spec.dtype, entry.region)]
+    else:
+        needs = [(key, coverage.specs[key].dtype, Region.whole(coverage.specs[key].numel)) for key in entry.sources]
+    for key, dtype, region in needs:
+        own = mine[key].region if key in mine else EMPTY
+        for series in coverage.suppliers[key]:
+            for supplier, part in series.split(region):
+                yield ReadRequest(rank if own.contains(part) else supplier, (key, dtype), part.scale(dtype.itemsize))
+
+
+def _held_exactly(files: Sequence[TensorFile], specs: Mapping[TensorKey, TensorSpec]) -> dict[TensorKey, StoredTensor]:
+    """Return the tensors that can be read back, bit for bit, from the files of whole tensors."""
+    extents: dict[TensorKey, dict[int, Extent]] = defaultdict(dict)
+    for file in files:
+        for entry in file.entries:
+            if isinstance(entry, SliceEntry) and entry.spec.dtype == specs[entry.key].dtype and entry.spec.numel:
+                extent = Extent(ShardSeries(entry.region), file.path, entry.name)
+                extents[entry.key].setdefault(entry.region.start, extent)
+    ordered = {key: tuple(found[start] for start in sorted(found)) for key, found in extents.items()}
+    return {key: StoredTensor(specs[key], found) for key, found in ordered.items() if extents_cover(found, specs[key])}

@@ -1,0 +1,81 @@
+"""Finds out whether an optimizer's state can be saved as shards, which any layout can load."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from trainer_fsdp_fix.backends.optimizer import LiveOptimizer, ScalarState
+from trainer_fsdp_fix.checkpoint.optimizer_metadata import Scalars
+from trainer_fsdp_fix.checkpoint.save.coverage import agree_on_coverage
+from trainer_fsdp_fix.checkpoint.save.replica_check import compare_replicas
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.sharding.shard import LocalShard
+
+_differs_by_rank: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+
+
+class ElementwiseState(NamedTuple):
+    """This rank's shards of an optimizer's slots, and the scalars of all parameters."""
+
+    shards: list[LocalShard]
+    scalars: Scalars
+
+
+class _ParameterState(NamedTuple):
+    """What one rank has for one parameter."""
+
+    slots: list[str]
+    scalars: Mapping[str, ScalarState] | None
+
+    def __str__(self) -> str:
+        step = step_of(self.scalars)
+        return (", ".join(self.slots) or "empty") + ("" if step is None else f" at step {step:g}")
+
+
+def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> ElementwiseState | None:
+    """Return an optimizer's state as shards, or `None` if it has to be saved per rank. Every rank must call it.
+
+    Raises if two ranks have different slots or step counts for the same parameter.
+    """
+    if not all(ranks.gather("element-wise", live.is_elementwise())):
+        return None
+    shards = live.shards(item)
+    first: dict[str, tuple[int, _ParameterState]] = {}
+    scalars_agree = True
+    for rank, report in ranks.gather_distinct("optimizer state", _describe(live, shards)).items():
+        for name, state in report.items():
+            first_rank, expected = first.setdefault(name, (rank, state))
+            if state.slots != expected.slots or step_of(state.scalars) != step_of(expected.scalars):
+                raise CheckpointError(
+                    f"the optimizer state of {name} is {expected} on rank {first_rank} and {state} on rank {rank}. "
+                    "Look for code that steps or resets the optimizer on some ranks only."
+                )
+            if state.scalars != expected.scalars:
+                scalars_agree = False
+    states = {name: state for name, (_, state) in first.items()}
+    if any(state.slots for state in states.values()) and live.optimizer not in _differs_by_rank:
+        # Reading all of it holds training up, so this is decided once. Replicas that part later are an error.
+        differences = compare_replicas({shard.key: shard for shard in shards}, agree_on_coverage(shards, ranks), ranks)
+        _differs_by_rank[live.optimizer] = bool(differences.beyond_rounding)
+    if not scalars_agree or _differs_by_rank.get(live.optimizer):
+        return None
+    return ElementwiseState(shards, {name: state.scalars for name, state in states.items() if state.scalars})
+
+
+def step_of(scalars: Mapping[str, ScalarState] | None) -> float | None:
+    """Return a parameter's step count, if its optimizer keeps one."""
+    return scalars["step"].value if scalars and "step" in scalars else None
+
+
+def _describe(live: LiveOptimizer, shards: Sequence[LocalShard]) -> dict[str, _ParameterState]:
+    """Return the state of each parameter of which this rank holds any element."""
+    slots, scalars = defaultdict(list), live.counters()
+    for shard in shards:
+        if not shard.region.is_empty:
+            slots[shard.key.name].append(shard.key.slot)
+    held = [segment.name for one in live.optimizer_params for segment in one.segments if not segment.region.is_empty]
+    return {name: _ParameterState(sorted(slots[name]), scalars.get(name)) for name in held}

@@ -1,0 +1,79 @@
+"""`TrainerAdapter`: connects one `Trainer` to a `CheckpointManager`, and owns the parts that do the work."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.hf.patches.accelerator import wrapping_ties_together
+from trainer_fsdp_fix.hf.patches.training_loop import patched_training_loop
+from trainer_fsdp_fix.hf.trainer import resume_argument, signals
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
+from trainer_fsdp_fix.hf.trainer.data_position import DataPosition
+from trainer_fsdp_fix.hf.trainer.evaluation import Evaluator
+from trainer_fsdp_fix.hf.trainer.output_dir import OutputDir
+from trainer_fsdp_fix.hf.trainer.resume import Resume
+from trainer_fsdp_fix.hf.trainer.save_checkpoint import Checkpointer
+
+
+class TrainerAdapter:
+    """All that this package adds to a trainer, which keeps it as `_fsdp_safe`.
+
+    Attributes:
+        checkpointer: Saves checkpoints.
+        evaluator: Keeps evaluations from changing the course of training.
+        resume: Loads the checkpoint that `train()` was given, for as long as that call lasts.
+    """
+
+    def __init__(self, trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> None:
+        self.context = TrainerContext(trainer, user_class, config, OutputDir(trainer), DataPosition(trainer))
+        self.checkpointer = Checkpointer(self.context)
+        self.evaluator = Evaluator(self.context)
+        self.resume: Resume | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave connections, plans and buffers out of a pickled trainer, such as Ray Tune makes."""
+        return attach_adapter, (self.context.trainer, self.context.user_class, self.context.config)
+
+    @contextlib.contextmanager
+    def training(self, resume_from: resume_argument.ResumeArgument, trial: Any) -> Iterator[str | None]:
+        """Prepare for stock's `train()`, which the block calls. Yields the folder that it is to resume from."""
+        context, trainer = self.context, self.context.trainer
+        context.output_dir.trial = trial
+        context.follow_model()
+        if trainer.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
+            backend_of(context.wrapped).reshard()
+        context.manager.background.wait_quietly()
+        context.base.reset(as_loaded=not trainer.state.global_step)
+        context.manager.recover_root(Path(trainer.args.output_dir or "."))
+        checkpoint = resume_argument.open_requested(context, resume_from)
+        self.resume = Resume(context, checkpoint) if checkpoint else None
+        try:
+            with (
+                signals.restored_on_error(trainer.callback_handler.callbacks),
+                patched_training_loop(trainer, resumes=bool(self.resume and self.resume.has_model)),
+                wrapping_ties_together(trainer.accelerator),
+            ):
+                yield str(checkpoint.folder) if checkpoint else None
+        finally:
+            self.resume = None
+            context.manager.background.wait_quietly()
+
+    def resume_at(self, folder: str | None) -> Resume | None:
+        """Return the current resume if it loads `folder`.
+
+        A checkpoint that a subclass wrote in its own way gives `None`, and so is left to load in its own way.
+        """
+        if self.resume and self.resume.is_at(folder) and self.resume.has_model:
+            return self.resume
+        return None
+
+
+def attach_adapter(trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> TrainerAdapter:
+    """Give a trainer a new adapter, and return that. The trainer may still be empty."""
+    adapter = vars(trainer)["_fsdp_safe"] = TrainerAdapter(trainer, user_class, config)
+    return adapter
