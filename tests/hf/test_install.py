@@ -105,7 +105,7 @@ def test_explicit_dataclass(tmp_path, as_base):
 
     argv = ["--output_dir", str(tmp_path), "--fsdp_safe", "--fsdp_safe_copies", "3"]
     assert config_after(tmp_path, parse, argv) == FSDPSafeConfig(copies=3)
-    assert [field.name for field in dataclasses.fields(FSDPSafeArguments)] == list(flags.HELP)
+    assert [field.name for field in dataclasses.fields(FSDPSafeArguments)] == list(flags.FLAGS)
 
 
 def test_help_and_signatures():

@@ -39,7 +39,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_the_table_of_settings_has_the_real_defaults():
     rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     assert {name: eval(default) for name, default in rows} == vars(FSDPSafeConfig())
-    assert len(rows) == len(flags.HELP) - 1
+    assert len(rows) == len(flags.FLAGS) - 1
 
 
 @pytest.mark.parametrize("block", blocks("python").values(), ids=blocks("python"))

@@ -3,13 +3,7 @@
 A backend reads and writes no files. A save copies bytes out of the views that it returns, and a load copies bytes into
 them, so a checkpoint of one backend loads into any other, on any number of ranks.
 
-To add a backend:
-
-1. Add a member to `BackendKind`, and subclass `Backend` in a module of its own. `replicated.py` is the smallest one.
-2. Set `sharded`, and implement `kind`, `weights` and `optimizer_params`.
-3. If it shards, implement `gathered_units`. The layout check compares the views with that, and fails without it.
-4. If it keeps gathered or rounded copies of the weights, override `reshard` and `sync_compute_weights`.
-5. Make `detect.backend_of` recognise it, and `modules.unwrap` see through any wrapper module that it adds.
+"Adding a backend" in docs/architecture.md lists the steps. `replicated.py` is the smallest example.
 """
 
 import math

@@ -1,25 +1,34 @@
 """The start-up check of the installed libraries."""
 
 import pytest
+import transformers.trainer
 
-from tests.support.ranks import run
+from tests.support.ranks import failure, run
+from tests.support.training import make_trainer
 from trainer_fsdp_fix import UnsupportedSetupError
 from trainer_fsdp_fix.hf.patches import version_check
 
 
 @pytest.mark.core
-def test_the_private_parts_that_we_need_are_there():
+def test_the_installed_libraries_pass():
     assert run(version_check.check.__wrapped__, 1) == [None]
 
 
-@pytest.mark.parametrize(
-    ("table", "change", "message"),
-    [
-        ("SUPPORTED", {"torch": ">=99"}, "pip install 'torch>=99'"),
-        ("PRIVATE_PARTS", {"transformers": ["Trainer._moved"]}, "no longer has transformers.Trainer._moved"),
-    ],
-)
-def test_an_unsupported_stack(monkeypatch, table, change, message):
-    monkeypatch.setattr(version_check, table, change)
-    with pytest.raises(UnsupportedSetupError, match=message):
+def test_an_unsupported_version_is_refused_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(version_check, "SUPPORTED", {"torch": ">=99"})
+    with pytest.raises(UnsupportedSetupError, match="pip install 'torch>=99'"):
         version_check.check.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("holder", "name"), [(transformers.trainer, "unwrap_model"), (transformers.Trainer, "_load_scaler")]
+)
+def test_no_trainer_is_made_if_a_declared_attribute_has_gone(tmp_path, holder, name):
+    def job():
+        delattr(holder, name)
+        version_check.check.cache_clear()
+        make_trainer(tmp_path, "single")
+
+    error = failure(job, 1)
+    assert error.startswith("UnsupportedSetupError: transformers")
+    assert f".{name}, which checkpoints rely on" in error

@@ -1,1 +1,1 @@
-"""From stateful items to files: plan, snapshot, write and index. Start at `saver`."""
+"""From stateful items to files: plan, snapshot, write and index. Start at `pending`."""

@@ -20,9 +20,8 @@ from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback import smoke_test
 from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware, describe_model
 from trainer_fsdp_fix.hf.fallback.policy import decide
+from trainer_fsdp_fix.hf.patches.environment import clear_fsdp_variables
 from trainer_fsdp_fix.messages import logger
-
-_FSDP_VARIABLES = ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING", "ACCELERATE_USE_PARALLELISM_CONFIG")
 
 
 def fall_back_if_needed(config: FSDPSafeConfig, model: nn.Module | None, args: TrainingArguments, ranks: Ranks) -> None:
@@ -115,8 +114,7 @@ def _rewrite_arguments(args: Any, settings: dict[str, Any], precision: str, *, a
     optimizer_name = str(getattr(args.optim, "value", args.optim))
     if not optimizer_name.startswith("adamw_torch"):
         settings.setdefault("zero_force_ds_cpu_optimizer", False)  # accelerate would replace any optimizer with Adam.
-    for name in _FSDP_VARIABLES:
-        os.environ.pop(name, None)
+    clear_fsdp_variables()
     args.fsdp, args.fsdp_plugin_args, args.parallelism_config = [], None, None
     compat.set_mixed_precision(args, precision)
     if activation_checkpointing:
