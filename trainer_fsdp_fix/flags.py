@@ -225,4 +225,5 @@ def note_honoured() -> None:
 
 
 def was_honoured() -> bool:
+    """Return whether anything has acted on the flag."""
     return _request.honoured

@@ -1,4 +1,4 @@
-"""The comparison of our pieces with what the backend gathers: what it catches, and that it leaves no trace."""
+"""The comparison of our shards with what the backend gathers: what it catches, and that it leaves no trace."""
 
 import dataclasses
 import weakref

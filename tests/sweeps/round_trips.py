@@ -80,8 +80,8 @@ def on_ranks(tiny: Tiny, folder: Path, backend: str) -> None:
         trainer.train()
         assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
         load_pretrained(trainer.model_wrapped, folder / "plain")
-    with _step("sharded_inference"), sharded_inference(trainer.model_wrapped) as twin:
-        torch.testing.assert_close(tiny.output_of(twin), tiny.output_of(expected), atol=1e-4, rtol=1e-4)
+    with _step("sharded_inference"), sharded_inference(trainer.model_wrapped) as unwrapped:
+        torch.testing.assert_close(tiny.output_of(unwrapped), tiny.output_of(expected), atol=1e-4, rtol=1e-4)
     with _step("save"):
         trainer._save_checkpoint(trainer.model_wrapped, None)
         trainer.save_model(folder / backend / "saved")

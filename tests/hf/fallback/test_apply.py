@@ -1,4 +1,4 @@
-"""The drill and the switch, on real ranks."""
+"""The smoke test and the switch, on real ranks."""
 
 import json
 import os

@@ -81,12 +81,12 @@ def test_the_model_the_twin_and_its_parts_take_fp32_inputs(build, backend):
         assert live_backend(model) == BACKENDS[backend].live
         model.eval()
         inputs = {"input_features": FEATURES, "decoder_input_ids": models.PROBE[:1].expand(5, -1)}
-        with sharded_inference(model) as twin:
-            logits = [one(**inputs).logits for one in (model, twin)]
-            encoded = twin.get_encoder()(FEATURES)
+        with sharded_inference(model) as unwrapped:
+            logits = [one(**inputs).logits for one in (model, unwrapped)]
+            encoded = unwrapped.get_encoder()(FEATURES)
             encoded.last_hidden_state = encoded.last_hidden_state.float()
-            logits.append(twin(encoder_outputs=encoded, decoder_input_ids=inputs["decoder_input_ids"]).logits)
-            tokens = [one.generate(FEATURES, max_length=5).tolist() for one in (model, twin)]
+            logits.append(unwrapped(encoder_outputs=encoded, decoder_input_ids=inputs["decoder_input_ids"]).logits)
+            tokens = [one.generate(FEATURES, max_length=5).tolist() for one in (model, unwrapped)]
         assert len(tokens[0]) == len(FEATURES)
         assert tokens[0] == tokens[1]
         with torch.no_grad():  # ZeRO leaves the casting to its caller.
@@ -141,8 +141,8 @@ def test_without_autocast_the_result_has_the_bits_of_the_live_model(build, live)
         set_seed(0)
         model, batch = build().eval(), {"values": torch.randn(4, 7)}
         assert live_backend(model) == live
-        with sharded_inference(model) as twin:
-            results = [model(batch), twin(batch)]
+        with sharded_inference(model) as unwrapped:
+            results = [model(batch), unwrapped(batch)]
         assert model.offset.dtype == batch["values"].dtype == torch.float32
         with torch.no_grad():
             torch.testing.assert_close(results, [model(batch)] * 2, rtol=0, atol=0)

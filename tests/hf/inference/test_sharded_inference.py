@@ -52,9 +52,11 @@ def test_uneven_work(backend, policy):
     def job():
         model = prepared(backend, policy)
         before = models.logits_of(model)
-        with sharded_inference(model) as twin:
+        with sharded_inference(model) as unwrapped:
             results = uneven_work(model, rank())
-            assert twin.model.layers[0].mlp.up_proj.weight.untyped_storage().nbytes() == 4, "a block stayed gathered"
+            assert unwrapped.model.layers[0].mlp.up_proj.weight.untyped_storage().nbytes() == 4, (
+                "a block stayed gathered"
+            )
         assert torch.equal(models.logits_of(model), before)
         return results
 

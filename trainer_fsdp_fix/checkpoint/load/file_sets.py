@@ -20,6 +20,7 @@ class ClusterFileSet:
         self.sizes, self.locations = _largest(enumerate(ranks.gather("files", mine)))
 
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Run each request on one rank that has its file, and return all results on every rank."""
         results = {
             turn: _attempt(reader, self.folder / name, rest)
             for turn, (name, *rest) in enumerate(requests)
@@ -38,6 +39,7 @@ class FolderFileSet:
         self.paths = {name: sources[found[0]] / name for name, found in locations.items()}
 
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Return `reader(path, *rest)` for each request `(name, *rest)`."""
         return _raise_first_error([_attempt(reader, self.paths[name], rest) for name, *rest in requests])
 
 

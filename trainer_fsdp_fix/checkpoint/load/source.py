@@ -42,6 +42,7 @@ class CheckpointFiles:
         return path in self.locations
 
     def is_on_this_disk(self, path: str) -> bool:
+        """Return whether this rank can read a good copy of a file by itself."""
         return self.topology.my_disk in self.locations[path]
 
     def path_of(self, path: str) -> Path:

@@ -72,7 +72,7 @@ class PendingSave:
         self._carry_out(self._planner.plan(items, writers=self.topology.ranks_on[0]))
 
     def add_write(self, write: Write) -> None:
-        """Like `add`, for a single write that belongs to no item."""
+        """Carry out a single write that belongs to no item, as `add` would."""
         self._carry_out(self._planner.plan_writes([write], writers=self.topology.ranks_on[0]))
 
     def close(self) -> None:

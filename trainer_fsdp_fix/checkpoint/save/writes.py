@@ -33,6 +33,7 @@ class SliceEntry:
         return {self.name: self.spec}
 
     def make(self, sources: dict[TensorKey, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Cut the entry out of the whole live tensor."""
         return {self.name: self.region.read(sources[self.key])}
 
 

@@ -126,7 +126,7 @@ def _train_save_and_load(plugin: Any, device: torch.device, timeout: float) -> N
 
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, "drill")
+            folder = Path(scratch, "checkpoint")
             step()
             manager.save(folder, items())
             expected = (step(), step())

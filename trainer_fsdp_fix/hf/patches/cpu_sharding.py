@@ -138,7 +138,7 @@ def _select_fsdp(state: Any, plugin: Any) -> None:
 
 
 def _select_deepspeed(state: Any, given: Any) -> None:
-    """`given` is one plugin, or a dictionary of them in which the first is the active one."""
+    """Put the state on DeepSpeed. `given` is one plugin, or a dictionary of them whose first is the active one."""
     state.distributed_type = DistributedType.DEEPSPEED
     state.deepspeed_plugins = given
     plugins = list(given.values()) if isinstance(given, dict) else [given]

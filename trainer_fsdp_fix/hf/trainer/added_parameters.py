@@ -70,7 +70,9 @@ class AddedParameters:
 
     def check_schedule(self, scheduler: Any) -> None:
         """Raise unless the functions that were assumed give the learning rates that were saved."""
-        for index in self._guessed_schedules if isinstance(scheduler, LambdaLR) else ():
+        if not isinstance(scheduler, LambdaLR):
+            return
+        for index in self._guessed_schedules:
             rate = scheduler.base_lrs[index] * scheduler.lr_lambdas[index](scheduler.last_epoch)
             if not math.isclose(rate, scheduler.optimizer.param_groups[index]["lr"]):
                 raise OptimizerMismatchError(

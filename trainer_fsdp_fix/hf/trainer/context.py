@@ -55,7 +55,7 @@ class TrainerContext:
         return wrapped if wrapped is not None and unwrap(wrapped) is unwrap(model) else model
 
     def follow_model(self) -> None:
-        """If the script has set `trainer.model`, for example to a PEFT model around the old one, go on with that."""
+        """Switch to a model that the script has put in `trainer.model`, such as a PEFT model around the old one."""
         if self.trainer.model is not None:
             self.trainer.model_wrapped = self.wrapped
 
