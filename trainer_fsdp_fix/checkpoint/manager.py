@@ -22,10 +22,10 @@ from trainer_fsdp_fix.checkpoint.load.opening import Latest, OpenCheckpoint, ope
 from trainer_fsdp_fix.checkpoint.save.background import BackgroundSave, wait_for_background_saves
 from trainer_fsdp_fix.checkpoint.save.commit import commit_checkpoint
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
+from trainer_fsdp_fix.checkpoint.save.copier import Copier
 from trainer_fsdp_fix.checkpoint.save.later_edits import accept_later_edits
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.save.plan import Planner
-from trainer_fsdp_fix.checkpoint.save.replicator import Replicator
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
 from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
@@ -77,7 +77,7 @@ class CheckpointManager:
         self.last: CommittedSave | None = None
         self._copy_count, self._checks_layout, self._quiet = copy_count, checks_layout, quiet
         self._snapshots = SnapshotBuffers()
-        self._replicator = Replicator(copy_count)
+        self._copier = Copier(copy_count)
         self._timing: Timing | None = None
         # The checkpoints that `latest` has passed over. Pruning, which only looks at sizes, must not count them.
         self._damaged: set[Path] = set()
@@ -110,7 +110,7 @@ class CheckpointManager:
     def _persist(
         self, pending: PendingSave, transaction: Transaction, began: float, ranks: Ranks, stall: float | None = None
     ) -> None:
-        """Finish a save: write, index, replicate, commit, prune. It may be running in the background."""
+        """Finish a save: write, index, copy, commit, prune. It may be running in the background."""
         with self._writing(transaction.target, ranks, transaction):
             pending.write(ranks)
             index = pending.index(ranks)
@@ -118,7 +118,7 @@ class CheckpointManager:
                 transaction.abort()
                 return
             link_from = self.last if pending.frozen else None
-            index = self._replicator.replicate(pending.folder, index, pending.topology, ranks, link_from)
+            index = self._copier.add_copies(pending.folder, index, pending.topology, ranks, link_from)
             saved = commit_checkpoint(pending, index, transaction, ranks)
         self._note_commit(saved, time.perf_counter() - began, stall)
         self.prune(pending.retention, ranks)
@@ -137,7 +137,7 @@ class CheckpointManager:
     def accept_later_edits(self) -> None:
         """Amend the last checkpoint, so that the changes which the script has made to its files are no damage."""
         if self.last and not self.background.is_pending:
-            self.last = accept_later_edits(self.last, self._replicator, self.ranks)
+            self.last = accept_later_edits(self.last, self._copier, self.ranks)
 
     def take_timing(self) -> Timing | None:
         """Return the timing of the last save, once, and only when all ranks know that it has ended."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from typing_extensions import override
 
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import looks_ours
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import Copy
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import Copy
 from trainer_fsdp_fix.checkpoint.load import repair, verify
 from trainer_fsdp_fix.checkpoint.load.source import (
     CheckpointFiles,

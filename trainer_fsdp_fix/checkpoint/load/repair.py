@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import Copy, copy_files, missing_copies, with_copies
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import Copy, copy_files, missing_copies, with_copies
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointFiles
 from trainer_fsdp_fix.checkpoint.load.verify import Faults

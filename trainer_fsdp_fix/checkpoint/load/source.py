@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from trainer_fsdp_fix.backends.base import OptimizerParam, Segment
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
 from trainer_fsdp_fix.checkpoint.optimizer_metadata import OptimizerMetadata
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology

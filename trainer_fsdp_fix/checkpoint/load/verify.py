@@ -4,7 +4,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats.filenames import rank_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
 from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats.manifest import Manifest

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header, check_edit
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import FileLocations
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import require_files
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology

@@ -4,14 +4,14 @@ import dataclasses
 
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Edits, amend, check_edit
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave, stamp_files
+from trainer_fsdp_fix.checkpoint.save.copier import Copier
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex, merge_reports
-from trainer_fsdp_fix.checkpoint.save.replicator import Replicator
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.storage import files
 
 
-def accept_later_edits(saved: CommittedSave, replicator: Replicator, ranks: Ranks) -> CommittedSave:
+def accept_later_edits(saved: CommittedSave, copier: Copier, ranks: Ranks) -> CommittedSave:
     """Checksum and copy the files that have changed, and amend the manifest. Every rank must call it."""
     with ranks.together(f"record the changes to {saved.folder.name}"):
         ranks.barrier("callbacks done")
@@ -24,7 +24,7 @@ def accept_later_edits(saved: CommittedSave, replicator: Replicator, ranks: Rank
         unchanged = {path: record for path, record in saved.manifest.files.items() if path not in changed}
         records = {**unchanged, **rewritten.records}
         locations = {path: rewritten.locations.get(path) or saved.locations[path] for path in records}
-        index = replicator.replicate(saved.folder, FileIndex(records, locations), saved.topology, ranks)
+        index = copier.add_copies(saved.folder, FileIndex(records, locations), saved.topology, ranks)
         amended = saved.manifest
         if saved.topology.is_first_on_disk:
             amended = amend(saved.folder, saved.manifest, {path: index.records.get(path) for path in changed})

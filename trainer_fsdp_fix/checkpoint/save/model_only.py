@@ -7,10 +7,10 @@ from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
+from trainer_fsdp_fix.checkpoint.save.copier import Copier
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.save.plan import Planner
-from trainer_fsdp_fix.checkpoint.save.replicator import Replicator
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import detect_topology
 from trainer_fsdp_fix.formats.manifest import Placement
@@ -35,7 +35,7 @@ def saving_model(target: Path, ranks: Ranks, *, on_every_disk: bool = False) -> 
             index = pending.index(ranks)
             if on_every_disk:
                 records = {path: record._replace(placement=Placement.ALL) for path, record in index.records.items()}
-                Replicator(1).replicate(transaction.folder, FileIndex(records, index.locations), topology, ranks)
+                Copier(1).add_copies(transaction.folder, FileIndex(records, index.locations), topology, ranks)
             transaction.commit(ranks)
     except Exception:
         if transaction:

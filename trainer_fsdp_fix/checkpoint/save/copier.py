@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.lifecycle.replication import Copy, copy_files, missing_copies, with_copies
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import Copy, copy_files, missing_copies, with_copies
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -12,14 +12,14 @@ from trainer_fsdp_fix.messages import logger, readable_size
 from trainer_fsdp_fix.storage import files
 
 
-class Replicator:
+class Copier:
     """Keeps each file on `copy_count` disks, and says once how much space that takes."""
 
     def __init__(self, copy_count: int) -> None:
         self._copy_count = copy_count
         self._has_warned = False
 
-    def replicate(
+    def add_copies(
         self,
         folder: Path,
         index: FileIndex,
