@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import operator
 import pickle
 import subprocess
 import sys
@@ -18,9 +19,11 @@ PUBLIC = [
 ]
 
 
-@pytest.mark.parametrize(("module", "name"), PUBLIC)
+@pytest.mark.parametrize(("module", "name"), [*PUBLIC, ("hf.inference", "sharded_inference")])
 def test_a_public_name_is_still_in_its_old_module(module, name):
-    assert getattr(importlib.import_module(f"trainer_fsdp_fix.{module}"), name) is getattr(trainer_fsdp_fix, name)
+    public = getattr(trainer_fsdp_fix, name)
+    assert getattr(importlib.import_module(f"trainer_fsdp_fix.{module}"), name) is public
+    assert operator.attrgetter(f"{module}.{name}")(trainer_fsdp_fix) is public
 
 
 def test_a_pickle_finds_an_old_module_in_a_process_that_has_not_imported_the_package():

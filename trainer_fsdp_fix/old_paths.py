@@ -41,4 +41,6 @@ class _MovedModule(ModuleType):
 def register() -> None:
     """Make the old modules importable."""
     for name, homes in MOVED.items():
-        sys.modules[f"{__package__}.{name}"] = _MovedModule(f"{__package__}.{name}", homes)
+        module = sys.modules[f"{__package__}.{name}"] = _MovedModule(f"{__package__}.{name}", homes)
+        parent, _, child = module.__name__.rpartition(".")
+        setattr(importlib.import_module(parent), child, module)

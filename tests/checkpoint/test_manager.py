@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from tests.support.faults import flip_a_byte
-from tests.support.ranks import run
+from tests.support.ranks import failure, rank, run
 from trainer_fsdp_fix import CheckpointError, DamagedCheckpointError, OptimizerMismatchError, enable_cpu_sharding
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
@@ -19,6 +19,7 @@ from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
 from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
+from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.registry import job_ranks
@@ -166,3 +167,23 @@ def test_a_plan_is_data_and_is_kept_until_a_shape_changes(tmp_path, manager):
     training.model[2] = nn.Linear(7, 4)
     (changed,) = manager.planner.plan([ModelWeights("model", backend_of(training.model))], writers=[0]).tensors
     assert changed.plan is not first.tensors[0].plan
+
+
+def test_a_save_in_place_can_put_a_folder_where_the_last_one_had_a_file(tmp_path, manager):
+    for path in ("ema", "ema/weights"):
+        with manager.saving(tmp_path, SaveOptions(in_place=True)) as pending:
+            pending.add_write(BytesWrite(path, b"data"))
+    assert list(manager.open(tmp_path).source.files.locations) == ["ema/weights"]
+
+
+def test_a_buffer_that_only_one_rank_has_is_named(tmp_path):
+    def job():
+        dist.init_process_group("gloo")
+        model = nn.Linear(2, 2)
+        if rank() == 1:
+            model.register_buffer("cache", torch.ones(2))
+        backend = backend_of(model)
+        items = [ModelWeights("model", backend), ModuleState("model", backend, backend.weights())]
+        CheckpointManager(job_ranks(30)).save(tmp_path / "checkpoint-1", items)
+
+    assert "cache exists on rank 1 and not on rank 0" in failure(job)

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.run import parse_args
 from transformers import HfArgumentParser, TrainingArguments
 
@@ -15,7 +16,12 @@ from tests.support import models
 from tests.support.backends import arguments_for, live_backend
 from tests.support.commands import ROOT, call, cli
 from tests.support.ranks import free_port, run
-from trainer_fsdp_fix import FSDPSafeConfig, enable_cpu_sharding, flags
+from trainer_fsdp_fix import FSDPSafeConfig, backends, enable_cpu_sharding, flags
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager
+from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.registry import job_ranks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -133,3 +139,24 @@ def test_the_slurm_recipe_does_not_train_on_nodes_that_are_not_ready(tmp_path):
 def test_the_slurm_recipe_signals_the_ranks_and_waits_for_the_save_before_it_requeues(tmp_path):
     _, calls = run_the_slurm_recipe(tmp_path, time_is_up="yes")
     assert calls[2:] == [["pkill", "-USR1", "--parent", "1234"], ["saved"], ["scontrol", "requeue", "77"]]
+
+
+def test_the_example_backend_saves_shards_that_one_process_loads(tmp_path):
+    (source,) = (block for block in blocks("py").values() if "class EvenBackend" in block)
+    names = {**vars(backends.base), **vars(backends.replicated), "dist": dist}
+    exec(source, names)
+    whole = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(5)).eval()
+
+    def job():
+        dist.init_process_group("gloo")
+        for param in whole.parameters():
+            param.full_shape, param.data = tuple(param.shape), param.data.flatten().chunk(2)[dist.get_rank()].clone()
+        CheckpointManager(job_ranks(30)).save(tmp_path / "saved", [ModelWeights("model", names["EvenBackend"](whole))])
+
+    run(job)
+    loaded, manager = (
+        torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(5)).eval(),
+        CheckpointManager(Ranks()),
+    )
+    manager.load(manager.open(tmp_path / "saved"), [ModelWeights("model", backend_of(loaded))])
+    assert torch.equal(loaded(torch.eye(3)), whole(torch.eye(3)))

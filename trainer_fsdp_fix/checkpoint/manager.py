@@ -198,7 +198,8 @@ class CheckpointManager:
             return
         backend = backend_of(model)
         if backend.sharded:
-            check_layout(backend, self.ranks, optimizers, prefix)
+            with self.ranks.together("check the layout of the shards"):
+                check_layout(backend, self.ranks, optimizers, prefix)
             self._checked[model] = ids
 
     def forget_layouts(self) -> None:

@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
+import bitmath
 import click
-import humanfriendly
 
 from trainer_fsdp_fix.cli.output import MisuseError, folders_argument, json_option, plain_errors, print_json
 from trainer_fsdp_fix.messages import readable_size
@@ -60,7 +60,7 @@ def export(
 
 
 def _parse_size(text: str) -> int:
-    with contextlib.suppress(humanfriendly.InvalidSize):
-        if size := humanfriendly.parse_size(text):
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := int(bitmath.parse_string(text.strip(), system=bitmath.SI, strict=False).bytes)) > 0:
             return size
     raise MisuseError(f"--max-shard-size must be a size such as 500MB or 5GB, not {text}.")

@@ -84,7 +84,8 @@ def merge(
     them (an index, the manifest) as a sign that the others are there. Those in `leave` do not move.
     """
     for path in obsolete:
-        (target / path).unlink(missing_ok=True)
+        if not (target / path).is_dir():  # Before a crash, a new folder may have taken its name.
+            (target / path).unlink(missing_ok=True)
     last = set(last)
     paths = [path for path in files.walk(temp_dir, links=True) if path not in leave]
     paths.sort(key=lambda path: path in last)

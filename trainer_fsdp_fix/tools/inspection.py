@@ -191,7 +191,7 @@ def _examine_ours(found: Found, record: Manifest, places: list[Path], *, checksu
                 good_copies[path] = copy
             else:
                 found.bad_files.add(path)
-    found.file_set.paths |= good_copies
+    found.file_set.paths |= {path: copy for path, copy in good_copies.items() if path in found.file_set.paths}
     found.source = NativeSource(CheckpointFiles.in_one_process(found.folders[0], good_copies), record)
     found.is_scrambled = migration.is_scrambled(found.source)
     if found.is_scrambled:

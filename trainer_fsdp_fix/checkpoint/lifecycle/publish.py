@@ -121,9 +121,12 @@ class TempDir(NamedTuple):
         elif old:  # A model is being saved into a checkpoint, which must stay resumable.
             _refuse_to_hide_adapter(old, new)
             edits = amendment.check_edits(self.path, old, new | stale)
-        last, old_index = [MODEL_INDEX, MODEL_FILE], arriving & {MODEL_INDEX}
-        folders.merge(self.path, self.target, last=last, obsolete=old_index, leave=[MANIFEST])
-        for path in stale:
+        # Recovery finishes a checkpoint's merge, so its stale files can go first, in case one has a new folder's name.
+        # Nothing finishes a model's, so the earlier model stays until the new one is whole.
+        first, afterwards = (stale, set()) if record else (set(), stale)
+        obsolete = first | (arriving & {MODEL_INDEX})
+        folders.merge(self.path, self.target, last=[MODEL_INDEX, MODEL_FILE], obsolete=obsolete, leave=[MANIFEST])
+        for path in afterwards:
             (self.target / path).unlink(missing_ok=True)
         separate_model_from_adapter(self.target, new)
         if record:

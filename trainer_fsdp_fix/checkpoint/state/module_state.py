@@ -33,7 +33,7 @@ class ModuleState(StatefulItem):
         buffers = {weight.name: weight for weight in self.weights if is_whole_buffer(weight)}
         mine = {name: fingerprint(buffer.shard(self.name)) for name, buffer in buffers.items()}
         on_rank_0 = ranks.broadcast("buffer digests", mine)
-        differing = {name: buffer.data.clone() for name, buffer in buffers.items() if mine[name] != on_rank_0[name]}
+        differing = {name: buffer.data.clone() for name, buffer in buffers.items() if mine[name] != on_rank_0.get(name)}
         extra = extra_states(self.backend)
         if not (differing or extra):
             return []

@@ -1,1 +1,5 @@
 """Forward passes and generation on a sharded model."""
+
+from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
+
+__all__ = ["sharded_inference"]  # Earlier releases had it at this path.

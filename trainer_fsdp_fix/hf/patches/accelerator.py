@@ -78,7 +78,7 @@ MODEL_WRAPPED = Patch(
 PREPARED_MARKS = SideEffect(
     "`forward`, `_original_forward` and `_is_accelerate_prepared` of the model",
     reason="Put back after an evaluation before `train()`. Training would not wrap a model with these marks in DDP.",
-    lifetime=Lifetime.OBJECT,
+    lifetime=Lifetime.BLOCK,
 )
 DEEPSPEED_CONFIG = SideEffect(
     "The DeepSpeed plugin's config",
@@ -95,8 +95,9 @@ def forgetting(accelerator: Any) -> Iterator[None]:
         patches.enter_context(OPTIMIZERS.replaced([], on=accelerator))
         if accelerator.distributed_type == DistributedType.DEEPSPEED:
             patches.enter_context(DEEPSPEED_ENGINE.replaced(None, on=accelerator))
-        if plugin := getattr(accelerator.state, FSDP_PLUGIN.name, None):
-            patches.enter_context(FSDP_PLUGIN.replaced(copy.copy(plugin), on=accelerator.state))
+        if accelerator.distributed_type == DistributedType.FSDP:
+            plugin = copy.copy(FSDP_PLUGIN.get(on=accelerator.state))
+            patches.enter_context(FSDP_PLUGIN.replaced(plugin, on=accelerator.state))
         yield
 
 

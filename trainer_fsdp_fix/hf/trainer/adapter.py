@@ -52,16 +52,16 @@ class TrainerAdapter:
         context.manager.recover_root(Path(trainer.args.output_dir or "."))
         checkpoint = resume_argument.open_requested(context, resume_from)
         self.resume = Resume(context, checkpoint) if checkpoint else None
-        try:
-            with (
-                signals.restored_on_error(trainer.callback_handler.callbacks),
-                patched_training_loop(trainer, resumes=bool(self.resume and self.resume.has_model)),
-                wrapping_ties_together(trainer.accelerator),
-            ):
+        with (
+            signals.restored_on_error(trainer.callback_handler.callbacks),
+            patched_training_loop(trainer, resumes=bool(self.resume and self.resume.has_model)),
+            wrapping_ties_together(trainer.accelerator),
+        ):
+            try:
                 yield str(checkpoint.folder) if checkpoint else None
-        finally:
-            self.resume = None
-            context.manager.background.wait_quietly()
+            finally:  # While our signal handlers are still installed, so that a SIGTERM cannot cut the save short.
+                self.resume = None
+                context.manager.background.wait_quietly()
 
     def resume_at(self, folder: str | None) -> Resume | None:
         """Return the current resume if it loads `folder`.

@@ -74,8 +74,7 @@ class TrainerContext:
     def check_layout(self, *, with_optimizer: bool = False) -> None:
         """Compare our shards with what the backend gathers, unless that has been done. Every rank must call it."""
         if self.config.check_layout and backend_of(self.wrapped).sharded:
-            with self.ranks.together("check the layout of the shards"):
-                self.manager.check_layout(self.wrapped, [self.optimizer()] if with_optimizer else [])
+            self.manager.check_layout(self.wrapped, [self.optimizer()] if with_optimizer else [])
 
     def overrides(self, method: str) -> bool:
         """Return whether the script has its own version of a method of `Trainer`."""
