@@ -22,6 +22,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def reference_runs(tmp_path_factory):
+    """Give `reference` a folder that all pytest workers of this run share."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "reference-runs"
+    folder.mkdir(exist_ok=True)
+    os.environ["TEST_REFERENCE_RUNS"] = str(folder)
+
+
 @pytest.fixture
 def disks(tmp_path):
     from tests.support.ranks import Disks

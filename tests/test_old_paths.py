@@ -44,6 +44,7 @@ class AsReleased(pickle.Pickler):
         return NotImplemented
 
 
+@pytest.mark.training
 def test_a_trainer_that_an_earlier_release_pickled_trains_and_saves(tmp_path):
     renames = {
         b"hf.trainer.overrides\n_blank": b"hf.layers\n_blank",

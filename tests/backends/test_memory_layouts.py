@@ -20,18 +20,21 @@ from tests.support.training import (
     assert_same,
     check_exact_resume,
     make_trainer,
+    reference,
     result_of,
     train,
     trained,
 )
 from trainer_fsdp_fix import load_pretrained, load_state, save_state, sharded_inference
 
+pytestmark = pytest.mark.training
+
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("whole"), "single")
+    return reference(tmp_path_factory.mktemp("whole"), "single")
 
 
 def test_round_robin_gradients(tmp_path, whole):

@@ -17,6 +17,8 @@ from tests.support.training import CrashAfter, assert_close, check_exact_resume,
 from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.config import ZERO_CONFIGS
 
+pytestmark = pytest.mark.training
+
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):

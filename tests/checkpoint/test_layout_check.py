@@ -28,6 +28,8 @@ from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.distributed.registry import job_ranks
 
+pytestmark = pytest.mark.training
+
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 
 

@@ -7,8 +7,10 @@ from torch.distributed.tensor import Shard
 
 from tests.support import models
 from tests.support.ranks import failure, rank, run
-from tests.support.training import At, CrashAfter, assert_opens, make_trainer, names_in, train, trained
+from tests.support.training import At, CrashAfter, assert_opens, make_trainer, names_in, reference, train, trained
 from trainer_fsdp_fix import CheckpointError, enable_cpu_sharding
+
+pytestmark = pytest.mark.training
 
 
 def test_replicas_that_differ(tmp_path):
@@ -30,7 +32,7 @@ def test_replicas_that_differ(tmp_path):
     ],
 )
 def test_a_model_of_another_shape(tmp_path, changes, named):
-    trained(tmp_path, "single", stop=3)
+    reference(tmp_path, "single", stop=3)
 
     def job():
         trainer = make_trainer(tmp_path, "fsdp2", model=lambda: models.llama(**changes))

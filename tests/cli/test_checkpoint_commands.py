@@ -17,7 +17,9 @@ from tests.support.commands import cli
 from tests.support.faults import flip_a_byte
 from tests.support.ranks import failure, run
 from tests.support.stock import SHARDED, train_stock
-from tests.support.training import At, best_at, names_in, train, trained
+from tests.support.training import At, best_at, names_in, reference, train, trained
+
+pytestmark = pytest.mark.training
 
 WRITERS = {
     "ours": lambda folder: trained(folder, "zero3", model=models.neox),
@@ -101,7 +103,7 @@ def test_experts_are_split_again(tmp_path):
 
 
 def test_adapters_and_plain_modules(tmp_path):
-    expected = trained(tmp_path / "lora", "fsdp2", model=models.lora)[0].logits
+    expected = reference(tmp_path / "lora", "fsdp2", model=models.lora)[0].logits
     cli("export", tmp_path / "lora", tmp_path / "adapter")
     set_seed(0)
     torch.testing.assert_close(

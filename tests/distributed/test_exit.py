@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.commands import call, torchrun
 
-pytestmark = pytest.mark.core
+pytestmark = pytest.mark.integration
 
 SCRIPT = """
 import atexit, contextlib, os, time, weakref

@@ -16,6 +16,8 @@ from tests.support.ranks import failure, run
 from tests.support.training import assert_same, make_trainer, names_in, train
 from trainer_fsdp_fix import FSDPSafeArguments, FSDPSafeConfig, flags, install
 
+pytestmark = pytest.mark.training
+
 
 @dataclasses.dataclass
 class OwnArguments(TrainingArguments):

@@ -23,6 +23,8 @@ from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.registry import job_ranks
 
+pytestmark = pytest.mark.integration
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -18,6 +18,8 @@ from tests.support.ranks import run
 from tests.support.training import make_trainer, names_in
 from trainer_fsdp_fix import FSDPSafeMixin, install
 
+pytestmark = pytest.mark.integration
+
 TEXTS = [" ".join(f"t{token}" for token in row["input_ids"]) for row in models.rows(24)]
 RECIPES = {
     "SFT": {"text": TEXTS},

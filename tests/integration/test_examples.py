@@ -21,6 +21,8 @@ from tests.support.ranks import failure, free_port, run
 from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.inference import lm_eval
 
+pytestmark = pytest.mark.integration
+
 
 def continuation(source, prompt, **options):
     """Return the text that plain transformers generates in one process."""
@@ -225,7 +227,7 @@ def test_the_harness_refuses_an_adapter_instead_of_scoring_the_base_model(base, 
     def job():
         from lm_eval.models import huggingface
 
-        lm_eval.patch(huggingface)
+        lm_eval.shard_harness_if_asked()
         huggingface.HFLM(str(base), device="cpu", peft="adapter")
 
     assert failure(job).startswith("UnsupportedSetupError: peft cannot be combined with --fsdp_safe")

@@ -12,6 +12,8 @@ import pytest
 from tests.support.commands import ROOT, call, torchrun
 from trainer_fsdp_fix import __version__
 
+pytestmark = pytest.mark.integration
+
 JOB = """
 import importlib.util, sys, torch, trainer_fsdp_fix as package
 from transformers import TrainingArguments

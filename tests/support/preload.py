@@ -1,6 +1,7 @@
 """Slow imports and builds, done once here instead of in each forked rank. `python -m` it to compile DeepSpeed's ops."""
 
 import functools
+import importlib.metadata
 
 import cpuinfo
 import deepspeed.runtime.zero.muon.muon_optimizer
@@ -9,11 +10,19 @@ from deepspeed.comm.torch import build_shm_op
 from deepspeed.ops.op_builder import CPUAdamBuilder
 
 from trainer_fsdp_fix.hf.compat import IS_V5
+from trainer_fsdp_fix.hf.patches import version_check
 
 build_shm_op()
 CPUAdamBuilder().load(verbose=False)
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # py-cpuinfo takes a second.
 cpuinfo.get_cpu_info()
+# accelerate and transformers parse these packages' metadata at every question, which takes a tenth of a rank's time.
+importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
+importlib.metadata.version = functools.cache(importlib.metadata.version)
+for package in ("accelerate", "datasets", "deepspeed", "peft", "torch", "transformers"):
+    importlib.metadata.metadata(package)
+    importlib.metadata.version(package)
+version_check.check()
 LOADED = [deepspeed, transformers.AutoTokenizer, transformers.T5ForConditionalGeneration]
 LOADED += [transformers.MixtralForCausalLM, transformers.GPTNeoXForCausalLM]
 if IS_V5:

@@ -1,13 +1,18 @@
 """A small training run, and what to compare between two of them."""
 
 import dataclasses
+import hashlib
 import logging
 import os
+import pickle
+import pickletools
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_callback import ExportableState
@@ -151,6 +156,22 @@ def result_of(trainer, backend, first_step=0, warnings=()):
 def trained(folder, backend, *, ranks=None, **options):
     """Each rank's `Result`."""
     return run(lambda: train(folder, backend, **options), **({"ranks": ranks} if ranks else shape_of(backend)))
+
+
+def reference(folder, backend, **options):
+    """Like `trained` in an empty folder, but each such run is made once for all tests, and then copied.
+
+    `options` must be plain values or module-level functions, and the test must not have patched anything.
+    """
+    key = pickle.dumps((backend, sorted(({"ranks": shape_of(backend)["ranks"]} | options).items(), key=str)))
+    home = Path(os.environ["TEST_REFERENCE_RUNS"], hashlib.sha256(pickletools.optimize(key)).hexdigest())
+    with FileLock(f"{home}.lock"):  # The other pytest worker may be making it.
+        if not (home / "results").exists():
+            shutil.rmtree(home, ignore_errors=True)
+            (home / "run").mkdir(parents=True)
+            (home / "results").write_bytes(pickle.dumps(trained(home / "run", backend, **options)))
+    shutil.copytree(home / "run", folder, dirs_exist_ok=True)
+    return pickle.loads((home / "results").read_bytes())
 
 
 def check_exact_resume(folder, backend, *, step=3, crash=False, **options):

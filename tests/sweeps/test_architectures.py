@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 from tests.sweeps import round_trips
 from tests.sweeps.architectures import SHARDED, Status, check, check_sharded, main, sample
 
+pytestmark = pytest.mark.training
+
 
 @pytest.mark.parametrize("name", sample(3, seed="ci"))
 def test_a_sample_in_one_process(tmp_path, name):

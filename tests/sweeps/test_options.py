@@ -6,6 +6,8 @@ import pytest
 
 from tests.sweeps import options
 
+pytestmark = pytest.mark.training
+
 # The others need packages or compiled ops that only `make sweep` sets up, or are cases that stock cannot train.
 SAMPLED_FROM = {
     name: case

@@ -13,7 +13,19 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from tests.support import models
 from tests.support.ranks import can_mount, failure, libc, run
-from tests.support.training import assert_close, assert_same, best_at, make_trainer, names_in, result_of, train, trained
+from tests.support.training import (
+    assert_close,
+    assert_same,
+    best_at,
+    make_trainer,
+    names_in,
+    reference,
+    result_of,
+    train,
+    trained,
+)
+
+pytestmark = pytest.mark.training
 
 
 def on(disks, order, backend="fsdp2", ranks=None, **options):
@@ -22,7 +34,7 @@ def on(disks, order, backend="fsdp2", ranks=None, **options):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("whole"), "fsdp2")
+    return reference(tmp_path_factory.mktemp("whole"), "fsdp2")
 
 
 @pytest.mark.parametrize(

@@ -44,19 +44,19 @@ def values_in(checkpoint):
     return {value for shard in loaded for value in shard.data.tolist()}
 
 
-def resume(disks):
-    manager = connect()
-    manager.recover_root(disks.here())
-    checkpoint, damaged = open_latest(disks.here(), manager.ranks)
+def resume(manager, root):
+    manager.recover_root(root)
+    checkpoint, damaged = open_latest(root, manager.ranks)
     assert not damaged
     return values_in(checkpoint)
 
 
-def each_kill(disks, order, victim, change):
-    """Runs `change` on a copy of the disks as they are now, once for each moment at which the victim can die.
+def after_each_kill(disks, order, victim, change, read):
+    """Run `change` on the disks as they are now, once for each moment at which the victim can die, and then `read`.
 
-    Yields whether the save counts, which it does if any disk has its manifest. Just after the commit barrier, that
-    depends on whether the survivor saw the barrier or the death first, so one kill says nothing about the next.
+    `read(manager, folder)` must find the new values if any disk had the new manifest, and the old ones if not. Just
+    after the commit barrier, that depends on whether the survivor saw the barrier or the death first, so one kill says
+    nothing about the next. Returns the folders that the kills left, as `read` has left them.
     """
     # Ranks on one disk race to make each folder, which would shift the later moments from run to run.
     ignore = ["os.mkdir"] if len(set(order)) < len(order) else []
@@ -80,15 +80,27 @@ def each_kill(disks, order, victim, change):
         shutil.copytree(disks[index], disks[f"start-{index}"], dirs_exist_ok=True)
     moments = run(lambda: job(None), **disks.on(*order))[victim]
     assert moments > 10
+    expected = []
     for moment in range(moments):
         reset()
         outcomes = launch(lambda moment=moment: job(moment), **disks.on(*order))
         assert outcomes[victim].error == "died"
         assert outcomes[1 - victim].error is None or outcomes[1 - victim].error.startswith("CheckpointError")
-        counts = bool(manifests() - before)
+        is_committed = bool(manifests() - before)
         if re.search(r"^os\.rename .*/fsdp_safe\.json$", outcomes[victim].log, re.MULTILINE):
-            assert counts, "the victim had written its manifest"
-        yield counts
+            assert is_committed, "the victim had written its manifest"
+        expected.append({2 if is_committed else 1})
+        for index in set(order):
+            assert_all_whole(disks[index])
+            disks[index].rename(disks[f"killed-{index}"] / str(moment))
+    assert {1} in expected and {2} in expected
+
+    def read_all():
+        manager = connect()
+        return [read(manager, disks.here() / str(moment)) for moment in range(moments)]
+
+    assert run(read_all, **disks.on(*(f"killed-{index}" for index in order))) == [expected, expected]
+    return {index: list(disks[f"killed-{index}"].iterdir()) for index in order}
 
 
 @pytest.mark.parametrize(
@@ -102,32 +114,19 @@ def test_save_commit_and_pruning(disks, order, victim, name):
         manager.prune(Retention(1, [name]))
 
     run(lambda: save(connect(), disks.here() / "checkpoint-1", 1), **disks.on(*order))
-    found = []
-    for counts in each_kill(disks, order, victim, change):
-        for index in order:
-            assert_all_whole(disks[index])
-        first, second = run(lambda: resume(disks), **disks.on(*order))
-        assert first == second == {2 if counts else 1}
-        assert not [path for index in order for path in disks[index].glob(".*")]
-        found += first
-    assert set(found) == {1, 2}
+    for folders in after_each_kill(disks, order, victim, change, resume).values():
+        assert not [path for folder in folders for path in folder.glob(".*")]
 
 
 def test_saving_into_a_folder_that_exists(disks):
-    def load():
-        manager = connect()
-        manager.recover(disks.here())
-        return values_in(open_checkpoint(disks.here(), manager.ranks))
+    def load(manager, folder):
+        manager.recover(folder)
+        return values_in(open_checkpoint(folder, manager.ranks))
 
     (disks[1] / "notes.txt").write_text("mine")
     run(lambda: save(connect(), disks.here(), 1, in_place=True), **disks.on(0, 1))
-    found = []
-    for counts in each_kill(disks, (0, 1), 1, lambda manager: save(manager, disks.here(), 2, in_place=True)):
-        first, second = run(load, **disks.on(0, 1))
-        assert first == second == {2 if counts else 1}
-        assert (disks[1] / "notes.txt").read_text() == "mine"
-        found += first
-    assert set(found) == {1, 2}
+    left = after_each_kill(disks, (0, 1), 1, lambda manager: save(manager, disks.here(), 2, in_place=True), load)
+    assert {(folder / "notes.txt").read_text() for folder in left[1]} == {"mine"}
 
 
 def test_a_node_that_does_not_see_the_commit_barrier_pass_keeps_its_files(disks):
@@ -145,4 +144,4 @@ def test_a_node_that_does_not_see_the_commit_barrier_pass_keeps_its_files(disks)
         save(manager, disks.here() / "checkpoint-1", 1)
 
     assert all("lost contact" in outcome.error for outcome in launch(job, **disks.on(0, 1)))
-    assert run(lambda: resume(disks), **disks.on(0, 1)) == [{1}, {1}]
+    assert run(lambda: resume(connect(), disks.here()), **disks.on(0, 1)) == [{1}, {1}]

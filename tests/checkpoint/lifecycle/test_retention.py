@@ -1,5 +1,6 @@
 """Which checkpoints are pruned."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,7 @@ from tests.support.training import names_in, trained
 from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
 
 
+@pytest.mark.training
 def test_rotation_leaves_other_files_alone(tmp_path):
     theirs = [".fsdp_safe-staging-notes", "checkpoint-1.tmp", "checkpoint-99", "checkpoint-final"]
     for name in theirs:

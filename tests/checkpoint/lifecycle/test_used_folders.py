@@ -26,6 +26,7 @@ from tests.support.training import (
     assert_same,
     make_trainer,
     names_in,
+    reference,
     result_of,
     train,
     trained,
@@ -39,6 +40,8 @@ from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.hf.trainer import save_model
 from trainer_fsdp_fix.hf.weights import hub_files
 from trainer_fsdp_fix.storage.folders import Purpose
+
+pytestmark = pytest.mark.training
 
 
 def loop_saves(folder, **options):
@@ -252,7 +255,7 @@ def test_a_file_that_goes_during_the_commit(tmp_path, monkeypatch):
 
 
 def test_a_newer_format_is_left_alone_and_named(tmp_path):
-    trained(tmp_path, "single", stop=3)
+    reference(tmp_path, "single", stop=3)
     newer = (tmp_path / "checkpoint-3").rename(tmp_path / "checkpoint-5")
     (newer / "fsdp_safe.json").write_text(json.dumps({"format": manifest.FORMAT + 1}))
     staged = shutil.copytree(newer, tmp_path / f".fsdp_safe-staging-{'a' * 16}/checkpoint-7")
@@ -276,7 +279,7 @@ def test_a_newer_format_is_left_alone_and_named(tmp_path):
 
 
 def test_a_read_error_does_not_cost_a_save_that_waits_for_its_name(tmp_path):
-    logits = trained(tmp_path, "single", stop=3)[0].logits
+    logits = reference(tmp_path, "single", stop=3)[0].logits
     target = tmp_path / "checkpoint-3"
     temp_dir = TempDir(target, Mode.REPLACE, Purpose.SAVE, manifest.read(target).save_id).path
     temp_dir.parent.mkdir()

@@ -6,13 +6,15 @@ import pytest
 
 from tests.support.faults import DAMAGES, flip_a_byte
 from tests.support.ranks import failure, run
-from tests.support.training import assert_same, names_in, train, trained
+from tests.support.training import assert_same, names_in, reference, train, trained
+
+pytestmark = pytest.mark.training
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    return folder, trained(folder, "fsdp2", save_steps=2)
+    return folder, reference(folder, "fsdp2", save_steps=2)
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from tests.support.training import assert_close, best_at, train, trained
 from trainer_fsdp_fix import load_state
 from trainer_fsdp_fix.hf.compat import IS_V5
 
+pytestmark = pytest.mark.training
+
 MODELS = {"llama": models.llama, "lora": models.lora, "mixtral": models.mixtral}
 core = pytest.mark.core
 

@@ -25,6 +25,8 @@ from trainer_fsdp_fix import load_pretrained
 from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek
 from trainer_fsdp_fix.formats import manifest
 
+pytestmark = pytest.mark.training
+
 ROUND_ROBIN = {"deepspeed": zero_config("zero2", round_robin_gradients=True)}
 SET_UPS = {
     "round-robin": ("zero2", ROUND_ROBIN),

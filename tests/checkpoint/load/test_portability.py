@@ -3,13 +3,15 @@
 import pytest
 
 from tests.support import models
-from tests.support.training import assert_close, trained
+from tests.support.training import assert_close, reference, trained
 from trainer_fsdp_fix.hf.trainer.resume import batch_advice
+
+pytestmark = pytest.mark.training
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("whole"), "single")
+    return reference(tmp_path_factory.mktemp("whole"), "single")
 
 
 @pytest.mark.parametrize(
@@ -23,7 +25,7 @@ def whole(tmp_path_factory):
         (("fsdp1-flat", 2), ("ddp", 3)),
         (("ddp", 2), ("fsdp2", 2)),
         (("single", 1), ("fsdp1", 2)),
-        pytest.param((("fsdp2", 2)), ("zero3", 3), marks=pytest.mark.core),
+        pytest.param(("fsdp2", 2), ("zero3", 3), marks=[pytest.mark.core, pytest.mark.smoke]),
         (("fsdp1", 3), ("zero2_offload", 2)),
         (("zero3_offload", 2), ("fsdp2", 3)),
         (("zero2", 3), ("zero1", 2)),
@@ -33,7 +35,7 @@ def whole(tmp_path_factory):
     ids=str,
 )
 def test_continues_as_if_uninterrupted(tmp_path, whole, first, second):
-    trained(tmp_path, first[0], ranks=first[1], stop=3)
+    reference(tmp_path, first[0], ranks=first[1], stop=3)
     resumed = trained(tmp_path, second[0], ranks=second[1], resume=True)
     assert_close(resumed, whole)
     assert not [text for result in resumed for text in result.warnings if "batch" in text]
@@ -56,7 +58,7 @@ def test_accumulation_makes_up_for_fewer_ranks_on_a_stream(tmp_path):
 
 @pytest.mark.core
 def test_one_warning_when_the_global_batch_changes(tmp_path):
-    trained(tmp_path, "fsdp2", stop=3)
+    reference(tmp_path, "fsdp2", stop=3)
     resumed = trained(tmp_path, "fsdp2", resume=True, per_device_train_batch_size=2)
     (warning,) = (text for result in resumed for text in result.warnings if "batch" in text)
     assert "was 12 and is now 4" in warning

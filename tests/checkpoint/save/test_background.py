@@ -11,6 +11,8 @@ from tests.support.faults import before_each_write
 from tests.support.ranks import rank, run
 from tests.support.training import At, assert_same, make_trainer, names_in, train, trained
 
+pytestmark = pytest.mark.training
+
 
 @pytest.mark.core
 @pytest.mark.parametrize("backend", ["fsdp2", "zero3"])

@@ -11,7 +11,9 @@ import pytest
 
 from tests import soak
 from tests.support.ranks import can_mount, failure, launch, make_read_only, mount, node, rank, run
-from tests.support.training import At, CrashAfter, assert_same, names_in, train, trained
+from tests.support.training import At, CrashAfter, assert_same, names_in, reference, train
+
+pytestmark = pytest.mark.training
 
 needs_mounts = pytest.mark.skipif(not can_mount(), reason="needs mount namespaces")
 
@@ -19,7 +21,7 @@ needs_mounts = pytest.mark.skipif(not can_mount(), reason="needs mount namespace
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    return folder, trained(folder, "fsdp2", save_steps=2)
+    return folder, reference(folder, "fsdp2", save_steps=2)
 
 
 def fill_disk(disks):

@@ -12,6 +12,8 @@ from tests.support.ranks import rank, run
 from tests.support.training import At, assert_same, names_in, train, trained
 from trainer_fsdp_fix.checkpoint.state import model_weights
 
+pytestmark = pytest.mark.training
+
 
 def mostly_frozen():
     model = models.llama().requires_grad_(False)

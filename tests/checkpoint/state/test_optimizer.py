@@ -8,8 +8,10 @@ from transformers import TrainerCallback
 
 from tests.support import models
 from tests.support.ranks import failure, rank
-from tests.support.training import At, CrashAfter, assert_close, check_exact_resume, names_in, train, trained
+from tests.support.training import At, CrashAfter, assert_close, check_exact_resume, names_in, reference, train, trained
 from trainer_fsdp_fix import FSDPSafeTrainer
+
+pytestmark = pytest.mark.training
 
 
 class FourGroups(FSDPSafeTrainer):
@@ -76,7 +78,7 @@ def test_adafactor_is_exact_on_its_layout_and_refused_on_another(tmp_path, backe
 
 
 def test_another_optimizer_is_refused(tmp_path):
-    trained(tmp_path, "single", stop=3)
+    reference(tmp_path, "single", stop=3)
     assert "saved with AdamW, and this run uses SGD" in failure(
         lambda: train(tmp_path, "fsdp2", resume=True, optim="sgd")
     )

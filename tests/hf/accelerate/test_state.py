@@ -18,6 +18,8 @@ from tests.support.ranks import failure, launch, node, rank, run
 from tests.support.training import names_in
 from trainer_fsdp_fix import load_state, save_state
 
+pytestmark = pytest.mark.training
+
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1-flat", "ddp", "single"])
 def test_exact_in_a_folder_that_exists_and_is_then_moved(tmp_path, backend):

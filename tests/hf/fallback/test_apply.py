@@ -11,9 +11,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.support import models
 from tests.support.backends import live_backend, zero_config
 from tests.support.ranks import failure, rank, run
-from tests.support.training import assert_close, assert_same, make_trainer, train, trained
+from tests.support.training import assert_close, assert_same, make_trainer, reference, train, trained
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback.smoke_test import COLLECTIVE_LENGTH, run_smoke_test
+
+pytestmark = pytest.mark.training
 
 AUTO = {"fallback": "auto"}
 
@@ -41,7 +43,7 @@ def test_a_smoke_test_that_fails_switches_to_zero(tmp_path):
     results = trained(tmp_path, "fsdp2", live="zero2", safe=AUTO, fsdp_config={"cpu_offload": True})
     (line,) = (text for result in results for text in result.warnings if "DeepSpeed" in text)
     assert "Training with DeepSpeed (zero2) because FSDP failed the start-up drill" in line
-    assert_close(results, trained(tmp_path, "single"), resumed_at=0)
+    assert_close(results, reference(tmp_path / "alone", "single"), resumed_at=0)
 
 
 @pytest.mark.core

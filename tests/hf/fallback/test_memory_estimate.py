@@ -8,6 +8,8 @@ from tests.support.training import make_trainer
 from trainer_fsdp_fix.hf.fallback import memory_estimate
 from trainer_fsdp_fix.hf.fallback.hardware import describe_model
 
+pytestmark = pytest.mark.training
+
 
 @pytest.mark.parametrize(
     ("backend", "way"), [("ddp", "ddp"), ("fsdp2", "fsdp"), ("zero2", "zero2"), ("zero3", "zero3")]

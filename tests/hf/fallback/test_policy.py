@@ -47,13 +47,13 @@ def test_only_listed_gpus(name, listed):
 
 
 def test_never():
-    assert decide(FSDPSafeConfig(fallback="never"), A40S, size(1), "boom") == (None, "")
+    assert decide(FSDPSafeConfig(fallback="never"), A40S, size(1), "boom") == (None, None)
 
 
 def test_without_deepspeed():
     bare = on(has_deepspeed=False)
     assert decide(AUTO, bare, size(1)).choice is None
     assert decide(AUTO, bare, size(1)).message.startswith("Staying on FSDP")
-    for config, failure in ((AUTO, "boom"), (FSDPSafeConfig(fallback="zero3"), "")):
+    for config, failure in ((AUTO, "boom"), (FSDPSafeConfig(fallback="zero3"), None)):
         with pytest.raises(UnsupportedSetupError, match="pip install deepspeed"):
             decide(config, bare, size(1), failure)

@@ -15,6 +15,8 @@ from tests.support.ranks import run
 from tests.support.training import make_trainer
 from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer, enable_cpu_sharding, sharded_inference
 
+pytestmark = pytest.mark.training
+
 SIZES = {"vocab_size": models.VOCABULARY, "d_model": 12, "encoder_layers": 1, "decoder_layers": 1}
 SIZES |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 7, "decoder_ffn_dim": 7}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1, "init_std": 0.5}
@@ -71,7 +73,7 @@ def test_whisper_predicts_one_row_for_each_input(tmp_path, backend):
 @pytest.mark.parametrize(
     ("build", "backend"), [(whisper, "zero3"), (speech_to_text, "fsdp2"), (speech_to_text, "fsdp1-flat")]
 )
-def test_the_model_the_twin_and_its_parts_take_fp32_inputs(build, backend):
+def test_the_model_the_copy_and_its_parts_take_fp32_inputs(build, backend):
     def job():
         enable_cpu_sharding()
         accelerator = Accelerator(mixed_precision="bf16", **accelerator_options(backend))

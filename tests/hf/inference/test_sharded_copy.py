@@ -10,6 +10,8 @@ from tests.support.backends import BACKENDS, accelerator_options, live_backend
 from tests.support.ranks import run
 from trainer_fsdp_fix import enable_cpu_sharding, sharded_copy
 
+pytestmark = pytest.mark.training
+
 
 @pytest.mark.parametrize("backend", ["fsdp1", "fsdp2", "zero3"])
 def test_evaluate_extend_and_train_in_a_custom_loop(backend):

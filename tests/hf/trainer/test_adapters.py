@@ -21,11 +21,14 @@ from tests.support.training import (
     catch_logs,
     check_exact_resume,
     make_trainer,
+    reference,
     result_of,
     train,
     trained,
 )
 from trainer_fsdp_fix import FSDPSafeTrainer, load_state, save_state
+
+pytestmark = pytest.mark.training
 
 
 def base():
@@ -46,7 +49,7 @@ def test_lora_with_modules_to_save(tmp_path, backend):
 
 @pytest.mark.core
 def test_size_follows_the_trainable_part_and_moves_between_backends(tmp_path):
-    whole = trained(tmp_path, "fsdp2", model=models.lora)
+    whole = reference(tmp_path, "fsdp2", model=models.lora)
     trainable = sum(param.numel() for param in models.lora().parameters() if param.requires_grad)
     stored = [load_file(path) for path in (tmp_path / "checkpoint-3").rglob("*.safetensors")]
     assert sum(tensor.numel() for file in stored for tensor in file.values()) == 3 * trainable
@@ -113,7 +116,7 @@ def test_another_base_model_is_refused_by_name(tmp_path, backend):
 
 
 def test_the_same_base_in_bf16_is_accepted(tmp_path):
-    whole = trained(tmp_path, "single", model=models.lora)
+    whole = reference(tmp_path, "single", model=models.lora)
     resumed = trained(tmp_path, "zero3", model=models.lora, bf16=True, resume=tmp_path / "checkpoint-3")
     assert_close(resumed, whole, tolerance=0.02)
 

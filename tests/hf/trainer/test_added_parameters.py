@@ -5,7 +5,9 @@ from transformers import TrainerCallback
 
 from tests.support import models
 from tests.support.ranks import failure
-from tests.support.training import assert_same, check_exact_resume, train, trained
+from tests.support.training import assert_same, check_exact_resume, reference, train, trained
+
+pytestmark = pytest.mark.training
 
 
 def last_block_frozen():
@@ -65,7 +67,7 @@ def test_a_schedule_that_cannot_be_known_is_refused(tmp_path):
 
 
 def test_a_block_that_the_script_no_longer_trains_is_still_refused(tmp_path):
-    trained(tmp_path, "single", stop=3)
+    reference(tmp_path, "single", stop=3)
     assert "which this run does not train" in failure(
         lambda: train(tmp_path, "single", resume=True, model=last_block_frozen), 1
     )

@@ -15,6 +15,8 @@ from trainer_fsdp_fix import FSDPSafeTrainer
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer import async_policy
 
+pytestmark = pytest.mark.training
+
 
 class Reads(TrainerCallback):
     def on_save(self, args, state, control, **kwargs):

@@ -9,6 +9,8 @@ from tests.support import models
 from tests.support.ranks import failure
 from tests.support.training import best_at, names_in, train, trained
 
+pytestmark = pytest.mark.training
+
 
 def assert_at_step_2(results, folder, backend, **options):
     expected = trained(folder / "reference", backend, stop=2, **best_at(2) | options)

@@ -10,6 +10,8 @@ from tests.support.ranks import failure
 from tests.support.training import CrashAfter, names_in, train, trained
 from trainer_fsdp_fix import FSDPSafeTrainer
 
+pytestmark = pytest.mark.training
+
 
 def with_bad_generation_config():
     model = models.llama()

@@ -11,6 +11,8 @@ from tests.support.ranks import failure, run
 from tests.support.training import assert_close, assert_same, make_trainer, train, trained
 from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer
 
+pytestmark = pytest.mark.training
+
 SHARDED = ["fsdp2", "fsdp1", "zero2", "zero3"]
 
 

@@ -19,10 +19,13 @@ from tests.support.training import (
     best_at,
     check_exact_resume,
     names_in,
+    reference,
     train,
     trained,
 )
 from trainer_fsdp_fix import CheckpointError, FSDPSafeMixin, FSDPSafeTrainer
+
+pytestmark = pytest.mark.training
 
 
 class WritesAround(Trainer):
@@ -168,4 +171,4 @@ def test_save_model_into_a_checkpoint_leaves_it_resumable(tmp_path, change):
 
     assert_opens(folder, run(job)[0])
     assert ("edited" in (folder / "config.json").read_text()) == (change is None)
-    assert_same(trained(folder.parent, "fsdp2", resume=True), trained(tmp_path / "whole", "fsdp2"), resumed_at=3)
+    assert_same(trained(folder.parent, "fsdp2", resume=True), reference(tmp_path / "whole", "fsdp2"), resumed_at=3)

@@ -17,6 +17,8 @@ from tests.support.ranks import rank, run
 from tests.support.training import make_trainer, result_of
 from trainer_fsdp_fix.hf.compat import IS_V5
 
+pytestmark = pytest.mark.training
+
 
 def serve(repo):
     """Starts a server that unpacks each commit into `repo`, and points this process's Hub client at it."""

@@ -12,13 +12,19 @@ from tests.support.backends import BACKENDS
 from tests.support.training import assert_same, check_exact_resume, trained
 from trainer_fsdp_fix.hf.compat import IS_V5
 
+pytestmark = pytest.mark.training
+
 WITH_DROPOUT = functools.partial(models.llama, dropout=0.3)
 NOISY = {"model": WITH_DROPOUT, "given": {"data_collator": models.noisy_collator}}
 CORE = ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
 
 
 @pytest.mark.parametrize(
-    "backend", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in BACKENDS if name != "on-load"]
+    "backend",
+    [
+        *(pytest.param(name, marks=[pytest.mark.core, pytest.mark.smoke]) for name in CORE),
+        *(name for name in BACKENDS if name not in (*CORE, "on-load")),
+    ],
 )
 def test_with_dropout_warm_up_ties_and_accumulation(tmp_path, backend):
     check_exact_resume(

@@ -16,6 +16,8 @@ from tests.support.training import catch_logs, make_trainer, names_in, result_of
 from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer
 from trainer_fsdp_fix.hf.weights import hub_files
 
+pytestmark = pytest.mark.training
+
 
 def train_and_export(folder, backend, **options):
     """The live model's logits after three steps."""

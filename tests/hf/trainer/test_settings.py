@@ -11,6 +11,8 @@ from tests.support.backends import zero_config
 from tests.support.ranks import failure
 from tests.support.training import assert_close, names_in, train, trained
 
+pytestmark = pytest.mark.training
+
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):

@@ -6,8 +6,10 @@ import signal
 import pytest
 
 from tests.support.ranks import rank, run
-from tests.support.training import At, assert_same, best_at, names_in, train, trained
+from tests.support.training import At, assert_same, best_at, names_in, reference, train, trained
 from trainer_fsdp_fix.hf.compat import IS_V5
+
+pytestmark = pytest.mark.training
 
 JIT = {"enable_jit_checkpoint": True} if IS_V5 else {"safe": {"enable_jit_checkpoint": True}}
 
@@ -15,7 +17,7 @@ JIT = {"enable_jit_checkpoint": True} if IS_V5 else {"safe": {"enable_jit_checkp
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    return folder, trained(folder, "fsdp2", save_steps=2)
+    return folder, reference(folder, "fsdp2", save_steps=2)
 
 
 @pytest.mark.core

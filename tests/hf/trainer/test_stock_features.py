@@ -12,6 +12,8 @@ from tests.support.backends import BACKENDS, live_backend
 from tests.support.ranks import run
 from tests.support.training import assert_same, catch_logs, make_trainer, names_in, result_of, trained
 
+pytestmark = pytest.mark.training
+
 
 def classifier():
     config = transformers.BertConfig(**models.SIZES | {"max_position_embeddings": 16})

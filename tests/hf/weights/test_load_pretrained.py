@@ -9,8 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 from tests.support import models
 from tests.support.ranks import failure, launch, rank, run
 from tests.support.sharding import sharded
-from tests.support.training import assert_close, check_exact_resume, trained
+from tests.support.training import assert_close, check_exact_resume, reference, trained
 from trainer_fsdp_fix import load_pretrained, messages
+
+pytestmark = pytest.mark.training
 
 
 def loaded_logits(build, source, backend="meta", **options):
@@ -33,6 +35,7 @@ def assert_all_close(results, expected, **tolerance):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "meta"),
     ],
 )
+@pytest.mark.integration
 def test_real_models(name, backend):
     expected = run(lambda: models.logits_of(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)), 1)[0]
 
@@ -44,6 +47,7 @@ def test_real_models(name, backend):
     assert_all_close(run(lambda: loaded_logits(build, name, backend)), expected, **tolerance)
 
 
+@pytest.mark.integration
 def test_t5():
     name, inputs = "google-t5/t5-small", {"input_ids": models.PROBE, "decoder_input_ids": models.PROBE}
 
@@ -81,7 +85,7 @@ def test_a_plain_module_from_a_file_that_one_node_has(disks, kind):
 
 
 def test_from_a_checkpoint_of_ours_with_ties_and_an_optimizer_made_before(tmp_path):
-    expected = trained(tmp_path, "fsdp1", stop=3)[0].logits
+    expected = reference(tmp_path, "fsdp1", stop=3)[0].logits
 
     def job():
         model = sharded(models.llama)
@@ -92,11 +96,11 @@ def test_from_a_checkpoint_of_ours_with_ties_and_an_optimizer_made_before(tmp_pa
         optimizer.step()
         return models.logits_of(model)
 
-    reference = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")
-    torch.testing.assert_close(models.logits_of(reference), expected)
-    reference(input_ids=models.PROBE, labels=models.PROBE).loss.backward()
-    torch.optim.SGD(reference.parameters(), lr=1).step()
-    assert_all_close(run(job, 3), models.logits_of(reference))
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")
+    torch.testing.assert_close(models.logits_of(plain), expected)
+    plain(input_ids=models.PROBE, labels=models.PROBE).loss.backward()
+    torch.optim.SGD(plain.parameters(), lr=1).step()
+    assert_all_close(run(job, 3), models.logits_of(plain))
 
 
 def test_all_mismatches_are_in_one_error(tmp_path):
