@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -11,6 +12,11 @@ os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_DATASETS_DISABLE_PROGRESS
 if not shutil.which("nvidia-smi"):
     os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # DeepSpeed calls ninja.
+
+# There are more ranks than cores. Under the default policy, gloo's socket thread preempts the thread that holds its
+# lock, and then spins on that lock for a whole time slice. Child processes inherit the policy.
+with contextlib.suppress(OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -1,7 +1,9 @@
 """Slow imports and builds, done once here instead of in each forked rank. `python -m` it to compile DeepSpeed's ops."""
 
+import contextlib
 import functools
 import importlib.metadata
+import os
 
 import cpuinfo
 import deepspeed.runtime.zero.muon.muon_optimizer
@@ -12,6 +14,22 @@ from deepspeed.ops.op_builder import CPUAdamBuilder
 from trainer_fsdp_fix.hf.compat import IS_V5
 from trainer_fsdp_fix.hf.patches import version_check
 
+# Modules that the libraries import only once training starts.
+IMPORTED_LATE = (
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "encodings.idna",
+    "torch.distributed.algorithms.ddp_comm_hooks",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization",
+)
+
+if os.environ.get("DS_ACCELERATOR") == "cpu":  # With a GPU, some might initialise CUDA, which a fork cannot inherit.
+    for module in IMPORTED_LATE:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
 build_shm_op()
 CPUAdamBuilder().load(verbose=False)
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # py-cpuinfo takes a second.
