@@ -9,6 +9,8 @@ from trainer_fsdp_fix.errors import (
     DamagedCheckpointError,
     NoCheckpointError,
     OptimizerMismatchError,
+    TakenOverError,
+    UnreadableCheckpointError,
     UnsupportedSetupError,
 )
 from trainer_fsdp_fix.version import __version__ as __version__
@@ -39,6 +41,8 @@ __all__ = [
     "NoCheckpointError",
     "OptimizerMismatchError",
     "SaveOnSignalCallback",
+    "TakenOverError",
+    "UnreadableCheckpointError",
     "UnsupportedSetupError",
     "bundled_config",
     "enable_cpu_sharding",

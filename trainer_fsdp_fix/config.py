@@ -48,6 +48,9 @@ class FSDPSafeConfig:
     allow_fresh_optimizer: bool = _setting(False, "Resume with a new optimizer if the checkpoint has none that fits.")
     enable_jit_checkpoint: bool = _setting(False, "Save and stop on SIGTERM or SIGUSR1, on transformers 4.57 too.")
     check_layout: bool = _setting(True, "Before step 1, compare the shards with what a forward pass would see.")
+    keep_every: int | None = _setting(None, "Never prune the checkpoints whose step is a multiple of this.")
+    keep_best: int | None = _setting(None, "Never prune the best so many checkpoints by metric_for_best_model.")
+    keep_resumable: int | None = _setting(None, "Keep the optimizer's state in only the newest so many checkpoints.")
 
     def __new__(cls, **settings: Any) -> "FSDPSafeConfig":
         known = [field.name for field in dataclasses.fields(cls)]
@@ -65,6 +68,10 @@ class FSDPSafeConfig:
         for name in ("allow_fresh_optimizer", "enable_jit_checkpoint", "check_layout"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        for name in ("keep_every", "keep_best", "keep_resumable"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not 0 < value < 1 << 63):
+                raise ValueError(f"{name} must be a whole number from 1 up, or None, not {value!r}.")
         _dtype_name(self.export_dtype)
         gpus = self.fallback_gpus.split(",") if isinstance(self.fallback_gpus, str) else self.fallback_gpus
         object.__setattr__(self, "fallback_gpus", tuple(name.strip() for name in gpus if name.strip()))

@@ -1,5 +1,7 @@
 """The errors that this package raises."""
 
+from trainer_fsdp_fix.messages import printable
+
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or loaded. The other errors of this package derive from this one.
@@ -11,13 +13,27 @@ class CheckpointError(RuntimeError):
     the cause. On the rank that failed, `__cause__` is the original exception.
     """
 
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
+
 
 class DamagedCheckpointError(CheckpointError):
-    """A checkpoint has files that are missing, unreadable or changed, and no disk has a good copy of them.
+    """A checkpoint has files that are missing or changed, and no disk has a good copy of them.
 
     It is also raised for another program's checkpoint that is incomplete, or that holds one rank's flat slices where
     whole weights belong. `trainer-fsdp-fix verify` lists the faults of a folder.
     """
+
+
+class UnreadableCheckpointError(CheckpointError):
+    """Reading a checkpoint gave an I/O error, several times over, so nothing is known about its content.
+
+    The checkpoint does not count as damaged: it is not renamed, deleted or passed over. Try again when the disk works.
+    """
+
+
+class TakenOverError(CheckpointError):
+    """A job that started later has taken over the folder that this one saves to, so this one has to stop."""
 
 
 class NoCheckpointError(CheckpointError, ValueError):

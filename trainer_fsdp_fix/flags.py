@@ -52,6 +52,11 @@ class Flag:
         return self._accepts(int) or self._accepts(float)
 
     @property
+    def is_optional(self) -> bool:
+        """Whether `none` turns its setting off."""
+        return self._accepts(type(None))
+
+    @property
     def argparse_type(self) -> type:
         """The type to parse its value as. A setting that takes several kinds of value stays text until `read`."""
         return self.annotation if self.annotation in (bool, int, float) else str
@@ -151,7 +156,7 @@ def _converted(flag: Flag, value: Any) -> Any:
         truth = _as_bool(text)
         return value if truth is None else truth
     if text in ("none", "null"):
-        return {"export_dtype": None, "fallback_gpus": ()}.get(setting, value)
+        return None if flag.is_optional else {"export_dtype": None, "fallback_gpus": ()}.get(setting, value)
     if flag.is_number:
         try:
             return json.loads(text)

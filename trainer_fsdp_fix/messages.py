@@ -13,6 +13,19 @@ PROGRESS_DELAY = 3.0
 _warned_about: set[str] = set()
 
 
+def printable(text: object, keep: str = "") -> str:
+    """Write out the characters that a terminal would act on, such as the escape in a folder's name, as `\\x1b`."""
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage(), keep="\n"), ()
+    return True
+
+
+logger.addFilter(_make_printable)
+
+
 def warn_once(topic: str, message: str) -> None:
     """Log a warning, unless this process has logged one on the same topic."""
     if topic not in _warned_about:
@@ -26,6 +39,7 @@ def progress(what: str, total: int, *, shown: bool = True) -> Iterator[Callable[
     from tqdm.auto import tqdm
 
     hidden = not shown or logger.getEffectiveLevel() > logging.WARNING
+    what = printable(what)
     with tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY, disable=hidden) as bar:
         yield bar.update
 

@@ -14,7 +14,7 @@ from tests.support.faults import flip_a_byte
 from tests.support.ranks import failure, rank, run
 from trainer_fsdp_fix import CheckpointError, DamagedCheckpointError, OptimizerMismatchError, enable_cpu_sharding
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
@@ -145,8 +145,9 @@ def test_a_checkpoint_that_latest_passed_over_does_not_push_a_good_one_out(tmp_p
     for step in (1, 2):
         manager.save(tmp_path / f"checkpoint-{step}", [Counter(step)])
     flip_a_byte(tmp_path / "checkpoint-2/counter.pt")
-    checkpoint, damaged = manager.latest(tmp_path)
+    checkpoint, damaged, _ = manager.latest(tmp_path)
     assert (checkpoint.folder.name, list(damaged)) == ("checkpoint-1", ["checkpoint-2"])
+    manager.start(checkpoint)
     with manager.saving(tmp_path / "checkpoint-3") as pending:
         pending.add([Counter(3)])
         pending.retention = Retention(2)

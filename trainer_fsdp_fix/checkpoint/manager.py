@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,18 +12,23 @@ from torch import nn
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
+from trainer_fsdp_fix.checkpoint.catalog.job import Job
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.lifecycle import recovery
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import refuse_newer
-from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention, prune
+from trainer_fsdp_fix.checkpoint.lifecycle.claim import taken_over
+from trainer_fsdp_fix.checkpoint.lifecycle.destination import Destination, OutputFolder, SingleFolder
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, require_replaceable
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
-from trainer_fsdp_fix.checkpoint.load.opening import Latest, OpenCheckpoint, open_checkpoint, open_latest
+from trainer_fsdp_fix.checkpoint.load.latest import Latest, open_latest, restore_other_copies
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
 from trainer_fsdp_fix.checkpoint.save.background import BackgroundSave, wait_for_background_saves
 from trainer_fsdp_fix.checkpoint.save.commit import commit_checkpoint
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
 from trainer_fsdp_fix.checkpoint.save.copier import Copier
-from trainer_fsdp_fix.checkpoint.save.later_edits import accept_later_edits
+from trainer_fsdp_fix.checkpoint.save.later_edits import accept_later_edits, note_edits_locally
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.save.plan import Planner
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
@@ -31,7 +36,7 @@ from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
 from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import detect_topology
-from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, TakenOverError
 from trainer_fsdp_fix.formats.manifest import Placement
 from trainer_fsdp_fix.messages import logger, readable_size
 from trainer_fsdp_fix.storage.folders import Purpose
@@ -41,7 +46,8 @@ class SaveOptions(NamedTuple):
     """How to make one save."""
 
     in_place: bool = False
-    """Whether a folder that exists keeps whatever else it holds. Otherwise the checkpoint replaces it."""
+    """Whether the target stands alone, and keeps whatever else it holds. Otherwise the checkpoint replaces it, and
+    if its name is numbered it is one of a series in the folder around it."""
     model_on_every_disk: bool = False
     """Whether every disk gets the files that `from_pretrained` reads. Otherwise the main disk does."""
     background: Ranks | None = None
@@ -67,7 +73,8 @@ class CheckpointManager:
         quiet: Whether saves go unlogged.
 
     Attributes:
-        last: The last checkpoint that this manager has committed.
+        last: The last checkpoint that this manager has committed since `start`.
+        job: Gives the saves their lineage.
     """
 
     def __init__(self, ranks: Ranks, *, copy_count: int = 1, checks_layout: bool = True, quiet: bool = False) -> None:
@@ -79,8 +86,8 @@ class CheckpointManager:
         self._snapshots = SnapshotBuffers()
         self._copier = Copier(copy_count)
         self._timing: Timing | None = None
-        # The checkpoints that `latest` has passed over. Pruning, which only looks at sizes, must not count them.
-        self._damaged: set[Path] = set()
+        self.job = Job()
+        self._folders: dict[Path, OutputFolder] = {}
         # For each model whose layout has been checked, the ids of the optimizers that were checked with it.
         self._checked: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
@@ -94,50 +101,65 @@ class CheckpointManager:
         """Save what the block adds, or writes into the save's folder, if every rank leaves the block cleanly."""
         began = time.perf_counter()
         self.wait()
-        transaction = self._begin(target, options)
-        with self._writing(target, self.ranks, transaction):
-            transaction.begin(self.ranks)
-            pending = self._new_save(transaction, options)
-            with transaction.watched():
-                yield pending
-            pending.close()
-        persist = functools.partial(self._persist, pending, transaction, began)
+        with contextlib.ExitStack() as claim:
+            destination, transaction = self._begin(target, options, claim)
+            with self._writing(target, self.ranks, destination, transaction):
+                transaction.begin(self.ranks)
+                pending = self._new_save(transaction, options)
+                with transaction.watched():
+                    yield pending
+                pending.close()
+            persist = functools.partial(self._persist, pending, transaction, destination, claim.pop_all(), began)
         if options.background:
             self.background.start(functools.partial(persist, options.background, time.perf_counter() - began))
         else:
             persist(self.ranks)
 
     def _persist(
-        self, pending: PendingSave, transaction: Transaction, began: float, ranks: Ranks, stall: float | None = None
+        self,
+        pending: PendingSave,
+        transaction: Transaction,
+        destination: Destination,
+        claim: contextlib.ExitStack,
+        began: float,
+        ranks: Ranks,
+        stall: float | None = None,
     ) -> None:
         """Finish a save: write, index, copy, commit, prune. It may be running in the background."""
-        with self._writing(transaction.target, ranks, transaction):
-            pending.write(ranks)
-            index = pending.index(ranks)
-            if not index.records:  # A subclass has chosen not to save this time.
-                transaction.abort()
-                return
-            link_from = self.last if pending.frozen else None
-            index = self._copier.add_copies(pending.folder, index, pending.topology, ranks, link_from)
-            saved = commit_checkpoint(pending, index, transaction, ranks)
-        self._note_commit(saved, time.perf_counter() - began, stall)
-        self.prune(pending.retention, ranks)
+        with claim:
+            with self._writing(transaction.target, ranks, destination, transaction):
+                pending.write(ranks)
+                index = pending.index(ranks)
+                if not index.records:  # A subclass has chosen not to save this time.
+                    transaction.abort()
+                    return
+                link_from = self.last if pending.frozen else None
+                index = self._copier.add_copies(pending.folder, index, pending.topology, ranks, link_from)
+                saved = commit_checkpoint(pending, index, transaction, destination, self.job, ranks)
+            self._note_commit(saved, time.perf_counter() - began, stall)
+            if isinstance(destination, OutputFolder):
+                destination.prune(saved.folder.name, saved.retention, ranks)
 
     def wait(self) -> None:
         """Wait for the save in the background, if there is one, and raise its failure."""
         self.background.wait()
 
-    def prune(self, retention: Retention, ranks: Ranks | None = None) -> None:
-        """Delete the checkpoints beside the last one that `retention` does not keep."""
-        if self.last and not retention.keeps_all:
-            root = self.last.folder.parent
-            damaged = [path.name for path in self._damaged if path.parent == root.resolve()]
-            prune(root, retention, damaged, self.last.topology, ranks or self.ranks)
+    def prune(self, retention: Retention) -> None:
+        """Apply `retention` to the checkpoints beside the last one."""
+        if self.last and (folder := self._folders.get(self.last.folder.parent.absolute())):
+            with folder.held(), self.ranks.together("delete old checkpoints"):
+                folder.require_claim(self.job, self.ranks)
+                folder.prune(self.last.folder.name, self.ranks.broadcast("retention", retention), self.ranks)
 
     def accept_later_edits(self) -> None:
         """Amend the last checkpoint, so that the changes which the script has made to its files are no damage."""
         if self.last and not self.background.is_pending:
             self.last = accept_later_edits(self.last, self._copier, self.ranks)
+
+    def note_edits_locally(self) -> None:
+        """Do this disk's part of `accept_later_edits` ahead of it. A rank may call this by itself."""
+        if self.last and not self.background.is_pending:
+            note_edits_locally(self.last)
 
     def take_timing(self) -> Timing | None:
         """Return the timing of the last save, once, and only when all ranks know that it has ended."""
@@ -146,15 +168,44 @@ class CheckpointManager:
         timing, self._timing = self._timing, None
         return timing
 
-    def recover_root(self, root: Path) -> None:
-        """Finish or remove whatever a crash has left in the folder of a run's checkpoints."""
-        wait_for_background_saves()
-        recovery.recover_root(root, self.ranks)
+    @contextlib.contextmanager
+    def owning(self, root: Path) -> Iterator[OutputFolder]:
+        """Take a folder of `checkpoint-N`s over for a block, and finish or remove what earlier jobs have left in it.
 
-    def recover(self, folder: Path) -> None:
-        """Finish or remove an interrupted save of one checkpoint."""
+        An older job that is still alive can no longer commit or prune there. A save outside such a block does the same,
+        if it is the first to its folder since `start`.
+        """
         wait_for_background_saves()
-        recovery.recover_folder(folder, self.ranks)
+        with contextlib.ExitStack() as claim:
+            with self.ranks.together("start training"):
+                self._folders.pop(root.absolute(), None)
+                folder = self._folder(root, Naming.STEPS)
+                claim.enter_context(folder.held())
+                folder.take_over(self.ranks)
+            yield folder
+
+    def start(self, checkpoint: OpenCheckpoint | None) -> None:
+        """Make the saves from now on continue `checkpoint`, or with `None` begin a new run."""
+        self.job = Job(checkpoint.entry, checkpoint.folder.parent) if checkpoint else Job()
+        self.last = None
+        with self.ranks.together("start training"):
+            for folder in self._folders.values():
+                if folder.is_taken:
+                    folder.enter(self.job, self.ranks)
+
+    def prepare(self, root: Path, naming: Naming) -> None:
+        """Do now what the next save to `root` would do first: take the folder over, unless this job has."""
+        with self.ranks.together(f"save to {root.name}"):
+            folder = self._folder(root, naming)
+            with folder.held():
+                folder.prepare(self.job, self.ranks)
+
+    def require_ownership(self) -> None:
+        """Raise `TakenOverError` if another job has started in a folder that `owning` holds."""
+        with self.ranks.together("finish training"):
+            for folder in self._folders.values():
+                if folder.is_taken:
+                    folder.require_claim(self.job, self.ranks)
 
     def open(self, folder: Path) -> OpenCheckpoint:
         """Check a checkpoint, restore the copies that its disks have lost, and return it for `load`.
@@ -163,7 +214,8 @@ class CheckpointManager:
             NoCheckpointError: If no rank sees anything in the folder.
             DamagedCheckpointError: If a file has no good copy on any disk.
         """
-        self.recover(folder)
+        wait_for_background_saves()
+        recovery.finish_commits(folder, self.ranks)
         return open_checkpoint(folder, self.ranks, repair_to=self._copy_count)
 
     def open_weights(self, folder: Path, item: str, subject: str) -> OpenCheckpoint:
@@ -171,12 +223,30 @@ class CheckpointManager:
         self.wait()
         return open_checkpoint(folder, self.ranks, item=item, subject=subject)
 
-    def latest(self, root: Path) -> Latest:
-        """Open the whole checkpoint in `root` that has the highest step, as `open` does."""
-        latest = open_latest(root, self.ranks, repair_to=self._copy_count)
-        if latest.checkpoint:
-            self._damaged.update(root.resolve() / name for name in latest.damaged)
-        return latest
+    def latest(
+        self, root: Path, naming: Naming = Naming.STEPS, *, needs_optimizer: bool = True, skip: Collection[str] = ()
+    ) -> Latest:
+        """Open the newest good checkpoint in `root`, as `open` does. See `open_latest` for the arguments."""
+        wait_for_background_saves()
+        recovery.finish_commits(root, self.ranks, is_root=True)
+        with self.ranks.together("find the newest checkpoint"):
+            catalog = self.catalog(root, naming)
+        copies = self._copy_count
+        return open_latest(root, catalog, self.ranks, repair_to=copies, needs_optimizer=needs_optimizer, skip=skip)
+
+    def catalog(self, root: Path, naming: Naming = Naming.STEPS) -> Catalog:
+        """Return the catalog of a folder. The ranks need not spell its path as they did before."""
+        if all(self.ranks.gather("known folder", root.absolute() in self._folders)):
+            return self._folders[root.absolute()].catalog
+        folder = OutputFolder(root.absolute(), naming, self.ranks, self._copy_count)
+        self._folders.setdefault(root.absolute(), folder)
+        return folder.catalog
+
+    def restore_copies_beside(self, checkpoint: OpenCheckpoint, root: Path, naming: Naming = Naming.STEPS) -> None:
+        """After a resume from `checkpoint`, give the others in `root` the copies that lost disks have cost them."""
+        if checkpoint.entry and self.ranks.size > 1:
+            with self.ranks.together("restore lost copies"):
+                restore_other_copies(root, self.catalog(root, naming), checkpoint.entry, self.ranks, self._copy_count)
 
     def load(self, checkpoint: OpenCheckpoint, items: Sequence[StatefulItem]) -> None:
         """Restore `items` from a checkpoint, in order. Unless it fits all of them on all ranks, none is changed."""
@@ -206,13 +276,25 @@ class CheckpointManager:
         """Have `check_layout` check each model again, since it may have been wrapped anew."""
         self._checked.clear()
 
-    def _begin(self, target: Path, options: SaveOptions) -> Transaction:
+    def _folder(self, root: Path, naming: Naming) -> OutputFolder:
+        if root.absolute() not in self._folders:
+            self._folders[root.absolute()] = OutputFolder(root.absolute(), naming, self.ranks, self._copy_count)
+        return self._folders[root.absolute()]
+
+    def _begin(
+        self, target: Path, options: SaveOptions, claim: contextlib.ExitStack
+    ) -> tuple[Destination, Transaction]:
+        """Make sure of the right to save to `target`, which lasts until `claim` is closed."""
         with self._writing(target, self.ranks):
             topology = detect_topology(target, self.ranks)
+            naming = None if options.in_place else Naming.of(target.name)
+            destination = self._folder(target.parent, naming) if naming else SingleFolder(target, topology)
+            claim.enter_context(destination.held())
+            destination.prepare(self.job, self.ranks)
             if topology.is_first_on_disk:
-                refuse_newer(target)
+                require_replaceable(target)
             mode = Mode.MERGE if options.in_place and target.is_dir() else Mode.REPLACE
-            return Transaction(target, mode, Purpose.SAVE, topology, self.ranks)
+            return destination, Transaction(target, mode, Purpose.SAVE, topology, self.ranks, claim=destination.claim)
 
     def _new_save(self, transaction: Transaction, options: SaveOptions) -> PendingSave:
         return PendingSave(
@@ -226,7 +308,9 @@ class CheckpointManager:
         )
 
     @contextlib.contextmanager
-    def _writing(self, target: Path, ranks: Ranks, transaction: Transaction | None = None) -> Iterator[None]:
+    def _writing(
+        self, target: Path, ranks: Ranks, destination: Destination | None = None, transaction: Transaction | None = None
+    ) -> Iterator[None]:
         """Run a part of a save on all ranks. If it fails, abort the save, and say which checkpoint is intact."""
         try:
             with ranks.together(f"write {target.name}"):
@@ -234,13 +318,25 @@ class CheckpointManager:
         except Exception as error:
             if transaction:
                 transaction.abort()
+            if isinstance(error, TakenOverError):
+                raise
+            if destination and destination.seems_taken_over(self.job):  # That job has deleted this save's files.
+                raise TakenOverError(f"could not write {target.name}: {taken_over(destination.path)}") from error
             if isinstance(error, CheckpointError) and self.last:
                 error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)
             raise
 
     def _note_commit(self, saved: CommittedSave, seconds: float, stall: float | None) -> None:
+        has_just_diverged = saved.not_finite and not (self.last and self.last.not_finite)
         self.last, self._timing = saved, Timing(stall or seconds, seconds, saved.manifest.size)
-        self._damaged.discard(saved.folder.parent.resolve() / saved.folder.name)
-        if self.ranks.is_main and not self._quiet:
-            waited = f", of which training waited {stall:.2f} s" if stall else ""
-            logger.info("Saved %s (%s) in %.2f s%s", saved.folder, readable_size(saved.manifest.size), seconds, waited)
+        if not self.ranks.is_main or self._quiet:
+            return
+        waited = f", of which training waited {stall:.2f} s" if stall else ""
+        logger.info("Saved %s (%s) in %.2f s%s", saved.folder, readable_size(saved.manifest.size), seconds, waited)
+        if has_just_diverged:
+            logger.warning(
+                "%s has values that are not finite, in %s for one. The last finite checkpoint before it is kept, and "
+                "a resume from the newest checkpoint takes that one.",
+                saved.folder,
+                saved.not_finite,
+            )

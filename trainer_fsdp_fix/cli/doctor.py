@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainer_fsdp_fix.cli.output import ExitStatus, json_option, plain_errors, print_json, print_table
+from trainer_fsdp_fix.cli.output import ExitStatus, echo, json_option, plain_errors, print_json, print_table
 
 if TYPE_CHECKING:
     from trainer_fsdp_fix.tools.diagnostics import Diagnosis
@@ -34,4 +34,4 @@ def _print(diagnosis: "Diagnosis", *, as_json: bool) -> None:
         return
     rows = [(finding.check, "ok" if finding.ok else "FAILED", finding.result) for finding in diagnosis.findings]
     print_table(("check", "", "result"), rows)
-    click.echo(f"Verdict: {verdict}")
+    echo(f"Verdict: {verdict}")

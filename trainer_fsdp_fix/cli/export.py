@@ -6,7 +6,7 @@ from pathlib import Path
 import bitmath
 import click
 
-from trainer_fsdp_fix.cli.output import MisuseError, folders_argument, json_option, plain_errors, print_json
+from trainer_fsdp_fix.cli.output import MisuseError, echo, folders_argument, json_option, plain_errors, print_json
 from trainer_fsdp_fix.messages import readable_size
 
 
@@ -19,6 +19,7 @@ from trainer_fsdp_fix.messages import readable_size
 @click.option("--dtype", metavar="TYPE", help="bf16, fp16 or fp32. By default, as stored.")
 @click.option("--max-shard-size", default="5GB", show_default=True)
 @click.option("--resumable", is_flag=True, help="Add what stock Trainer needs to resume in one process.")
+@click.option("--best", is_flag=True, help="From an output folder, take the best checkpoint and not the newest.")
 @json_option
 def export(
     folders: tuple[Path, ...],
@@ -27,9 +28,10 @@ def export(
     dtype: str | None,
     max_shard_size: str,
     resumable: bool,
+    best: bool,
     as_json: bool,
 ) -> None:
-    """Write the model in a checkpoint to OUT, in the Hub's layout. From an output folder, the last whole one is taken.
+    """Write the model in a checkpoint to OUT, in the Hub's layout. From an output folder, the newest good one is taken.
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
@@ -49,14 +51,16 @@ def export(
 
     options = tool.ExportOptions(base, precision, limit, resumable)
     with plain_errors():
-        report = tool.export(folders, out, options, on_skip=lambda message: click.echo(message, err=True))
+        report = tool.export(folders, out, options, best=best)
+    for problem in report.skipped:
+        echo(f"Warning: {problem} The older {report.checkpoint} is exported instead.", err=True)
     if as_json:
         print_json(report._asdict())
         return
     origin = report.checkpoint if report.source == report.checkpoint else f"{report.source} in {report.checkpoint}"
-    click.echo(f"Wrote {out} ({readable_size(report.size)}) from {origin}.")
+    echo(f"Wrote {out} ({readable_size(report.size)}) from {origin}.")
     for note in report.notes:
-        click.echo(f"Note: {note}")
+        echo(f"Note: {note}")
 
 
 def _parse_size(text: str) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trainer_fsdp_fix.cli.output import (
+    echo,
     exit_status,
     folders_argument,
     json_option,
@@ -17,9 +18,10 @@ from trainer_fsdp_fix.cli.output import (
 from trainer_fsdp_fix.messages import readable_size
 
 if TYPE_CHECKING:
+    from trainer_fsdp_fix.tools.discovery import Discovery
     from trainer_fsdp_fix.tools.inspection import Found
 
-_COLUMNS = ("checkpoint", "step", "kind", "backend", "ranks", "size", "best", "state")
+_COLUMNS = ("checkpoint", "step", "kind", "backend", "ranks", "size", "best", "state", "run", "line", "kept")
 
 
 @click.command()
@@ -27,17 +29,19 @@ _COLUMNS = ("checkpoint", "step", "kind", "backend", "ranks", "size", "best", "s
 @json_option
 @click.pass_context
 def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) -> None:
-    """List the checkpoints in FOLDERS, and explain the broken ones. Reads no tensor; verify does.
+    """List the checkpoints in FOLDERS with their runs, say why each is kept, and explain the broken ones.
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
-    from trainer_fsdp_fix.tools import inspection
     from trainer_fsdp_fix.tools.config_shapes import examine
+    from trainer_fsdp_fix.tools.discovery import Discovery
 
     with plain_errors():
-        found = [examine(candidate, checksums=False) for candidate in inspection.discover(folders)]
-    best = _name_of_best(found)
-    rows = [_row(one, is_best=one.name == best) for one in found]
+        discovery = Discovery(folders)
+        examined = (examine(candidate, checksums=False) for candidate in discovery.candidates.values())
+        found = [one for one in examined if one]
+        places = _places_in_history(discovery)
+    rows = [_row(one) | places.get(one.name, {}) for one in found]
     if as_json:
         print_json(rows)
     else:
@@ -47,25 +51,44 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:
     """Print the table, then what is wrong with each broken checkpoint."""
-    shown = [row | {"size": readable_size(row["size"]), "best": "*" if row["best"] else None} for row in rows]
-    print_table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in shown))
+    print_table(_COLUMNS, ([(row | _as_text(row))[column] for column in _COLUMNS] for row in rows))
     for row in rows:
         if row["problems"]:
-            print_list(f"\n{row['checkpoint']}:", [line for line in (*row["problems"], row["rescue"]) if line])
+            echo()
+            print_list(f"{row['checkpoint']}:", [line for line in (*row["problems"], row["rescue"]) if line])
 
 
-def _name_of_best(found: "list[Found]") -> str | None:
-    """Return the name of the best checkpoint, according to the newest trainer state that can be read."""
-    for one in reversed(found):
-        if state := one.trainer_state:
-            best = state.get("best_model_checkpoint")
-            return Path(best).name if best else None
-    return None
+def _as_text(row: dict[str, Any]) -> dict[str, str | None]:
+    """Return the cells of the table that differ from the values in `--json`."""
+    return {
+        "size": readable_size(row["size"]),
+        "best": "*" if row["best"] else None,
+        "state": row["state"] if row["finite"] else f"{row['state']}, not finite",
+        "run": row["run"] and row["run"][:8],
+        "kept": None if row["kept"] is None else ", ".join(row["kept"]) or "until the next pruning",
+    }
 
 
-def _row(found: "Found", *, is_best: bool) -> dict[str, Any]:
+def _places_in_history(discovery: "Discovery") -> dict[str, dict[str, Any]]:
+    """Return for each checkpoint which line it is on, whether it is the best, and why it is kept."""
+    from trainer_fsdp_fix.checkpoint.catalog.retention import decide
+
+    history, retention = discovery.history, discovery.retention()
+    best = history.on_line_at(retention.best)
+    places: dict[str, dict[str, Any]] = {entry.name: {"best": entry is best} for entry in history.entries}
+    if discovery.catalog:
+        kept = decide(history, retention).kept
+        lines = {"trained last": history.line, "other branch": history.branches, "other run": history.other_runs}
+        for line, entries in lines.items():
+            for entry in entries:
+                places[entry.name] |= {"line": line, "kept": kept.get(entry.name, [])}
+    return places
+
+
+def _row(found: "Found") -> dict[str, Any]:
     """Return what is printed about one checkpoint, under the keys of `--json`."""
-    info = found.source.info if found.source else None
+    info, lineage = found.source.info if found.source else None, found.entry.lineage
+    can_advise = found.problems and found.state in ("damaged", "half-written")
     return {
         "checkpoint": found.name,
         "step": info.step if info and info.step is not None else found.trainer_state.get("global_step"),
@@ -73,21 +96,17 @@ def _row(found: "Found", *, is_best: bool) -> dict[str, Any]:
         "backend": info.backend if info else None,
         "ranks": info.ranks if info else None,
         "size": sum(found.file_set.sizes.values()),
-        "best": is_best,
-        "state": _state(found),
+        "best": False,
+        "state": found.state,
+        "finite": found.entry.finite,
+        "run": lineage.run if lineage else None,
+        "save": found.entry.save_id,
+        "continues": lineage.parent if lineage else None,
+        "line": None,
+        "kept": None,
         "problems": found.problems,
-        "rescue": _rescue_advice(found) if found.problems and not (found.is_newer or found.is_scrambled) else None,
+        "rescue": _rescue_advice(found) if can_advise else None,
     }
-
-
-def _state(found: "Found") -> str:
-    if found.is_newer:
-        return "newer format"
-    if found.half_written:
-        return "half-written"
-    if found.problems:
-        return "scrambled" if found.is_scrambled and not found.bad_files else "damaged"
-    return "whole" if found.can_read("optimizer") else "weights only"
 
 
 def _rescue_advice(found: "Found") -> str:

@@ -5,7 +5,7 @@ import sys
 import click
 
 from trainer_fsdp_fix import __version__
-from trainer_fsdp_fix.cli import doctor, export, inspect, plan, run, verify
+from trainer_fsdp_fix.cli import doctor, export, inspect, plan, prune, run, verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -17,7 +17,7 @@ def commands() -> None:
     """
 
 
-for _command in (run.run, inspect.inspect, verify.verify, export.export, plan.plan, doctor.doctor):
+for _command in (run.run, inspect.inspect, verify.verify, export.export, prune.prune, plan.plan, doctor.doctor):
     commands.add_command(_command)
 
 

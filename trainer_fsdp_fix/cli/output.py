@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, UnreadableCheckpointError
+from trainer_fsdp_fix.messages import printable
 
 if TYPE_CHECKING:
     from trainer_fsdp_fix.tools import inspection
@@ -32,6 +33,9 @@ class MisuseError(click.ClickException):
 
     exit_code = ExitStatus.MISUSE.value
 
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
 
 def _to_paths(_context: click.Context, _parameter: click.Parameter, values: Sequence[str]) -> tuple[Path, ...]:
     return tuple(Path(value).expanduser() for value in values)
@@ -43,13 +47,18 @@ folders_argument = click.argument("folders", nargs=-1, required=True, callback=_
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """Turn the errors that a user can act on into a message and an exit status: 1 for damage, 2 for the rest."""
+    """Turn the errors that a user can act on into a message and an exit status: 1 for bad files, 2 for the rest."""
     try:
         yield
-    except DamagedCheckpointError as error:
-        raise click.ClickException(str(error)) from error
+    except (DamagedCheckpointError, UnreadableCheckpointError) as error:
+        raise click.ClickException(printable(error)) from error
     except (CheckpointError, OSError) as error:
         raise MisuseError(str(error)) from error
+
+
+def echo(line: str = "", *, err: bool = False) -> None:
+    """Print one line. What a terminal would act on, such as an escape or a line break in a name, is written out."""
+    click.echo(printable(line), err=err)
 
 
 def print_json(value: object) -> None:
@@ -59,9 +68,9 @@ def print_json(value: object) -> None:
 
 def print_list(heading: str, lines: Iterable[str]) -> None:
     """Print a heading, and each line under it as a bullet."""
-    click.echo(heading)
+    echo(heading)
     for line in lines:
-        click.echo(f"  - {line}")
+        echo(f"  - {line}")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -74,7 +83,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         # In a plain string, rich would read square brackets as markup.
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+        table.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
         console = Console(width=_WIDTH_WITHOUT_TERMINAL)
@@ -83,9 +92,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def exit_status(with_problems: "list[inspection.Found]") -> ExitStatus:
     """Return the exit status of `inspect` or `verify`, given the checkpoints in which it found problems."""
+    from trainer_fsdp_fix.checkpoint.catalog.entry import Status
+
     if not with_problems:
         return ExitStatus.GOOD
     # A newer format is not damage: this release is the wrong tool for it.
-    if all(found.is_newer for found in with_problems):
+    if all(found.status is Status.NEWER for found in with_problems):
         return ExitStatus.MISUSE
     return ExitStatus.FAILED

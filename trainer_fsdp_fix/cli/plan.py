@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from trainer_fsdp_fix.cli.output import MisuseError, json_option, plain_errors, print_json, print_table
+from trainer_fsdp_fix.cli.output import MisuseError, echo, json_option, plain_errors, print_json, print_table
 from trainer_fsdp_fix.hf.fallback.memory_estimate import GPU_SHARE, Hardware
 from trainer_fsdp_fix.messages import readable_size, suggestion
 from trainer_fsdp_fix.tools.plan import GPU_GIGABYTES, Workload, WorkloadPlan, plan_workload, sizes_by_workload
@@ -39,8 +39,8 @@ def plan(
         by_workload = {workload: _to_json(workload_plan) for workload, workload_plan in plans.items()}
         print_json({"model": model, "parameters": parameters, "uses": by_workload})
         return
-    click.echo(f"{model}: {parameters:,} parameters in bf16, on {gpus} x {hardware.gpu_names[0]}.")
-    click.echo(f"A way fits if its state leaves {1 - GPU_SHARE:.0%} of each GPU to activations.")
+    echo(f"{model}: {parameters:,} parameters in bf16, on {gpus} x {hardware.gpu_names[0]}.")
+    echo(f"A way fits if its state leaves {1 - GPU_SHARE:.0%} of each GPU to activations.")
     for workload, workload_plan in plans.items():
         _print_workload(workload, workload_plan)
 
@@ -76,16 +76,17 @@ def _to_json(plan: WorkloadPlan) -> dict[str, Any]:
 
 
 def _print_workload(workload: Workload, plan: WorkloadPlan) -> None:
+    echo()
     if plan.checkpoint_bytes:
-        click.echo(f"\nFor {workload} (checkpoints of {readable_size(plan.checkpoint_bytes)}):")
+        echo(f"For {workload} (checkpoints of {readable_size(plan.checkpoint_bytes)}):")
     else:
-        click.echo(f"\nFor {workload}:")
+        echo(f"For {workload}:")
     rows = []
     for strategy, needed in plan.estimates.items():
         fits = "yes" if strategy in plan.fitting else "no"
         rows.append((strategy, readable_size(int(needed.gpu)), readable_size(int(needed.host)), fits))
     print_table(("way", "each GPU", "each host", "fits"), rows)
     if plan.choice is None:
-        click.echo("Nothing fits: add GPUs.")
+        echo("Nothing fits: add GPUs.")
     else:
-        click.echo(f"Use {plan.choice}: {plan.launch_command}")
+        echo(f"Use {plan.choice}: {plan.launch_command}")

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainer_fsdp_fix.cli.output import exit_status, folders_argument, json_option, plain_errors, print_json, print_list
+from trainer_fsdp_fix.cli.output import (
+    echo,
+    exit_status,
+    folders_argument,
+    json_option,
+    plain_errors,
+    print_json,
+    print_list,
+)
 
 if TYPE_CHECKING:
     from trainer_fsdp_fix.tools.inspection import Found
@@ -21,32 +29,44 @@ def verify(context: click.Context, folders: tuple[Path, ...], accept_edits: bool
 
     FOLDERS are a checkpoint or an output folder, or one of those from each node.
     """
-    from trainer_fsdp_fix.checkpoint.lifecycle import amendment
-    from trainer_fsdp_fix.tools import inspection
     from trainer_fsdp_fix.tools.config_shapes import examine
+    from trainer_fsdp_fix.tools.discovery import Discovery
 
     results, with_problems = [], []
     with plain_errors():
-        for candidate in inspection.discover(folders):
-            if accept_edits:
-                for folder in candidate.folders:
-                    for path in amendment.accept_edits(folder):
-                        click.echo(f"Accepted the change to {folder / path}.", err=True)
-            found = examine(candidate, checksums=True)
-            problems = [*found.problems, *inspection.non_finite(found)]
-            results.append({"checkpoint": found.name, "good": not problems, "problems": problems})
+        for candidate in Discovery(folders).candidates.values():
+            if accept_edits and not candidate.is_unpublished:
+                _accept_edits(candidate.folders)
+            found = examine(candidate, checksums=True, values=True)
+            if found is None:
+                continue
+            problems = [*found.problems, *found.not_finite]
+            results.append({"checkpoint": found.name, "good": not problems, "state": found.state, "problems": problems})
             if problems:
                 with_problems.append(found)
             if not as_json:
-                print_list(f"{found.name}: {_verdict(found, problems)}", problems)
+                print_list(f"{found.name}: {_verdict(found)}", problems)
     if as_json:
         print_json(results)
     context.exit(exit_status(with_problems))
 
 
-def _verdict(found: "Found", problems: list[str]) -> str:
-    if found.is_newer:
-        return "newer format"
-    if problems:
-        return "damaged"
-    return "good" if found.source and found.source.has_manifest else "good (only its torch.save files have checksums)"
+def _accept_edits(folders: list[Path]) -> None:
+    from trainer_fsdp_fix.checkpoint.lifecycle import amendment
+
+    for folder in folders:
+        accepted, refused = amendment.accept_edits(folder)
+        for path in accepted:
+            echo(f"Accepted the change to {folder / path}.", err=True)
+        for objection in refused:
+            echo(f"Refused: {objection}", err=True)
+
+
+def _verdict(found: "Found") -> str:
+    if found.problems or found.source is None:
+        return found.state
+    if found.not_finite:
+        return "not finite"
+    if not found.source.has_manifest:
+        return "good (only its torch.save files have checksums)"
+    return "good (weights only)" if found.source.lost_optimizer else "good"

@@ -1,19 +1,23 @@
 """`fsdp_safe.json`: what a checkpoint holds, in which files, with which checksums. See docs/format.md."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import re
 import stat
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import xxhash
 
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NewerFormatError, UnreadableCheckpointError
 from trainer_fsdp_fix.formats.filenames import MANIFEST, state_folder
+from trainer_fsdp_fix.formats.json_values import count, identifier, optional_count, require, typed
+from trainer_fsdp_fix.formats.lineage import Lineage
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES, DTYPES
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents_cover
 from trainer_fsdp_fix.sharding.region import Region
@@ -21,14 +25,18 @@ from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest, block_count
+from trainer_fsdp_fix.storage.retry import retried
 
 FORMAT = 2
 # Over ten times the manifest of a 405B model on 1,024 ranks.
 MAX_BYTES = 64 << 20
+# Brackets, colons and commas, of which a tensor has about 22. Each stands for up to a hundred bytes once it is parsed.
+MAX_MARKS = 6_000_000
 
 # What the file calls the fields of a `TensorKey`.
 _KEY_FIELDS = ("owner", "name", "slot")
 _MAX_DIMENSIONS = 64
+_FORMAT_FIRST = re.compile(rb'\s*{\s*"format"\s*:\s*([0-9]{1,9})\b')
 
 T = TypeVar("T")
 
@@ -53,25 +61,42 @@ class FileRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """The table of contents of one checkpoint.
+class Summary:
+    """All of a manifest but its table of tensors. It is the file's first line, and can be read alone.
 
-    `created` is in seconds since 1970, and orders saves. `info` is plain data about the run, such as its step, backend
-    and number of ranks. The keys of `files` are paths relative to the checkpoint's folder.
+    `created` is in seconds since 1970, and is for people to read. `info` is plain data about the run, such as its step,
+    backend and number of ranks. The keys of `files` are paths relative to the checkpoint's folder.
     """
 
     save_id: str
     created: float
     info: Mapping[str, Any]
     files: Mapping[str, FileRecord]
-    tensors: Mapping[TensorKey, StoredTensor]
+    _: KW_ONLY
     format: int = FORMAT
     """The format that the tensors were written in. An amended manifest keeps it, so that old ones are repaired."""
+    revision: int = 0
+    """How many times the manifest has been amended."""
+    lineage: Lineage | None = None
+    finite: bool | None = None
+    """Whether the weights and the optimizer's state are free of NaN and infinity. Format 1 does not say."""
 
     @property
     def size(self) -> int:
         """The total size of the files, in bytes."""
         return sum(record.digest.size for record in self.files.values())
+
+    @property
+    def version(self) -> tuple[int, float]:
+        """Higher for the later of two manifests of one save. Format 1 counted amendments in `created`."""
+        return self.revision, self.created
+
+
+@dataclass(frozen=True)
+class Manifest(Summary):
+    """The table of contents of one checkpoint."""
+
+    tensors: Mapping[TensorKey, StoredTensor]
 
     def files_of(self, item: str) -> set[str]:
         """Return the files that hold the tensors of one model or optimizer, and those in a model's state folder."""
@@ -91,46 +116,91 @@ def write(manifest: Manifest, folder: Path) -> None:
 def read(folder: Path) -> Manifest | None:
     """Return the manifest of `folder`, or `None` if it has none.
 
-    Raises `NewerFormatError` if a later release wrote it, and `DamagedCheckpointError` if it is unreadable or invalid.
+    Raises:
+        NewerFormatError: If a later release wrote it.
+        DamagedCheckpointError: If it is invalid.
+        UnreadableCheckpointError: If every attempt to read it gave an error.
     """
+    return _read(folder, lambda file: decode(file.read()))
+
+
+def read_summary(folder: Path) -> Summary | None:
+    """Return the summary of a folder's manifest, at a cost that its tensors do not add to. It raises as `read` does."""
+    return _read(folder, _parse_summary)
+
+
+def _read(folder: Path, parse: Callable[[BinaryIO], T]) -> T | None:
     path = folder / MANIFEST
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise DamagedCheckpointError("it is not a regular file")
-        if status.st_size > MAX_BYTES:
-            raise DamagedCheckpointError(f"it has {status.st_size} bytes, and no manifest has more than {MAX_BYTES}")
-        return decode(path.read_bytes())
+        return _open_and_parse(path, parse)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}") from error
+        raise UnreadableCheckpointError(f"{path} cannot be read ({error.strerror})") from error
     except CheckpointError as error:
         raise type(error)(f"{path} is refused: {error}") from None
 
 
+@retried
+def _open_and_parse(path: Path, parse: Callable[[BinaryIO], T]) -> T:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise DamagedCheckpointError("it is not a regular file")
+    with path.open("rb") as file:
+        if start := _FORMAT_FIRST.match(file.read(64)):  # A later format may have other limits.
+            _refuse_newer(int(start[1]))
+        if status.st_size > MAX_BYTES:
+            raise DamagedCheckpointError(f"it has {status.st_size} bytes, and no manifest has more than {MAX_BYTES}")
+        file.seek(0)
+        return parse(file)
+
+
+def _parse_summary(file: BinaryIO) -> Summary:
+    """Parse the first line. A manifest that is in format 1, was pretty-printed or is cut short is parsed whole."""
+    line = file.readline()
+    if line.endswith(b",\n"):
+        file.seek(-2, os.SEEK_END)
+        if file.read() == b"}\n":
+            with contextlib.suppress(DamagedCheckpointError), _reporting_damage():
+                document = _parse(line[:-2] + b"}")
+                require(document.pop("summary_checksum") == checksum(document), "the checksum differs")
+                return _decode_summary(document)
+    file.seek(0)
+    return Summary(**{name: value for name, value in vars(decode(file.read())).items() if name != "tensors"})
+
+
 def encode(manifest: Manifest) -> bytes:
-    """Return the content of the manifest's file: JSON that includes its own checksum."""
-    document = {
+    """Return the content of the manifest's file: one JSON object, with the summary on its first line."""
+    summary = {
         "format": manifest.format,
         "save_id": manifest.save_id,
         "created": manifest.created,
+        "revision": manifest.revision,
+        "lineage": dataclasses.asdict(manifest.lineage) if manifest.lineage else None,
+        "finite": manifest.finite,
         "info": manifest.info,
         "files": {
             path: {"size": digest.size, "xxh3": digest.checksums, "placement": placement.value, "hosts": hosts}
             for path, (digest, placement, hosts) in manifest.files.items()
         },
-        "tensors": [
-            {
-                **dict(zip(_KEY_FIELDS, key, strict=True)),
-                "dtype": DTYPE_NAMES[spec.dtype],
-                "shape": spec.shape,
-                "ranges": [_encode_extent(extent) for extent in extents],
-            }
-            for key, (spec, extents, _) in manifest.tensors.items()
-        ],
     }
-    return json.dumps({**document, "checksum": checksum(document)}).encode() + b"\n"
+    summary["summary_checksum"] = checksum(summary)
+    tensors = [
+        {
+            **dict(zip(_KEY_FIELDS, key, strict=True)),
+            "dtype": DTYPE_NAMES[spec.dtype],
+            "shape": spec.shape,
+            "ranges": [_encode_extent(extent) for extent in extents],
+        }
+        for key, (spec, extents, _) in manifest.tensors.items()
+    ]
+    rest = {"tensors": tensors, "checksum": checksum({**summary, "tensors": tensors})}
+    text = f"{json.dumps(summary)[:-1]},\n{json.dumps(rest)[1:]}\n".encode()
+    if len(text) > MAX_BYTES or _marks_in(text) > MAX_MARKS:
+        raise CheckpointError(
+            f"its {len(tensors)} tensors and {len(manifest.files)} files are too many for a manifest."
+        )
+    return text
 
 
 def _encode_extent(extent: Extent) -> list[int | str]:
@@ -146,43 +216,75 @@ def checksum(document: dict[str, Any]) -> str:
 
 def decode(text: bytes) -> Manifest:
     """Parse and check a manifest. Raises nothing but `CheckpointError`, whatever the text."""
+    with _reporting_damage():
+        document = _parse(text)
+        summary = _decode_summary(document)
+        tensors = dict(_decode_tensor(entry) for entry in typed(document["tensors"], list))
+        require(len(tensors) == len(document["tensors"]), "a tensor is listed twice")
+        _check_files_are_listed(tensors.values(), summary.files)
+        require(document.pop("checksum") == checksum(document), "its content does not match its checksum")
+    return Manifest(**vars(summary), tensors=tensors)
+
+
+@contextlib.contextmanager
+def _reporting_damage() -> Iterator[None]:
     try:
-        document = _typed(json.loads(text), dict)
-        version = _count(document["format"])
-        if version > FORMAT:
-            raise NewerFormatError(
-                f"it is in format {version}, newer than this release's {FORMAT}. Upgrade trainer_fsdp_fix."
-            )
-        _require(version > 0, "there is no format 0")
-        expected = document.pop("checksum")
-        records = {_relative_path(path): _decode_file(entry) for path, entry in _typed(document["files"], dict).items()}
-        tensors = dict(_decode_tensor(entry) for entry in _typed(document["tensors"], list))
-        _require(len(tensors) == len(document["tensors"]), "a tensor is listed twice")
-        _check_files_are_listed(tensors.values(), records)
-        save_id = _typed(document["save_id"], str)
-        _require(re.fullmatch("[0-9a-f]{16}", save_id), "its save id is not 16 hexadecimal digits")
-        created, info = _typed(document["created"], float), _typed(document["info"], dict)
-        _check_info(info)
-        _require(checksum(document) == expected, "its content does not match its checksum")
+        yield
     except KeyError as error:
         raise DamagedCheckpointError(f"it is malformed: {error} is missing or unknown") from None
     except (ValueError, TypeError, RecursionError) as error:
         raise DamagedCheckpointError(f"it is malformed: {str(error)[:300]}") from None
-    return Manifest(save_id, created, info, records, tensors, version)
 
 
-def _check_files_are_listed(tensors: Iterable[StoredTensor], records: dict[str, FileRecord]) -> None:
+def _parse(text: bytes) -> dict[str, Any]:
+    require(_marks_in(text) <= MAX_MARKS, "it has more values than any manifest")
+    return typed(json.loads(text), dict)
+
+
+def _marks_in(text: bytes) -> int:
+    return sum(text.count(mark) for mark in b"[{:,")
+
+
+def _refuse_newer(version: int) -> None:
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"it is in format {version}, newer than this release's {FORMAT}. Upgrade trainer_fsdp_fix."
+        )
+
+
+def _decode_summary(document: dict[str, Any]) -> Summary:
+    _refuse_newer(count(document["format"]))
+    require(document["format"] > 0, "there is no format 0")
+    _check_info(typed(document["info"], dict))
+    lineage, finite = document.get("lineage"), document.get("finite")
+    return Summary(
+        identifier(document["save_id"]),
+        typed(document["created"], float),
+        document["info"],
+        {_relative_path(path): _decode_file(entry) for path, entry in typed(document["files"], dict).items()},
+        format=document["format"],
+        revision=count(document.get("revision", 0)),
+        lineage=None if lineage is None else Lineage.decode(lineage),
+        finite=None if finite is None else typed(finite, bool),
+    )
+
+
+def _check_files_are_listed(tensors: Iterable[StoredTensor], records: Mapping[str, FileRecord]) -> None:
     for extent in _one_for_each_file(extent for tensor in tensors for extent in tensor.extents):
         # Compare the counts first: a damaged range may claim billions of ranks.
         listed = len(extent.series.ranks) <= len(records) and all(path in records for path in extent.paths())
-        _require(listed, f"{extent.file!r} is not among its files")
+        require(listed, f"{extent.file!r} is not among its files")
 
 
 def _check_info(info: dict[str, Any]) -> None:
-    _require(_count(info.get("ranks", 1)) > 0, "it was saved by no rank")
+    require(count(info.get("ranks", 1)) > 0, "it was saved by no rank")
     for name in ("step", "global_batch", "domains"):
-        _count(info.get(name, 0))
-    for item in _typed(info.get("owners", []), list):
+        count(info.get(name, 0))
+    retention = typed(info.get("retention", {}), dict)
+    for name in ("limit", "keep_every", "keep_best", "keep_resumable", "best"):
+        optional_count(retention.get(name))
+    typed(retention.get("metric") or "", str)
+    for item in typed(info.get("owners", []), list):
         _relative_path(item)  # The name of an item becomes part of a path.
 
 
@@ -192,48 +294,30 @@ def _one_for_each_file(extents: Iterable[Extent]) -> list[Extent]:
 
 
 def _decode_file(entry: Any) -> FileRecord:
-    size = _count(entry["size"])
-    checksums = tuple(_typed(value, str) for value in _typed(entry["xxh3"], list))
-    _require(len(checksums) == block_count(size), "a file has the wrong number of checksums")
-    _require(entry["placement"] in [known.value for known in Placement], "a file has an unknown placement")
-    hosts = tuple(_typed(host, str) for host in _typed(entry["hosts"], list))
+    size = count(entry["size"])
+    checksums = tuple(typed(value, str) for value in typed(entry["xxh3"], list))
+    require(len(checksums) == block_count(size), "a file has the wrong number of checksums")
+    require(entry["placement"] in [known.value for known in Placement], "a file has an unknown placement")
+    hosts = tuple(typed(host, str) for host in typed(entry["hosts"], list))
     return FileRecord(Digest(size, checksums), Placement(entry["placement"]), hosts)
 
 
 def _decode_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
-    key = TensorKey(*(_typed(entry[field], str) for field in _KEY_FIELDS))
-    _require(len(_typed(entry["shape"], list)) <= _MAX_DIMENSIONS, f"{key} has too many dimensions")
-    spec = TensorSpec(DTYPES[entry["dtype"]], tuple(_count(length) for length in entry["shape"]))
+    key = TensorKey(*(typed(entry[field], str) for field in _KEY_FIELDS))
+    require(len(typed(entry["shape"], list)) <= _MAX_DIMENSIONS, f"{key} has too many dimensions")
+    spec = TensorSpec(DTYPES[entry["dtype"]], tuple(count(length) for length in entry["shape"]))
     extents = []
-    for start, length, repeat, first_rank, file, name in _typed(entry["ranges"], list):
-        _require(_count(length) and _count(repeat), f"{key} has an empty range")
-        series = ShardSeries(Region.at(_count(start), length), range(_count(first_rank), first_rank + repeat))
-        extents.append(Extent(series, _relative_path(file), _typed(name, str)))
-    _require(extents_cover(extents, spec), f"the ranges of {key} do not cover it once")
+    for start, length, repeat, first_rank, file, name in typed(entry["ranges"], list):
+        require(count(length) and count(repeat), f"{key} has an empty range")
+        series = ShardSeries(Region.at(count(start), length), range(count(first_rank), first_rank + repeat))
+        extents.append(Extent(series, _relative_path(file), typed(name, str)))
+    require(extents_cover(extents, spec), f"the ranges of {key} do not cover it once")
     return key, StoredTensor(spec, tuple(extents))
 
 
 def _relative_path(path: Any) -> str:
     """Return `path` after checking that it names something inside the checkpoint's folder."""
-    parts = _typed(path, str).split("/")
-    _require(all(part not in ("", ".", "..") and "\0" not in part for part in parts), f"{path!r} points outside it")
+    parts = typed(path, str).split("/")
+    require(all(part not in ("", ".", "..") and "\0" not in part for part in parts), f"{path!r} points outside it")
     os.fsencode(path)  # Raises if no file can have this name.
     return str(path)
-
-
-def _count(value: Any) -> int:
-    """Return `value` after checking that it is an integer from 0 to the largest `int64`."""
-    _require(0 <= _typed(value, int) < 1 << 63, "a count is out of range")
-    return int(value)
-
-
-def _typed(value: Any, kind: type[T]) -> T:
-    """Return `value` after checking its exact type, so that `true` does not pass for an integer."""
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value
-
-
-def _require(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)

@@ -9,11 +9,13 @@ import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import Collection, Iterable
 from enum import Enum
 from pathlib import Path
 
-from trainer_fsdp_fix.storage import files
+from trainer_fsdp_fix.storage import files, owner
+from trainer_fsdp_fix.storage.retry import retried
 
 
 class Purpose(Enum):
@@ -21,6 +23,8 @@ class Purpose(Enum):
 
     SAVE = "staging"
     """A checkpoint that is being written. Recovery finishes its commit or removes it."""
+    CLAIM = "writer"
+    """Stands for the one job that may save and prune in the folder around it."""
     TRASH = "trash"
     """A checkpoint that is being deleted."""
     SCRATCH = "scratch"
@@ -32,24 +36,11 @@ class Purpose(Enum):
 
 
 HIDDEN_PREFIX = ".fsdp_safe-"
-_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 
 
 def new_id() -> str:
     """Return 16 random hexadecimal digits, without touching any generator that training seeds or draws from."""
     return secrets.token_hex(8)
-
-
-def step_of(name: str) -> int | None:
-    """Return 500 for `checkpoint-500`, and `None` for a name of any other form."""
-    match = _CHECKPOINT.fullmatch(name)
-    return int(match[1]) if match else None
-
-
-def checkpoints_in(root: Path) -> list[Path]:
-    """Return the `checkpoint-N` folders in `root`, lowest step first."""
-    found = [path for path in _children(root) if step_of(path.name) is not None and path.is_dir()]
-    return sorted(found, key=lambda path: step_of(path.name) or 0)
 
 
 def hidden(parent: Path, purpose: Purpose, save_id: str) -> Path:
@@ -58,9 +49,9 @@ def hidden(parent: Path, purpose: Purpose, save_id: str) -> Path:
 
 
 def hidden_in(parent: Path, purpose: Purpose) -> dict[str, Path]:
-    """Return the paths in `parent` that `hidden` has named for this purpose, by id."""
-    pattern = re.compile(f"{re.escape(HIDDEN_PREFIX)}{purpose.value}-([0-9a-f]{{16}})")
-    return {match[1]: path for path in _children(parent) if (match := pattern.fullmatch(path.name))}
+    """Return the paths in `parent` that `hidden` has named for this purpose, by id. An id may have two parts."""
+    pattern = re.compile(f"{re.escape(HIDDEN_PREFIX)}{purpose.value}-([0-9a-f]{{16}}(-[0-9a-f]{{16}})?)")
+    return {match[1]: Path(child) for child in children(parent) if (match := pattern.fullmatch(child.name))}
 
 
 def sync_tree(folder: Path) -> None:
@@ -96,21 +87,26 @@ def merge(
         files.sync(parent)
 
 
-def move_to_trash(folder: Path, save_id: str | None = None) -> Path:
-    """Rename a checkpoint to a hidden name, so that it is never seen half deleted. Returns the path to `remove`."""
-    trash = hidden(folder.parent, Purpose.TRASH, save_id or new_id())
-    remove(trash)
-    os.rename(folder, trash)
-    files.sync(folder.parent)
+def move_to_trash(path: Path, home: Path, save_id: str | None = None) -> Path:
+    """Rename a checkpoint to a hidden name in `home`, so that it is never seen half deleted. Returns that path."""
+    trash = hidden(home, Purpose.TRASH, save_id or new_id())
+    if os.path.lexists(trash):  # A copy of the same save.
+        trash = hidden(home, Purpose.TRASH, new_id())
+    os.rename(path, trash)
+    files.sync(path.parent)
     return trash
 
 
-def quarantine(folder: Path, tag: str) -> Path:
-    """Rename a damaged checkpoint so that neither a resume nor pruning sees it, and return the new path."""
-    kept = folder.with_name(f"damaged-{folder.name}-{tag[:8]}")
-    os.rename(folder, kept)
+def rename(folder: Path, name: str) -> Path:
+    """Give a folder another name in the same parent, durably, and return the new path."""
+    os.rename(folder, folder.with_name(name))
     files.sync(folder.parent)
-    return kept
+    return folder.with_name(name)
+
+
+def is_read_only(folder: Path) -> bool:
+    """Return whether someone has taken away the permission to write to a folder. It counts for root too."""
+    return not (os.stat(folder).st_mode & stat.S_IWUSR and os.access(folder, os.W_OK))
 
 
 def remove(path: Path) -> None:
@@ -132,11 +128,15 @@ def discard(temp_dir: Path) -> None:
         os.rename(temp_dir, scratch)
     remove(scratch)
     with contextlib.suppress(OSError):
+        (temp_dir.parent / owner.MARKER).unlink(missing_ok=True)
         temp_dir.parent.rmdir()
 
 
-def _children(folder: Path) -> list[Path]:
+@retried
+def children(folder: Path) -> list[os.DirEntry[str]]:
+    """List a folder, which may not exist. Unlike `Path.glob`, it raises if the folder cannot be read."""
     try:
-        return list(folder.iterdir())
+        with os.scandir(folder) as entries:
+            return list(entries)
     except (FileNotFoundError, NotADirectoryError):
         return []

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, likely_slices
 from trainer_fsdp_fix.tools import inspection
+from trainer_fsdp_fix.tools.discovery import Candidate
 
 # By the bytes of the config. A run's checkpoints share one, and building its model is slower than reading headers.
 _finders: dict[bytes, SliceFinder] = {}
 
 
-def examine(candidate: inspection.Candidate, *, checksums: bool) -> inspection.Found:
+def examine(candidate: Candidate, *, checksums: bool, values: bool = False) -> inspection.Found | None:
     """Find out what state a checkpoint is in. transformers is imported only for one that another program wrote."""
-    return inspection.examine(candidate, checksums=checksums, slice_finder=_slice_finder)
+    return inspection.examine(candidate, checksums=checksums, values=values, slice_finder=_slice_finder)
 
 
 def _slice_finder(config: Path) -> SliceFinder:

@@ -1,37 +1,48 @@
-"""Finds checkpoints in folders and works out what state they are in, from one process and without a model."""
+"""Adds to what the catalog says of a checkpoint by reading its files, from one process and without a model."""
 
-import contextlib
-import json
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import looks_ours
-from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, unfinished_saves
+from trainer_fsdp_fix.checkpoint.catalog import optimizer_files
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
+from trainer_fsdp_fix.checkpoint.catalog.sighting import looks_ours
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import unfinished_saves_of
 from trainer_fsdp_fix.checkpoint.load import migration
-from trainer_fsdp_fix.checkpoint.load.external import ExternalSource
+from trainer_fsdp_fix.checkpoint.load.external import ExternalSource, is_small_state, load_small_file
 from trainer_fsdp_fix.checkpoint.load.file_sets import FolderFileSet
 from trainer_fsdp_fix.checkpoint.load.native import NativeSource
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointFiles, CheckpointSource
 from trainer_fsdp_fix.distributed.transfer import WINDOW
-from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError, NoCheckpointError
-from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    NoCheckpointError,
+    UnreadableCheckpointError,
+)
+from trainer_fsdp_fix.formats import manifest, trainer_state
 from trainer_fsdp_fix.formats.external import detect
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, likely_slices
 from trainer_fsdp_fix.formats.filenames import MANIFEST, TRAINER_STATE
-from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest
+from trainer_fsdp_fix.formats.manifest import FileRecord
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing, progress
+from trainer_fsdp_fix.sharding.names import OPTIMIZER
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
-from trainer_fsdp_fix.storage import folders
-from trainer_fsdp_fix.storage.faults import find_fault
+from trainer_fsdp_fix.storage import owner
+from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
+from trainer_fsdp_fix.tools.discovery import Candidate
+
+# How often a checkpoint is examined anew because a running job has changed it meanwhile.
+_ATTEMPTS = 4
 
 
 class Kind(StrEnum):
@@ -43,114 +54,126 @@ class Kind(StrEnum):
     MODEL = "model"
 
 
-class Candidate(NamedTuple):
-    """What may be a checkpoint: one folder, or the parts of it that were collected from several nodes."""
-
-    name: str
-    folders: list[Path]
-    is_unpublished: bool = False
-    """Whether the folders are the temporary directories of a save that was interrupted."""
-
-
 @dataclass
 class Found:
     """What `examine` has found out about a checkpoint."""
 
-    name: str
+    entry: Entry
     folders: list[Path]
     file_set: FolderFileSet
+    status: Status
+    """The entry's, corrected by what its files have shown."""
     source: CheckpointSource | None = None
     """Whatever of it can be read."""
     kind: Kind = Kind.OURS
     problems: list[str] = field(default_factory=list)
+    not_finite: list[str] = field(default_factory=list)
+    """A line on each tensor that has a NaN or an infinity, if the values were read."""
     bad_files: set[str] = field(default_factory=set)
     """The files of which no folder has a good copy."""
-    half_written: bool = False
-    is_newer: bool = False
-    """Whether a later release wrote it. Nothing more is known about it then."""
     is_scrambled: bool = False
+    trainer_state: dict[str, Any] = field(default_factory=dict)
+    """The content of `trainer_state.json`, if that can be read."""
 
     @property
-    def trainer_state(self) -> dict[str, Any]:
-        """The content of `trainer_state.json`, or nothing if that cannot be read."""
-        with contextlib.suppress(KeyError, OSError, ValueError, TypeError):
-            return dict(json.loads(self.file_set.paths[TRAINER_STATE].read_bytes()))
-        return {}
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def state(self) -> str:
+        """What the commands print for its status."""
+        return "scrambled" if self.is_scrambled and not self.bad_files else self.status
 
     def can_read(self, item: str) -> bool:
         """Return whether a model or optimizer is there, in files that are not known to be bad."""
         return bool(self.source and self.source.holds(item) and not self.bad_files & self.source.files_of(item))
 
-
-def discover(paths: Sequence[Path]) -> list[Candidate]:
-    """Return the checkpoints in output folders, lowest step first, or else the one checkpoint whose parts `paths` are.
-
-    Raises:
-        NoCheckpointError: If a path is not a folder.
-    """
-    for path in paths:
-        if not path.is_dir():
-            raise NoCheckpointError(f"there is no folder {path}.")
-    are_different_checkpoints = len({folders.step_of(path.name) for path in paths} - {None}) > 1
-    by_name: dict[str, Candidate] = {}
-
-    def add(name: str, folder: Path, *, is_unpublished: bool = False) -> None:
-        by_name.setdefault(name, Candidate(name, [], is_unpublished)).folders.append(folder)
-
-    for path in paths:
-        published = folders.checkpoints_in(path)
-        unpublished = [temp_dir.path for temp_dir in unfinished_saves(path) if temp_dir.mode is Mode.REPLACE]
-        for folder in published:
-            add(folder.name, folder)
-        for folder in unpublished:
-            add(f"{folder.name} (staged)", folder, is_unpublished=True)
-        if are_different_checkpoints and not (published or unpublished):
-            add(path.name, path)
-    if not by_name:
-        return [Candidate(paths[0].resolve().name, list(paths))]
-    return sorted(by_name.values(), key=lambda candidate: folders.step_of(candidate.folders[0].name) or 0)
+    def add_problem(self, problem: str, status: Status = Status.CORRUPT) -> None:
+        """Record what is wrong. The first status that is set stays, unless a read error casts doubt on it."""
+        if problem not in self.problems:
+            self.problems.append(problem)
+        if self.status in (Status.WHOLE, Status.WEIGHTS_ONLY) or status is Status.UNREADABLE:
+            self.status = status
 
 
 def examine(
-    candidate: Candidate, *, checksums: bool, slice_finder: Callable[[Path], SliceFinder] | None = None
-) -> Found:
-    """Find out what state a checkpoint is in.
+    candidate: Candidate,
+    *,
+    checksums: bool,
+    values: bool = False,
+    slice_finder: Callable[[Path], SliceFinder] | None = None,
+) -> Found | None:
+    """Find out what state a checkpoint is in. Returns `None` if a running job has renamed or deleted it meanwhile.
 
     Args:
         checksums: Read every file. Otherwise one of the right size counts as good.
+        values: Also look for values that are not finite.
         slice_finder: Is given the `config.json` of another program's checkpoint, and returns a judge of its shapes.
 
     Raises:
         NoCheckpointError: If the folder holds neither a checkpoint nor a model.
     """
-    found = Found(candidate.name, candidate.folders, FolderFileSet(candidate.folders))
-    records: dict[Path, Manifest] = {}
-    unreadable = []
-    for folder in candidate.folders:
+    entry = candidate.look_up()
+    for _ in range(_ATTEMPTS):
+        if entry is None:
+            if candidate.is_unpublished or not any(folder.is_dir() for folder in candidate.folders):
+                return None
+            raise NoCheckpointError(f"{candidate.folders[0]} holds no checkpoint and no model.")
+        found = Found(entry, candidate.folders, FolderFileSet([]), entry.status)
         try:
-            if record := manifest.read(folder):
-                records[folder] = record
-        except NewerFormatError as error:
-            found.is_newer, found.problems = True, [str(error)]
+            _examine_once(found, candidate, slice_finder, checksums=checksums)
+            found.not_finite = list(non_finite(found)) if values else []
+        except UnreadableCheckpointError as error:
+            found.add_problem(str(error), Status.UNREADABLE)
+        except OSError as error:
+            found.add_problem(f"{error.filename or found.name} cannot be read ({error.strerror}).", Status.UNREADABLE)
+        except DamagedCheckpointError as error:
+            found.add_problem(str(error))
+        if not found.problems:
             return found
-        except CheckpointError as error:
-            unreadable.append(str(error))
-    if records:
-        newest = max(records.values(), key=lambda record: record.created)
-        of_that_save = [folder for folder in found.folders if records.get(folder, newest).save_id == newest.save_id]
-        _examine_ours(found, newest, of_that_save, checksums=checksums)
-    elif candidate.is_unpublished:
-        found.half_written = True
-        found.problems.append("a half-written save that never got its name. The next run in this folder removes it.")
+        if _is_being_committed(candidate):
+            break
+        before, entry = entry, candidate.look_up()
+        if entry == before:
+            return found
+    return Found(found.entry, candidate.folders, FolderFileSet([]), Status.BEING_WRITTEN)
+
+
+def _is_being_committed(candidate: Candidate) -> bool:
+    """Return whether a job that may be alive is moving a new save into the checkpoint's folder."""
+    saves = [temp_dir.path for folder in candidate.folders for temp_dir in unfinished_saves_of(folder)]
+    return any((path / MANIFEST).exists() and owner.is_in_use(path.parent) is not False for path in saves)
+
+
+def _examine_once(
+    found: Found, candidate: Candidate, slice_finder: Callable[[Path], SliceFinder] | None, *, checksums: bool
+) -> None:
+    entry = found.entry
+    if entry.status is Status.BEING_WRITTEN:
+        return
+    found.file_set = FolderFileSet(found.folders)
+    if entry.status in (Status.NEWER, Status.UNREADABLE, Status.AMBIGUOUS) or (
+        candidate.is_unpublished and entry.save_id is None
+    ):
+        found.problems.append(entry.problem)
+        return
+    found.status = Status.WHOLE
+    if entry.save_id:
+        _examine_ours(found, checksums=checksums)
     else:
         config = found.file_set.paths.get("config.json")
-        _examine_external(
-            found, slice_finder(config) if slice_finder and config else likely_slices, checksums=checksums
-        )
-        if any(map(looks_ours, found.folders)):
-            found.kind = Kind.OURS
-            found.problems += unreadable or [f"{MANIFEST} is missing, so the optimizer's state cannot be read."]
-    return found
+        find_slices = slice_finder(config) if slice_finder and config else likely_slices
+        if entry.status is Status.CORRUPT:
+            found.add_problem(f"{entry.problem}, so the optimizer's state cannot be read.")
+        _examine_external(found, find_slices, checksums=checksums)
+    if TRAINER_STATE in found.file_set.paths and TRAINER_STATE not in found.bad_files:
+        try:
+            found.trainer_state = trainer_state.read(found.file_set.paths[TRAINER_STATE])
+        except DamagedCheckpointError as error:
+            found.bad_files.add(TRAINER_STATE)
+            found.add_problem(str(error))
+    if found.status is Status.WHOLE and entry.status is not Status.WHOLE and not found.can_read(OPTIMIZER):
+        found.status = Status.WEIGHTS_ONLY
 
 
 def non_finite(found: Found) -> Iterator[str]:
@@ -180,13 +203,26 @@ def _count_non_finite(reader: Reader, key: TensorKey, tensor: StoredTensor, adva
     return count
 
 
-def _examine_ours(found: Found, record: Manifest, places: list[Path], *, checksums: bool) -> None:
+def _examine_ours(found: Found, *, checksums: bool) -> None:
+    records, problems = {}, []
+    for folder in found.folders:
+        try:
+            records[folder] = manifest.read(folder)
+        except DamagedCheckpointError as error:
+            problems.append(str(error))
+    of_this_save = [record for record in records.values() if record and record.save_id == found.entry.save_id]
+    if not of_this_save:
+        raise DamagedCheckpointError(listing(problems, 2, " ") or f"{MANIFEST} is missing.")
+    record = max(of_this_save, key=lambda record: record.version)
+    places = [folder for folder in found.folders if (records.get(folder) or record).save_id == record.save_id]
+    if found.entry.lost_optimizer:
+        lost = [path for path in record.files if not any((place / path).exists() for place in places)]
+        record = optimizer_files.without_optimizer(record, list(filter(optimizer_files.is_training_state, lost)))
     good_copies = {}
     with progress(f"Checking {found.name}", record.size) as advance:
         for path, entry in record.files.items():
-            copy, problems = _find_good_copy(path, entry, places, checksums=checksums)
+            copy = _find_good_copy(found, path, entry, places, checksums=checksums)
             advance(entry.digest.size)
-            found.problems += problems
             if copy:
                 good_copies[path] = copy
             else:
@@ -195,49 +231,67 @@ def _examine_ours(found: Found, record: Manifest, places: list[Path], *, checksu
     found.source = NativeSource(CheckpointFiles.in_one_process(found.folders[0], good_copies), record)
     found.is_scrambled = migration.is_scrambled(found.source)
     if found.is_scrambled:
-        found.problems.append(migration.SCRAMBLED)
+        found.add_problem(migration.SCRAMBLED)
 
 
-def _find_good_copy(
-    path: str, entry: FileRecord, places: list[Path], *, checksums: bool
-) -> tuple[Path | None, list[str]]:
-    """Return the first good copy of a file in some folders, and what is wrong with the bad ones."""
-    copies = [place / path for place in places if (place / path).is_file()]
-    if not copies:
-        return None, [f"{path} is missing (written on {listing(dict.fromkeys(entry.hosts), 3)})."]
-    faults = {copy: find_fault(copy, entry.digest, None if checksums else ()) for copy in copies}
+def _find_good_copy(found: Found, path: str, entry: FileRecord, places: list[Path], *, checksums: bool) -> Path | None:
+    """Return the first good copy of a file in some folders, and record what is wrong with the bad ones."""
+    faults = {place / path: find_fault(place / path, entry.digest, None if checksums else ()) for place in places}
     good = next((copy for copy, fault in faults.items() if not fault), None)
-    consolation = "; a copy is good" if good else ""
-    return good, [f"{copy} {fault.text}{consolation}." for copy, fault in faults.items() if fault]
+    bad = {copy: fault for copy, fault in faults.items() if fault and not fault.is_absent}
+    if not (good or bad):
+        found.add_problem(f"{path} is missing (written on {listing(dict.fromkeys(entry.hosts), 3)}).")
+    for copy, fault in bad.items():
+        status = Status.UNREADABLE if fault.kind is FaultKind.UNREADABLE else Status.CORRUPT
+        found.add_problem(f"{copy} {fault.text}{'; a copy is good' if good else ''}.", status)
+    return good
 
 
 def _examine_external(found: Found, find_slices: SliceFinder, *, checksums: bool) -> None:
-    file_set = found.file_set
+    file_set, has_trainers_name = found.file_set, step_of(found.name) is not None
+    if has_trainers_name and TRAINER_STATE not in file_set.sizes:
+        problem = f"a half-written save: {TRAINER_STATE}, which is written last, is missing."
+        found.add_problem(problem, Status.INCOMPLETE)
     contents = detect.read(file_set, find_slices=find_slices)
     problems = list(contents.problems)
     if public := detect.public_files(file_set):  # A resume may not need it, but `from_pretrained` does.
         with detect.reading(public[0], problems):
             detect.read_public(file_set, public[0], find_slices)
-    found.problems += dict.fromkeys(map(str, problems))
-    has_trainers_name = folders.step_of(found.name) is not None
-    if not (contents.weights or found.problems):
-        if not has_trainers_name:
+    for problem in map(str, problems):
+        found.add_problem(problem)
+    if not (contents.weights or problems):
+        if not (has_trainers_name or found.problems):
             raise NoCheckpointError(f"{found.folders[0]} holds no checkpoint and no model.")
-        found.problems.append("it holds no weights.")
-    if has_trainers_name and not found.trainer_state:
-        found.half_written = True
-        found.problems.append(f"a half-written save: {TRAINER_STATE}, which is written last, is missing or cut short.")
-    if checksums:
-        found.problems += [
-            f"{path} does not match its checksum." for path, place in file_set.paths.items() if _fails_crc(place)
-        ]
-    if has_trainers_name or TRAINER_STATE in file_set.sizes:
-        found.kind = Kind.TRAINER
-    elif any(path.startswith("random_states") for path in file_set.sizes):
-        found.kind = Kind.ACCELERATE
-    else:
-        found.kind = Kind.MODEL
+        found.add_problem("it holds no weights.")
+    _check_small_files(found)
+    for path, place in file_set.paths.items() if checksums else ():
+        if _fails_crc(place):
+            found.bad_files.add(path)
+            found.add_problem(f"{path} does not match its checksum.")
+    found.kind = _kind_of_external(found)
     found.source = ExternalSource(CheckpointFiles.in_one_process(found.folders[0], file_set.paths), file_set, contents)
+
+
+def _check_small_files(found: Found) -> None:
+    """Load each file of small state. One that holds the script's own classes is refused by us, but is not damaged."""
+    for path in filter(is_small_state, found.file_set.sizes):
+        try:
+            found.file_set.read(load_small_file, [(path,)])
+        except DamagedCheckpointError as error:
+            found.bad_files.add(path)
+            found.add_problem(str(error))
+        except UnreadableCheckpointError:
+            raise
+        except CheckpointError:
+            continue
+
+
+def _kind_of_external(found: Found) -> Kind:
+    if any(map(looks_ours, found.folders)):
+        return Kind.OURS
+    if step_of(found.name) is not None or TRAINER_STATE in found.file_set.sizes:
+        return Kind.TRAINER
+    return Kind.ACCELERATE if any(path.startswith("random_states") for path in found.file_set.sizes) else Kind.MODEL
 
 
 def _fails_crc(path: Path) -> bool:

@@ -4,6 +4,7 @@ The command's `--help` imports this module, so torch and transformers are import
 """
 
 import dataclasses
+import shlex
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
@@ -117,7 +118,7 @@ def launch_command(strategy: Strategy, hardware: Hardware) -> str:
     nodes = hardware.ranks // hardware.ranks_per_node
     if strategy is Strategy.FSDP:
         config = bundled_config("fsdp_multi_node" if nodes > 1 else "fsdp_one_node")
-        parts = [f"accelerate launch --config_file {config} --num_processes {hardware.ranks}"]
+        parts = [f"accelerate launch --config_file {shlex.quote(config)} --num_processes {hardware.ranks}"]
         if nodes > 1:
             parts.append(f"--num_machines {nodes} --machine_rank RANK --main_process_ip HOST")
     else:
@@ -126,5 +127,5 @@ def launch_command(strategy: Strategy, hardware: Hardware) -> str:
             parts.append(f"--nnodes {nodes} --node-rank RANK --master-addr HOST")
     parts.append(_RUN_SCRIPT)
     if strategy not in (Strategy.DDP, Strategy.FSDP):
-        parts.append(f"--deepspeed {bundled_config(strategy)}")
+        parts.append(f"--deepspeed {shlex.quote(bundled_config(strategy))}")
     return " ".join(parts)

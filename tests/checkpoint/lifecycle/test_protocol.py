@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from tests.support.faults import assert_all_whole, watch_changes
 from tests.support.ranks import launch, rank, run
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
-from trainer_fsdp_fix.checkpoint.load.opening import open_checkpoint, open_latest
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile, TensorWrite
@@ -45,8 +44,10 @@ def values_in(checkpoint):
 
 
 def resume(manager, root):
-    manager.recover_root(root)
-    checkpoint, damaged = open_latest(root, manager.ranks)
+    with manager.owning(root):
+        checkpoint, damaged, _ = manager.latest(root)
+        manager.start(checkpoint)
+        save(manager, root / "checkpoint-9", 9)
     assert not damaged
     return values_in(checkpoint)
 
@@ -110,8 +111,10 @@ def after_each_kill(disks, order, victim, change, read):
 )
 def test_save_commit_and_pruning(disks, order, victim, name):
     def change(manager):
-        save(manager, disks.here() / name, 2)
-        manager.prune(Retention(1, [name]))
+        with manager.owning(disks.here()):
+            manager.start(manager.open(disks.here() / "checkpoint-1"))
+            save(manager, disks.here() / name, 2)
+            manager.prune(Retention(1))
 
     run(lambda: save(connect(), disks.here() / "checkpoint-1", 1), **disks.on(*order))
     for folders in after_each_kill(disks, order, victim, change, resume).values():
@@ -120,8 +123,7 @@ def test_save_commit_and_pruning(disks, order, victim, name):
 
 def test_saving_into_a_folder_that_exists(disks):
     def load(manager, folder):
-        manager.recover(folder)
-        return values_in(open_checkpoint(folder, manager.ranks))
+        return values_in(manager.open(folder))
 
     (disks[1] / "notes.txt").write_text("mine")
     run(lambda: save(connect(), disks.here(), 1, in_place=True), **disks.on(0, 1))

@@ -1,7 +1,6 @@
 """Saving where something has been saved before, or while something else is going on there."""
 
 import json
-import os
 import shutil
 import signal
 import threading
@@ -33,7 +32,7 @@ from tests.support.training import (
 )
 from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, FSDPSafeTrainer, save_state
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir
-from trainer_fsdp_fix.checkpoint.lifecycle.recovery import recover_root
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager
 from trainer_fsdp_fix.checkpoint.save import pending
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats import manifest
@@ -213,20 +212,14 @@ def test_train_again_after_ctrl_c_twice_in_a_slow_save(tmp_path, monkeypatch, ne
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6").config.hidden_size == 12
 
 
-def start_another_job(temp_dir):
-    """What a requeued job does first. It runs in a process of its own, which knows nothing of this one's saves."""
-    if pid := os.fork():
-        os.waitpid(pid, 0)
-    else:
-        recover_root(temp_dir.parents[1], Ranks())
-        os._exit(0)
+def take_over(root):
+    with CheckpointManager(Ranks()).owning(root):
+        pass
 
 
 @pytest.mark.parametrize(
     ("action", "async_save"),
     [
-        (start_another_job, True),
-        (start_another_job, False),
         (lambda temp_dir: DAMAGES["truncate"](temp_dir / "model.safetensors"), False),
         (lambda temp_dir: DAMAGES["delete"](temp_dir / "config.json"), True),
         (lambda temp_dir: DAMAGES["truncate"](temp_dir / "trainer_state.json"), True),
@@ -287,7 +280,7 @@ def test_a_read_error_does_not_cost_a_save_that_waits_for_its_name(tmp_path):
     kept = weights.rename(tmp_path / "kept")
     weights.symlink_to(weights)  # Reading it fails, but not with "no such file".
     with pytest.raises(CheckpointError, match="symbolic links"):
-        recover_root(tmp_path, Ranks())
+        take_over(tmp_path)
     kept.replace(weights)
-    recover_root(tmp_path, Ranks())
+    take_over(tmp_path)
     assert_opens(target, logits)

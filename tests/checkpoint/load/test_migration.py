@@ -22,7 +22,6 @@ from tests.support.loops import through
 from tests.support.ranks import failure, run
 from tests.support.training import make_trainer, train, trained
 from trainer_fsdp_fix import load_pretrained
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek
 from trainer_fsdp_fix.formats import manifest
 
 pytestmark = pytest.mark.training
@@ -143,7 +142,7 @@ def saved_as_format_1(folder, fault, job):
         fault(monkeypatch)
         monkeypatch.setenv("FSDP_SAFE_CHECK_LAYOUT", "false")
         results = run(job)
-    manifest.write(dataclasses.replace(peek(folder), format=1), folder)
+    manifest.write(dataclasses.replace(manifest.read(folder), format=1), folder)
     return results
 
 

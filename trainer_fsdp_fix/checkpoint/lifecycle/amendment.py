@@ -3,15 +3,19 @@
 No change is accepted that would alter a tensor which a resume reads: it would no longer go with the optimizer's state.
 """
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import peek
+from trainer_fsdp_fix.checkpoint.catalog.optimizer_files import is_training_state
+from trainer_fsdp_fix.checkpoint.lifecycle.claim import taken_over
 from trainer_fsdp_fix.distributed.transfer import WINDOW
-from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats import manifest, safetensors_file
-from trainer_fsdp_fix.formats.filenames import TRAINER_STATE
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.formats import manifest, safetensors_file, trainer_state
+from trainer_fsdp_fix.formats.filenames import TRAINER_STATE, TRAINING_ARGS
 from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing
@@ -26,28 +30,50 @@ Edits = Mapping[str, FileRecord | None]
 Header = Mapping[str, TensorSpec]
 """The tensors that a save wrote into a safetensors file, in their order."""
 
-# An amended manifest counts as this much newer. It then wins over the old one on a node that was away, and the
-# checkpoint keeps its place among the others.
-_SECONDS_NEWER = 1e-3
+# Files in which other code keeps tensors, or says where they are. Whether an edit has changed those cannot be told.
+_TENSOR_FILES = (".safetensors", ".pt", ".pth", ".bin", ".pkl", ".ckpt", ".npy", ".npz", ".index.json")
+
+
+class Acceptance(NamedTuple):
+    """The files whose changes `accept_edits` has recorded, and why it has refused the others."""
+
+    accepted: list[str]
+    refused: list[str]
+
+
+def read_if_valid(folder: Path) -> Manifest | None:
+    """Return the manifest of `folder`, or `None` if it has none or a corrupt one. Any other failure is raised."""
+    with contextlib.suppress(DamagedCheckpointError):
+        return manifest.read(folder)
+    return None
 
 
 def amend(folder: Path, record: Manifest, edits: Edits) -> Manifest:
-    """Give the checkpoint in `folder` a manifest that includes `edits`, and return that manifest."""
+    """Give the checkpoint in `folder` a new revision of `record` that includes `edits`, and return that manifest."""
+    present = read_if_valid(folder)
+    if present and present.save_id != record.save_id:
+        raise taken_over(folder)
     kept = {path: entry for path, entry in {**record.files, **edits}.items() if entry}
-    amended = dataclasses.replace(record, created=record.created + _SECONDS_NEWER, files=kept)
+    amended = dataclasses.replace(record, revision=(present or record).revision + 1, files=kept)
     manifest.write(amended, folder)
     return amended
 
 
-def accept_edits(folder: Path) -> list[str]:
-    """Amend a checkpoint so that its small files without training state count as they are now. Returns the changed."""
-    record = peek(folder)
+def accept_edits(folder: Path) -> Acceptance:
+    """Amend a checkpoint so that its small files without tensors count as they are now."""
+    record, outcome = read_if_valid(folder), Acceptance([], [])
     if record is None:
-        return []
-    edited = [path for path, entry in record.files.items() if _was_edited_by_hand(folder, path, entry)]
-    if edited:
-        amend(folder, record, check_edits(folder, record, edited))
-    return edited
+        return outcome
+    for path, entry in record.files.items():
+        if entry.placement is not Placement.ALL or is_training_state(path) or not _differs(folder / path, entry):
+            continue
+        if objection := _objection_to_edit(folder, path):
+            outcome.refused.append(objection)
+        else:
+            outcome.accepted.append(path)
+    if outcome.accepted:
+        amend(folder, record, check_edits(folder, record, outcome.accepted))
+    return outcome
 
 
 def check_edits(folder: Path, record: Manifest, paths: Iterable[str]) -> Edits:
@@ -87,12 +113,26 @@ def check_edit(
     return record._replace(digest=digest) if digest else None
 
 
-def _was_edited_by_hand(folder: Path, path: str, record: FileRecord) -> bool:
-    if record.placement is not Placement.ALL or path.endswith((".safetensors", ".pt")):
-        return False
+def _differs(path: Path, record: FileRecord) -> bool:
+    return not path.is_file() or files.sync_and_checksum(path) != record.digest
+
+
+def _objection_to_edit(folder: Path, path: str) -> str | None:
+    """Say why a changed or deleted file cannot have been meant."""
+    if path.endswith(_TENSOR_FILES) and path != TRAINING_ARGS:
+        return f"{folder / path} holds tensors or says where they are, so no change to it is accepted."
     if not (folder / path).is_file():
-        return path != TRAINER_STATE  # Nothing can be resumed without it, so its loss is damage.
-    return files.sync_and_checksum(folder / path) != record.digest
+        return f"{folder / path} is missing, and a resume needs it." if path == TRAINER_STATE else None
+    try:
+        if path == TRAINER_STATE:
+            trainer_state.read(folder / path)
+        elif path.endswith(".json"):
+            json.loads((folder / path).read_bytes())
+    except DamagedCheckpointError as error:
+        return str(error)
+    except (ValueError, RecursionError) as error:
+        return f"{folder / path} is cut short, or is not JSON ({error})."
+    return None
 
 
 def _tensors_in(path: str, tensors: Mapping[TensorKey, StoredTensor]) -> list[TensorKey]:

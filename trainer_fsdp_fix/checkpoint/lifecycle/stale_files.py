@@ -14,7 +14,7 @@ from trainer_fsdp_fix.formats.filenames import (
     NON_ADAPTER_FILE,
     TRAINER_STATE,
 )
-from trainer_fsdp_fix.formats.manifest import Manifest
+from trainer_fsdp_fix.formats.manifest import Summary
 from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.storage import files
 
@@ -44,7 +44,7 @@ class Supersedes(Enum):
     """The files that have the names of a checkpoint's, whichever program wrote them."""
 
 
-def stale_files(folder: Path, new: Collection[str], supersedes: Supersedes, old: Manifest | None) -> set[str]:
+def stale_files(folder: Path, new: Collection[str], supersedes: Supersedes, old: Summary | None) -> set[str]:
     """Return the files in `folder` that the `new` ones supersede without overwriting them. `old` is its manifest."""
     stale = _earlier_weights(folder, new)
     if old and supersedes is not Supersedes.WEIGHTS:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from trainer_fsdp_fix.checkpoint.lifecycle.claim import Claim
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
@@ -17,7 +18,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing
-from trainer_fsdp_fix.storage import files, folders
+from trainer_fsdp_fix.storage import files, folders, owner
 from trainer_fsdp_fix.storage.folders import Purpose
 
 
@@ -32,6 +33,7 @@ class Transaction:
         topology: Which ranks see the same `target`.
         ranks: Agree on the transaction's id.
         on_this_disk: If false, this rank's disk is left as it is, and the rank only joins the barriers.
+        claim: If given, nothing is published on this disk unless the claim is still held.
     """
 
     def __init__(
@@ -43,11 +45,12 @@ class Transaction:
         ranks: Ranks,
         *,
         on_this_disk: bool = True,
+        claim: Claim | None = None,
     ) -> None:
         self.target, self.topology = target, topology
         self.id = ranks.broadcast("transaction id", folders.new_id())
         self._temp_dir = TempDir(target, mode, purpose, self.id)
-        self._on_this_disk = on_this_disk
+        self._on_this_disk, self._claim = on_this_disk, claim
         self._is_publisher = on_this_disk and topology.is_first_on_disk
         self._may_be_committed = False
 
@@ -58,8 +61,10 @@ class Transaction:
 
     def begin(self, ranks: Ranks) -> None:
         """Create the temporary directory. Every rank must call it."""
-        if self._on_this_disk:
-            self.folder.mkdir(parents=True, exist_ok=True)
+        if self._is_publisher:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            owner.mark(self.folder.parent)
+            self.folder.mkdir()
         ranks.barrier("transaction begun")
 
     @contextlib.contextmanager
@@ -86,16 +91,14 @@ class Transaction:
             files.sync(self.folder.parent.parent)
         self._pass_commit_barrier(ranks)
         if self._is_publisher and record:
-            manifest.write(record, self.folder)
-            try:
-                require_files(self.folder, sizes or {})
-            except CheckpointError:
-                self._temp_dir.discard()
-                raise
+            with self._unless_published_by_another():
+                manifest.write(record, self.folder)
+                self._require_right_to_publish(sizes or {})
         ranks.barrier("manifests written")  # No disk publishes until each can show that its files are whole.
         replaced = None
         if self._is_publisher:
-            replaced = self._temp_dir.publish(record)
+            with self._unless_published_by_another():
+                replaced = self._temp_dir.publish(record, self._claim.path if self._claim else None)
             require_files(self.target, sizes or {})
         ranks.barrier("published")  # Nothing old is deleted until the new folder has its name everywhere.
         if self._is_publisher:
@@ -107,6 +110,26 @@ class Transaction:
         """Delete the temporary directory, unless it is a checkpoint whose commit the next run may have to finish."""
         if self.topology.is_first_on_disk and not self._may_be_committed:
             self._temp_dir.discard()
+
+    def _require_right_to_publish(self, sizes: Mapping[str, int]) -> None:
+        """Check the claim only now that the manifest is there: a job that takes over later finishes this commit."""
+        try:
+            if self._claim:
+                self._claim.require()
+            require_files(self.folder, sizes)
+        except CheckpointError:
+            self._temp_dir.discard()
+            raise
+
+    @contextlib.contextmanager
+    def _unless_published_by_another(self) -> Iterator[None]:
+        """Excuse a failure of the block if another job has taken this one for dead, and has finished its commit."""
+        try:
+            yield
+        except (OSError, CheckpointError):
+            is_seized = not (self.folder.parent / owner.MARKER).exists()
+            if not (is_seized and self._temp_dir.is_published()):
+                raise
 
     def _pass_commit_barrier(self, ranks: Ranks) -> None:
         is_recoverable = self._temp_dir.purpose is Purpose.SAVE

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import io
 import re
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,8 +26,8 @@ from trainer_fsdp_fix.checkpoint.load.source import (
 )
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
-from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats import safe_pickle, torch_save
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.formats import safe_pickle, torch_save, trainer_state
 from trainer_fsdp_fix.formats.external import detect
 from trainer_fsdp_fix.formats.external.base import FileSet, StoredWeights, map_nested
 from trainer_fsdp_fix.formats.filenames import RNG_STATE, SCHEDULER, TRAINER_STATE, TRAINING_ARGS, for_rank
@@ -83,8 +85,8 @@ class ExternalSource(CheckpointSource):
         The files are read at the first call, which every rank must make.
         """
         if self._small_state is None:
-            paths = [p for p in self._file_set.sizes if _SMALL_STATE.fullmatch(p) or _RANDOM_STATE.fullmatch(p)]
-            values = self._file_set.read(safe_pickle.load, [(path,) for path in paths])
+            paths = list(filter(is_small_state, self._file_set.sizes))
+            values = self._file_set.read(load_small_file, [(path,) for path in paths])
             found: dict[str, Any] = {SCHEDULER: self._contents.scheduler} if self._contents.scheduler else {}
             for path, value in zip(paths, values, strict=True):
                 if match := _RANDOM_STATE.fullmatch(path):
@@ -120,11 +122,28 @@ def open_external(
     source = ExternalSource(CheckpointFiles(folder, file_set.locations, topology, ranks), file_set, contents)
     if not weights_only:
         source.read_small_state()
+        if TRAINER_STATE in file_set.sizes:
+            file_set.read(trainer_state.read, [(TRAINER_STATE,)])
     if may_write and TRAINER_STATE in file_set.sizes:
         (data,) = file_set.read(Path.read_bytes, [(TRAINER_STATE,)])
         if topology.is_first_on_disk and not (folder / TRAINER_STATE).exists():
             write_file(folder / TRAINER_STATE, data)
     return source
+
+
+def is_small_state(path: str) -> bool:
+    """Return whether a file holds a scheduler, a scaler, a registered object or random states."""
+    return bool(_SMALL_STATE.fullmatch(path) or _RANDOM_STATE.fullmatch(path))
+
+
+def load_small_file(path: Path) -> Any:
+    """Load what `torch.save` wrote. For a cut file torch raises errors of many kinds, and even an `OSError`."""
+    try:
+        return safe_pickle.load(path)
+    except Exception as error:
+        if zipfile.is_zipfile(io.BytesIO(path.read_bytes())) and isinstance(error, CheckpointError | OSError):
+            raise
+        raise DamagedCheckpointError(f"{path} is cut short or damaged.") from error
 
 
 def _all_tensors(contents: detect.ExternalContents) -> dict[TensorKey, StoredTensor]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.retry import retried
 
 
 class ClusterFileSet:
@@ -43,6 +44,7 @@ class FolderFileSet:
         return _raise_first_error([_attempt(reader, self.paths[name], rest) for name, *rest in requests])
 
 
+@retried
 def _sizes_in(folder: Path, only: str | None = None) -> dict[str, int]:
     """Return the sizes of the files down to two levels. Links are followed, since the Hub's cache is made of them."""
     paths = [folder / only] if only else [*folder.glob("*"), *folder.glob("*/*")]
@@ -66,11 +68,13 @@ def _largest(reports: Iterable[tuple[int, dict[str, int]]]) -> tuple[dict[str, i
 def _attempt(reader: Callable[..., Any], path: Path, rest: Sequence[Any]) -> Any:
     """Return what `reader` returns or the error that it raises, so that the error can be sent to the other ranks."""
     try:
-        return reader(path, *rest)
+        return retried(reader)(path, *rest)
     except CheckpointError as error:
         return error
+    except FileNotFoundError:
+        return DamagedCheckpointError(f"{path} is missing.")
     except OSError as error:
-        return DamagedCheckpointError(f"{path} cannot be read: {error.strerror}")
+        return UnreadableCheckpointError(f"{path} cannot be read ({error.strerror}). Check that disk, and try again.")
 
 
 def _raise_first_error(results: list[Any]) -> list[Any]:

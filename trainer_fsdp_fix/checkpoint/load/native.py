@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from typing_extensions import override
 
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import looks_ours
-from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import Copy
+from trainer_fsdp_fix.checkpoint.catalog import optimizer_files
+from trainer_fsdp_fix.checkpoint.catalog.sighting import looks_ours
+from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import Copy, FileLocations
 from trainer_fsdp_fix.checkpoint.load import repair, verify
 from trainer_fsdp_fix.checkpoint.load.source import (
     CheckpointFiles,
@@ -20,14 +21,14 @@ from trainer_fsdp_fix.checkpoint.load.source import (
 from trainer_fsdp_fix.checkpoint.optimizer_metadata import OptimizerMetadata
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
-from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.errors import DamagedCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.formats import filenames, manifest, safe_pickle
 from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.sharding.shard import TensorKey
-from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.faults import FaultKind
 
 
 class NativeSource(CheckpointSource):
@@ -47,6 +48,11 @@ class NativeSource(CheckpointSource):
     @override
     def size(self) -> int:
         return sum(self.manifest.files[path].digest.size for path in self.files.locations)
+
+    @property
+    @override
+    def lost_optimizer(self) -> bool:
+        return bool(self.manifest.info.get(optimizer_files.THINNED))
 
     @override
     def files_of(self, item: str) -> set[str]:
@@ -83,7 +89,7 @@ class NativeSource(CheckpointSource):
 
 
 class ChosenManifest(NamedTuple):
-    """The newest manifest that any disk has in a folder."""
+    """The latest revision of the manifest of one save, of all that the disks have."""
 
     manifest: Manifest
     present: list[int]
@@ -92,36 +98,27 @@ class ChosenManifest(NamedTuple):
     """The disks that have this very version."""
 
 
-class _Version(NamedTuple):
-    created: float
-    save_id: str
-
-
 class _DiskReport(NamedTuple):
-    version: _Version | None = None
+    version: tuple[tuple[int, float], str] | None = None
+    """That of its manifest of the save, and a hash of the files: two disks may each have made an amendment."""
     problem: str | None = None
-    has_files: bool = False
 
 
-def choose_manifest(folder: Path, topology: DiskTopology, ranks: Ranks) -> ChosenManifest | None:
-    """Read the manifest on every disk. Returns `None` if another program wrote the folder. Every rank must call it."""
-    record, mine = _look_for_manifest(folder, ranks.host) if topology.is_first_on_disk else (None, _DiskReport())
+def choose_manifest(folder: Path, save_id: str, topology: DiskTopology, ranks: Ranks) -> ChosenManifest:
+    """Read the whole manifest of one save on every disk that has it. Every rank must call it."""
+    record, mine = None, _DiskReport()
+    if topology.is_first_on_disk:
+        record, mine = _look_for_manifest(folder, save_id, ranks.host)
     reports = ranks.gather("manifests", mine)
     versions = {disk: report.version for disk, report in enumerate(reports) if report.version}
     problems = {disk: report.problem for disk, report in enumerate(reports) if report.problem}
     if not versions:
-        if problems:
-            raise DamagedCheckpointError(f"{listing(problems.values(), 2, '; ')}.")
-        if any(report.has_files for report in reports):
-            return None
-        shown = ranks.broadcast("path", str(folder))
-        raise NoCheckpointError(f"there is no checkpoint at {shown} on any node. Check the path.")
-    newest = max(versions, key=versions.__getitem__)
+        raise DamagedCheckpointError(f"{listing(problems.values(), 2, '; ') or 'it was replaced just now'}.")
+    newest = max(versions, key=lambda disk: versions[disk][0])
     chosen = ranks.broadcast("manifest", record, newest)
     assert chosen is not None
-    same_save = [disk for disk, version in versions.items() if version.save_id == chosen.save_id]
     current = [disk for disk, version in versions.items() if version == versions[newest]]
-    return ChosenManifest(chosen, sorted([*same_save, *problems]), current)
+    return ChosenManifest(chosen, sorted([*versions, *problems]), current)
 
 
 def open_native(
@@ -129,16 +126,19 @@ def open_native(
 ) -> NativeSource:
     """Check all files, or those of one `item`, and raise if any has no good copy. Every rank must call it.
 
-    With `copies`, bad files are then replaced, and each file gets that many copies again.
+    A checkpoint whose optimizer has been deleted opens without it. With `copies`, bad files are then replaced, and each
+    file gets that many copies again.
     """
-    record = chosen.manifest
-    paths = record.files if item is None else record.files_of(item)
+    record = usable = chosen.manifest
+    paths = list(record.files)
+    if item is not None:  # Its master weights go with the optimizer.
+        paths = [path for path in record.files_of(item) if not optimizer_files.is_optimizer_file(path)]
     locations, faults = verify.check_files(folder, record, paths, chosen.present, topology, ranks)
-    if losses := verify.describe_losses(record, locations, faults, topology):
-        raise DamagedCheckpointError(
-            f"{listing(losses, 12, '; ')}. No good copy was found on any node. (If you edited or deleted a config or "
-            "other small file on purpose, run trainer-fsdp-fix verify --accept-edits on the folder.)"
-        )
+    if lost := [path for path, disks in locations.items() if not disks]:
+        _refuse_unless_optimizer_removed(chosen, lost, locations, faults, topology)
+        usable = optimizer_files.without_optimizer(record, lost)
+        locations = {path: disks for path, disks in locations.items() if path in usable.files}
+        faults = {path: found for path, found in faults.items() if path in usable.files}
     if faults and ranks.is_main:
         bad = listing((verify.describe_fault(*fault, topology) for fault in faults.items()), 6, "; ")
         logger.warning("%s has damaged files, for which good copies on other nodes are used: %s.", folder, bad)
@@ -147,20 +147,35 @@ def open_native(
         files = repair.restore_copies(files, record, faults, chosen.present, copies)
         if topology.rank in chosen.present and topology.rank not in chosen.current:
             manifest.write(record, folder)
-    return NativeSource(files, record)
+    return NativeSource(files, usable)
 
 
-def _look_for_manifest(folder: Path, host: str) -> tuple[Manifest | None, _DiskReport]:
+def _refuse_unless_optimizer_removed(
+    chosen: ChosenManifest, lost: list[str], locations: FileLocations, faults: verify.Faults, topology: DiskTopology
+) -> None:
+    record = chosen.manifest
+    losses = listing(verify.describe_losses(record, lost, faults, topology), 12, "; ")
+    if any(fault.kind is FaultKind.UNREADABLE for path in lost for fault in faults.get(path, {}).values()):
+        raise UnreadableCheckpointError(f"{losses}. Nothing was done to it. Check that disk, and try again.")
+    on_each_disk = [
+        {path for path, disks in locations.items() if disk in disks or disk in faults.get(path, ())}
+        for disk in chosen.present
+    ]
+    if not optimizer_files.was_removed(record, locations, lost, on_each_disk):
+        raise DamagedCheckpointError(
+            f"{losses}. No good copy was found on any node. (If you edited or deleted a config or other small file on "
+            "purpose, run trainer-fsdp-fix verify --accept-edits on the folder.)"
+        )
+
+
+def _look_for_manifest(folder: Path, save_id: str, host: str) -> tuple[Manifest | None, _DiskReport]:
     try:
         record = manifest.read(folder)
     except DamagedCheckpointError as error:
         return None, _DiskReport(problem=f"on {host}, {error}")
-    if record:
-        return record, _DiskReport(_Version(record.created, record.save_id))
-    if not folder.is_dir():
-        return None, _DiskReport()
-    if looks_ours(folder):
+    if record and record.save_id == save_id:
+        digests = {path: entry.digest for path, entry in record.files.items()}
+        return record, _DiskReport((record.version, manifest.checksum(digests)))
+    if record is None and looks_ours(folder):
         return None, _DiskReport(problem=f"{filenames.MANIFEST} is missing on {host}")
-    return None, _DiskReport(
-        has_files=any(not path.name.startswith(folders.HIDDEN_PREFIX) for path in folder.iterdir())
-    )
+    return None, _DiskReport()

@@ -2,20 +2,19 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from trainer_fsdp_fix.backends.base import Backend
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import names_in
+from trainer_fsdp_fix.checkpoint.catalog.catalog import examine_one
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.load import migration
 from trainer_fsdp_fix.checkpoint.load.external import open_external
 from trainer_fsdp_fix.checkpoint.load.native import choose_manifest, open_native
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.distributed.topology import detect_topology
+from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
 from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
-from trainer_fsdp_fix.formats.filenames import TRAINER_STATE
 from trainer_fsdp_fix.messages import logger, readable_size
 
 
@@ -25,10 +24,11 @@ class OpenCheckpoint:
     Attributes:
         source: What to read from.
         subject: What messages say is being loaded from it, such as `the weights of `. Empty for all of it.
+        entry: What the catalog says about it, unless only one file of it was opened.
     """
 
-    def __init__(self, source: CheckpointSource, seconds: float, subject: str = "") -> None:
-        self.source, self.subject = source, subject
+    def __init__(self, source: CheckpointSource, seconds: float, subject: str = "", entry: Entry | None = None) -> None:
+        self.source, self.subject, self.entry = source, subject, entry
         self._seconds = seconds
 
     @property
@@ -54,13 +54,6 @@ class OpenCheckpoint:
             logger.info("Loaded %s%s (%s) in %.2f s", self.subject, self.folder, size, self._seconds)
 
 
-class Latest(NamedTuple):
-    """The whole checkpoint with the highest step, if there is one, and what is wrong with each later one, by name."""
-
-    checkpoint: OpenCheckpoint | None
-    damaged: dict[str, str]
-
-
 def open_checkpoint(
     folder: Path,
     ranks: Ranks,
@@ -81,32 +74,29 @@ def open_checkpoint(
     Raises:
         NoCheckpointError: If no rank sees anything in the folder.
         DamagedCheckpointError: If a file has no good copy on any disk. Nothing has been changed then.
+        UnreadableCheckpointError: If reading a file kept failing, and no disk has a good copy of it.
     """
     began = time.perf_counter()
     source: CheckpointSource
     with ranks.together(f"load {folder.name}"):
         topology = detect_topology(folder, ranks, must_write=False)
-        chosen = None if only else choose_manifest(folder, topology, ranks)
-        if chosen:
+        entry = None if only else _find(folder, topology, ranks)
+        if entry and entry.save_id:
+            chosen = choose_manifest(folder, entry.save_id, topology, ranks)
             source = open_native(folder, chosen, topology, ranks, item=item, copies=repair_to)
         else:
             weights_only, may_write = item is not None, repair_to is not None
             source = open_external(folder, topology, ranks, weights_only=weights_only, may_write=may_write, only=only)
-    return OpenCheckpoint(source, time.perf_counter() - began, subject)
+    return OpenCheckpoint(source, time.perf_counter() - began, subject, entry)
 
 
-def open_latest(root: Path, ranks: Ranks, *, repair_to: int | None = None, skip: Collection[str] = ()) -> Latest:
-    """Open the whole `checkpoint-N` in `root` with the highest step, but none in `skip`. Every rank must call it."""
-    damaged: dict[str, str] = {}
-    for name in names_in(root, ranks):
-        if name in skip:
-            continue
-        try:
-            checkpoint = open_checkpoint(root / name, ranks, repair_to=repair_to)
-        except (DamagedCheckpointError, NoCheckpointError) as error:
-            damaged[name] = str(error)
-            continue
-        if checkpoint.source.has_manifest or TRAINER_STATE in checkpoint.source.files:
-            return Latest(checkpoint, damaged)
-        damaged[name] = f"{name} is a half-written save: it has no {TRAINER_STATE}, which is written last."
-    return Latest(None, damaged)
+def _find(folder: Path, topology: DiskTopology, ranks: Ranks) -> Entry:
+    """Return the catalog's entry for a folder, or raise if it cannot be told what to read there."""
+    entry = examine_one(folder, topology, ranks)
+    if entry is None:
+        shown = ranks.broadcast("path", str(folder))
+        raise NoCheckpointError(f"there is no checkpoint at {shown} on any node. Check the path.")
+    entry.require_known()
+    if entry.status is Status.CORRUPT and entry.save_id is None:
+        raise DamagedCheckpointError(f"{entry.problem}.")
+    return entry

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import Copy, copy_files, missing_copies, with_copies
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
@@ -22,7 +23,7 @@ def restore_copies(
     """
     good, disks = files.locations, files.topology.ranks_on
     needed = [Copy(path, good[path][0], disk) for path, bad in faults.items() for disk in bad]
-    further = missing_copies(record.files, with_copies(good, needed), disks, count)
+    further = missing_copies({path: record.files[path] for path in good}, with_copies(good, needed), disks, count)
     needed += [copy._replace(source=good[copy.path][0]) for copy in further]  # Not from one that is yet to be replaced.
     files = add_copies(files, record, needed, absent=[disk for disk in disks if disk not in present])
     if needed and files.ranks.is_main:
@@ -43,7 +44,7 @@ def add_copies(
     folder, topology, ranks = files.folder, files.topology, files.ranks
     is_absent = topology.my_disk in absent
     # A `checkpoint-N` of another save is replaced. A folder with any other name may hold the user's own files.
-    is_users_folder = folder.exists() and folders.step_of(folder.name) is None
+    is_users_folder = folder.exists() and Naming.of(folder.name) is None
     mode = Mode.REPLACE if is_absent and not is_users_folder else Mode.ADD
     receives = is_absent or any(copy.target == topology.my_disk for copy in needed)
     transaction = Transaction(folder, mode, folders.Purpose.SCRATCH, topology, ranks, on_this_disk=receives)

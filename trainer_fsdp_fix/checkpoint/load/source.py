@@ -110,6 +110,11 @@ class CheckpointSource(ABC):
         return self.files.ranks
 
     @property
+    def lost_optimizer(self) -> bool:
+        """Whether it was saved with an optimizer's state that has since been removed."""
+        return False
+
+    @property
     def has_same_rank_count(self) -> bool:
         """Whether as many ranks saved it as are loading it."""
         return self.info.ranks == self.ranks.size

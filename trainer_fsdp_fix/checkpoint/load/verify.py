@@ -1,6 +1,6 @@
 """Checks a checkpoint's files against its manifest. Each disk's ranks share the reading of that disk's files."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from trainer_fsdp_fix.storage.faults import Fault, find_fault
 # One reader does not keep an NVMe drive or a network filesystem busy.
 _READERS = 4
 
-Faults = dict[str, dict[int, str]]
+Faults = dict[str, dict[int, Fault]]
 """For each file, what is wrong with it on each disk that has a bad copy. To lack a file is no fault."""
 
 
@@ -40,14 +40,14 @@ def check_files(
             if disk in locations[path]:
                 locations[path].remove(disk)
             if not fault.is_absent:
-                faults.setdefault(path, {})[disk] = fault.text
+                faults.setdefault(path, {})[disk] = fault
     return locations, faults
 
 
-def describe_losses(record: Manifest, locations: FileLocations, faults: Faults, topology: DiskTopology) -> list[str]:
-    """Say what has become of each file that has no good copy."""
+def describe_losses(record: Manifest, lost: Iterable[str], faults: Faults, topology: DiskTopology) -> list[str]:
+    """Say what has become of each of some files that have no good copy."""
     losses = []
-    for path in (path for path, disks in locations.items() if not disks):
+    for path in lost:
         if path in faults:
             losses.append(describe_fault(path, faults[path], topology))
         else:
@@ -55,9 +55,9 @@ def describe_losses(record: Manifest, locations: FileLocations, faults: Faults, 
     return losses
 
 
-def describe_fault(path: str, faults: dict[int, str], topology: DiskTopology) -> str:
+def describe_fault(path: str, faults: dict[int, Fault], topology: DiskTopology) -> str:
     """Say what is wrong with a file on each host."""
-    return f"{path} " + " and ".join(f"{fault} on {topology.hosts[disk]}" for disk, fault in faults.items())
+    return f"{path} " + " and ".join(f"{fault.text} on {topology.hosts[disk]}" for disk, fault in faults.items())
 
 
 def _check_own_share(

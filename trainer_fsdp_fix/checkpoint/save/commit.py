@@ -2,6 +2,12 @@
 
 import time
 
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.job import Job
+from trainer_fsdp_fix.checkpoint.catalog.optimizer_files import is_optimizer_file
+from trainer_fsdp_fix.checkpoint.catalog.sighting import number_in
+from trainer_fsdp_fix.checkpoint.lifecycle.destination import Destination
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import DISPLACES
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave, stamp_files
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex
@@ -11,12 +17,29 @@ from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.version import __version__
 
 
-def commit_checkpoint(pending: PendingSave, index: FileIndex, transaction: Transaction, ranks: Ranks) -> CommittedSave:
-    """Publish a save as a checkpoint on every disk. Every rank must call it."""
+def commit_checkpoint(
+    pending: PendingSave, index: FileIndex, transaction: Transaction, destination: Destination, job: Job, ranks: Ranks
+) -> CommittedSave:
+    """Publish a save as the job's next checkpoint on every disk. Every rank must call it."""
     target, topology = transaction.target, transaction.topology
-    info = {**pending.info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": pending.items}
-    created, info = ranks.broadcast("info", (time.time(), {**info, "writer": __version__}))
-    record = Manifest(transaction.id, created, info, index.records, pending.tensors)
+    mine = (target.name, time.time(), pending.info, pending.retention)
+    name, created, info, retention = ranks.broadcast("info", mine)
+    not_finite = next(filter(None, ranks.gather("not finite", pending.not_finite)), None)
+    entries = destination.confirm(job, name, ranks)
+    lineage = job.next_lineage(destination.path, entries.values(), ranks)
+    info = {**info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": pending.items}
+    info |= {"writer": __version__, "retention": retention.recorded()}
+    if old := entries.get(name):
+        old.require_readable()
+        status = Status.WHOLE if any(map(is_optimizer_file, index.records)) else Status.WEIGHTS_ONLY
+        new = Entry(name, number_in(name), status, lineage=lineage, finite=not not_finite)
+        info[DISPLACES] = destination.must_keep(old, new, entries, retention)
+    record = Manifest(
+        transaction.id, created, info, index.records, pending.tensors, lineage=lineage, finite=not not_finite
+    )
     transaction.commit(ranks, record, index.sizes_on(topology.my_disk))
+    job.note_commit(record.save_id)
     stamps = stamp_files(target, index.locations, topology)
-    return CommittedSave(target, record, topology, index.locations, stamps, pending.frozen, pending.headers)
+    return CommittedSave(
+        target, record, topology, index.locations, stamps, pending.frozen, pending.headers, retention, not_finite
+    )

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
 from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
 from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats.manifest import Manifest
+from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
 
 Stamps = Mapping[str, files.Stamp | None]
@@ -26,6 +28,10 @@ class CommittedSave:
     """What `stamp_files` returned after the commit."""
     frozen: Mapping[str, FrozenFiles]
     headers: Mapping[str, Header]
+    retention: Retention
+    """Rank 0's."""
+    not_finite: TensorKey | None
+    """A tensor in it that has a NaN or an infinity, if there is one."""
 
 
 def stamp_files(folder: Path, locations: FileLocations, topology: DiskTopology) -> Stamps:

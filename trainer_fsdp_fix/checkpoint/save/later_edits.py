@@ -1,5 +1,6 @@
 """Takes into a committed checkpoint the changes that the script's `on_save` callbacks have made to its files."""
 
+import contextlib
 import dataclasses
 
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Edits, amend, check_edit
@@ -7,7 +8,8 @@ from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave, stamp_file
 from trainer_fsdp_fix.checkpoint.save.copier import Copier
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex, merge_reports
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.storage import files
 
 
@@ -36,12 +38,23 @@ def accept_later_edits(saved: CommittedSave, copier: Copier, ranks: Ranks) -> Co
         )
 
 
+def note_edits_locally(saved: CommittedSave) -> None:
+    """Amend this disk's manifest at once, without the other ranks, so that the folder is whole for whatever comes next.
+
+    An edit that cannot be accepted is left for `accept_later_edits`, which raises on all ranks.
+    """
+    with contextlib.suppress(CheckpointError, OSError):
+        if edits := _edits_on_this_disk(saved):
+            amend(saved.folder, saved.manifest, edits)
+
+
 def _edits_on_this_disk(saved: CommittedSave) -> Edits:
-    if not (saved.folder / MANIFEST).exists():  # The script has moved the checkpoint elsewhere.
+    changed = [path for path, stamp in saved.stamps.items() if files.stamp(saved.folder / path) != stamp]
+    present = manifest.read_summary(saved.folder) if changed else None
+    if present is None or present.save_id != saved.manifest.save_id:  # The script has moved the checkpoint elsewhere.
         return {}
     record = saved.manifest
     return {
         path: check_edit(saved.folder, path, record.files[path], record.tensors, saved.headers.get(path))
-        for path, stamp in saved.stamps.items()
-        if files.stamp(saved.folder / path) != stamp
+        for path in changed
     }

@@ -1,12 +1,15 @@
 """A save between its beginning and its commit, while the ranks fill its temporary directory."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import require_files
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex, WrittenFile, index_files
@@ -15,12 +18,13 @@ from trainer_fsdp_fix.checkpoint.save.plan import PlannedTensors, Planner, Savea
 from trainer_fsdp_fix.checkpoint.save.replica_check import check_replicas
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
-from trainer_fsdp_fix.checkpoint.save.writes import Write
+from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite, Write
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.formats.manifest import FileRecord, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
+from trainer_fsdp_fix.sharding.finite import first_not_finite
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
@@ -37,6 +41,7 @@ class PendingSave:
     Attributes:
         info: Plain data about the run, such as its step. Rank 0's goes into the manifest.
         retention: Which checkpoints beside this one to keep, once it is committed.
+        not_finite: A tensor of which this rank has written a NaN or an infinity, if there is one.
     """
 
     def __init__(
@@ -53,6 +58,7 @@ class PendingSave:
         self.folder, self.topology, self.ranks = folder, topology, ranks
         self.info: dict[str, Any] = {}
         self.retention = Retention()
+        self.not_finite: TensorKey | None = None
         self.items: list[str] = []
         self.tensors: dict[TensorKey, StoredTensor] = {}
         self.headers: dict[str, Header] = {}
@@ -116,12 +122,30 @@ class PendingSave:
             self._record(large.path, files.sync_and_checksum(self.folder / large.path), Placement.ANY)
 
     def _write_tensors(self, tensors: PlannedTensors, ranks: Ranks) -> None:
-        write = self._link_or_write if tensors.write.frozen else self._check_and_write
-        digests = write(tensors, ranks)
+        if tensors.write.frozen:
+            digests = self._link_or_write(tensors, ranks)
+        else:
+            with self._checking_values(tensors.write):
+                digests = self._check_and_write(tensors, ranks)
         assembled = {file.path for file in tensors.write.files}
         for path, digest in digests.items():
             self._record(path, digest, self._model_placement if path in assembled else Placement.ANY)
         ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
+
+    @contextlib.contextmanager
+    def _checking_values(self, write: TensorWrite) -> Iterator[None]:
+        """Look for values that are not finite while the block waits for the disk and for the other ranks."""
+        check = functools.partial(first_not_finite, write.shards, write.may_be_infinite)
+        # A background save holds nobody up. On a GPU, another thread would not follow this one's stream.
+        if self._snapshots or any(shard.data.is_cuda for shard in write.shards):
+            found = check()
+            yield
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                future = pool.submit(check)
+                yield
+            found = future.result()
+        self.not_finite = self.not_finite or found
 
     def _check_and_write(self, tensors: PlannedTensors, ranks: Ranks) -> dict[str, Digest]:
         check_replicas(tensors.shards, tensors.plan.coverage, ranks)

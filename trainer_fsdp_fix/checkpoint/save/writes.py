@@ -90,6 +90,8 @@ class TensorWrite:
     """Whether the values are likely to be the same at the next save, which can then link these files."""
     supplementary: bool = False
     """Whether the tensors are only a part of an item, so that the manifest does not list `name` as an item."""
+    may_be_infinite: Collection[str] = ()
+    """The tensors in which an infinity is no sign that training has diverged, such as a mask."""
     backend: str | None = None
     """For a model's weights, the label of its backend. The manifest records the first model's."""
 

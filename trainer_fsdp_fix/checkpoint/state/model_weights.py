@@ -53,7 +53,8 @@ class ModelWeights(StatefulItem):
         changing = [weight for weight in weights if weight.name not in frozen]
         changing_files = [file for file in self.files if not frozen & file.sources]
         shards = shards_to_write(self.name, changing, ranks.rank)
-        writes = [TensorWrite(self.name, shards, changing_files, rank_files, backend=self.backend.label())]
+        untrained, label = {weight.name for weight in changing if not weight.trainable}, self.backend.label()
+        writes = [TensorWrite(self.name, shards, changing_files, rank_files, may_be_infinite=untrained, backend=label)]
         if frozen:
             shards = shards_to_write(self.name, [weight for weight in weights if weight.name in frozen], ranks.rank)
             files, rank_files = [f for f in self.files if frozen & f.sources], filenames.frozen_shards(self.name)

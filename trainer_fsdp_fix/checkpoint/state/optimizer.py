@@ -23,11 +23,6 @@ from trainer_fsdp_fix.errors import OptimizerMismatchError
 from trainer_fsdp_fix.formats import filenames
 from trainer_fsdp_fix.messages import listing, logger
 
-NO_STATE = (
-    "it holds no optimizer state (save_only_model leaves that out), so the run cannot go on as it was. "
-    "Set allow_fresh_optimizer=True to start a new optimizer and schedule from its weights."
-)
-
 # These keep the same slots with the same meaning, so a run can move between them.
 _ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
 # A checkpoint from an older torch lacks these, although it is of the same class.
@@ -106,7 +101,7 @@ class OptimizerState(StatefulItem):
         """Return the saved group for each live one, and what restores the state. Raises if it does not fit."""
         live = self.live
         if not source.holds(self.name):
-            raise OptimizerMismatchError(NO_STATE)
+            raise no_state(source)
         try:
             saved = source.optimizer(self.name, self.describe_parameters)
         except OptimizerMismatchError:
@@ -151,6 +146,17 @@ class OptimizerState(StatefulItem):
                 "as their neighbours.",
                 listing(uneven, 4),
             )
+
+
+def no_state(source: CheckpointSource) -> OptimizerMismatchError:
+    """Return the error for a checkpoint that has no state for an optimizer."""
+    cause = (
+        "keep_resumable or a user has deleted its files" if source.lost_optimizer else "save_only_model leaves that out"
+    )
+    return OptimizerMismatchError(
+        f"it holds no optimizer state ({cause}), so the run cannot go on as it was. "
+        "Set allow_fresh_optimizer=True to start a new optimizer and schedule from its weights."
+    )
 
 
 def _allocate(live: LiveOptimizer, saved: SavedOptimizer) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.formats.external import dcp, deepspeed_zero, full_state_dict
 from trainer_fsdp_fix.formats.external.base import FileSet, StoredOptimizer, StoredWeights
 from trainer_fsdp_fix.formats.external.flat_slices import SliceFinder, evident_slices, likely_slices, refuse_slices
@@ -66,6 +66,8 @@ def reading(source: str, problems: list[CheckpointError]) -> Iterator[None]:
     """Run a block that reads `source`. If that fails, append the error to `problems` instead of raising it."""
     try:
         yield
+    except UnreadableCheckpointError:  # It says nothing about the source.
+        raise
     except CheckpointError as error:
         problems.append(error)
     except (KeyError, IndexError, TypeError, AttributeError) as error:

@@ -13,14 +13,18 @@ from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.modules import is_engine
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.load.unchanged import read_unchanged
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints, FrozenBase
 from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
 from trainer_fsdp_fix.checkpoint.state.master_weights import MasterWeights
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
-from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState, no_state
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.errors import CheckpointError
@@ -54,11 +58,15 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         ValueError: If there is neither a folder nor automatic naming.
         CheckpointError: On every rank, if the save fails on any.
     """
-    adapter = _adapter_for(accelerator, flags.configured(safe_config))
-    project = accelerator.project_configuration
-    target = checkpoint_naming.to_save(project, folder)
-    adapter.save(accelerator, target)
-    checkpoint_naming.after_saving(project, adapter.manager)
+    adapter, project = _adapter_for(accelerator, flags.configured(safe_config)), accelerator.project_configuration
+    if project.automatic_checkpoint_naming:
+        retention = checkpoint_naming.retention_of(project, adapter.config)
+        target = checkpoint_naming.next_folder(project, adapter.manager)
+        adapter.save(accelerator, target, retention)
+    else:
+        target = checkpoint_naming.given(folder)
+        adapter.save(accelerator, target, None)
+    project.iteration += 1
     return target
 
 
@@ -70,7 +78,8 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     Args:
         accelerator: It must have prepared and registered the same things as the one that saved, in the same order.
             With no optimizer, only the weights are loaded.
-        folder: This rank's path to the checkpoint. With `automatic_checkpoint_naming`, by default the last one.
+        folder: This rank's path to the checkpoint. With `automatic_checkpoint_naming`, by default the newest
+            that is whole and finite.
         safe_config: The settings. Flags and variables override them.
 
     Raises:
@@ -79,10 +88,15 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         OptimizerMismatchError: If the saved optimizer does not fit, and `allow_fresh_optimizer` is not set.
         CheckpointError: If anything else does not fit.
     """
-    adapter = _adapter_for(accelerator, flags.configured(safe_config))
-    adapter.load(
-        accelerator, checkpoint_naming.to_load(accelerator.project_configuration, folder, adapter.manager.ranks)
-    )
+    adapter, project = _adapter_for(accelerator, flags.configured(safe_config)), accelerator.project_configuration
+    manager = adapter.manager
+    if folder is None and project.automatic_checkpoint_naming:
+        adapter.load_latest(accelerator, checkpoint_naming.root_of(project))
+    else:
+        path = checkpoint_naming.given(folder)
+        read_unchanged(path, manager.ranks, lambda: adapter.load(accelerator, manager.open(path)))
+    if project.automatic_checkpoint_naming:
+        checkpoint_naming.skip_used_numbers(project, manager)
 
 
 class _LoopAdapter:
@@ -95,12 +109,13 @@ class _LoopAdapter:
         self._files_cache = ModelFilesCache()
         self._base = BaseFingerprints(as_loaded=False)
 
-    def save(self, accelerator: Accelerator, target: Path) -> None:
-        prepared = compat.prepared_by(accelerator)
-        options = SaveOptions(in_place=True, model_on_every_disk=accelerator.project_configuration.save_on_each_node)
+    def save(self, accelerator: Accelerator, target: Path, retention: Retention | None) -> None:
+        """Save to one of a series of checkpoints, or without `retention` to a folder that stands alone."""
+        prepared, on_each_node = compat.prepared_by(accelerator), accelerator.project_configuration.save_on_each_node
+        options = SaveOptions(in_place=retention is None, model_on_every_disk=on_each_node)
         self._check_layouts(prepared)
-        self.manager.recover(target)
         with self.manager.saving(target, options) as pending:
+            pending.retention = retention or Retention()
             for name, module in _models(prepared).items():
                 self._add_model(pending, name, module)
             optimizers = [OptimizerState(name, live) for name, live in _optimizers(prepared).items()]
@@ -108,14 +123,26 @@ class _LoopAdapter:
             for hook in prepared.save_hooks:
                 hook(list(prepared.models), [model.state_dict() for model in _unsharded(prepared)], str(pending.folder))
 
-    def load(self, accelerator: Accelerator, folder: Path) -> None:
-        prepared, checkpoint = compat.prepared_by(accelerator), self.manager.open(folder)
+    def load_latest(self, accelerator: Accelerator, root: Path) -> None:
+        trains = bool(compat.prepared_by(accelerator).optimizers)
+        latest = self.manager.latest(
+            root, Naming.SAVES, needs_optimizer=trains and not self.config.allow_fresh_optimizer
+        )
+        checkpoint = latest.require(root, self.manager.ranks)
+        self.load(accelerator, checkpoint)
+        if trains:
+            self.manager.restore_copies_beside(checkpoint, root, Naming.SAVES)
+
+    def load(self, accelerator: Accelerator, checkpoint: OpenCheckpoint) -> None:
+        prepared, folder = compat.prepared_by(accelerator), checkpoint.folder
         self._check_layouts(prepared)
         with checkpoint.loading():
             models = {name: LiveModel(backend_of(module)) for name, module in _models(prepared).items()}
             lives = _optimizers(prepared)
             _require_all_prepared(checkpoint.source, [*models, *lives])
             weights_only = not any(map(is_optimizer, checkpoint.source.items))
+            if lives and checkpoint.source.lost_optimizer and not self.config.allow_fresh_optimizer:
+                raise no_state(checkpoint.source)
             optimizers = [self._optimizer_to_load(name, live, models) for name, live in lives.items()]
             items: list[StatefulItem] = []
             for name, model in models.items():
@@ -130,6 +157,7 @@ class _LoopAdapter:
             if not weights_only:
                 items += optimizers
             self.manager.load(checkpoint, [*items, loop])
+        self.manager.start(checkpoint)
         checkpoint.log_load()
         absent = [*lives, *loop.absent] if weights_only else loop.absent
         if absent and self.manager.ranks.is_main:
@@ -172,8 +200,11 @@ _adapters: weakref.WeakKeyDictionary[Accelerator, _LoopAdapter] = weakref.WeakKe
 
 
 def _adapter_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _LoopAdapter:
-    if accelerator not in _adapters or _adapters[accelerator].config != config:
+    before = _adapters.get(accelerator)
+    if before is None or before.config != config:
         _adapters[accelerator] = _LoopAdapter(config)
+        if before:
+            _adapters[accelerator].manager.job = before.manager.job
     return _adapters[accelerator]
 
 

@@ -1,12 +1,13 @@
 """Patches to one `Trainer` and its optimizer. Their classes, and so other trainers, are left alone."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from trainer_fsdp_fix.hf.patches import accelerator
 from trainer_fsdp_fix.hf.patches.declaration import Lifetime, Patch
@@ -39,7 +40,7 @@ GATHER_FUNCTION = Patch(
 )
 ON_SAVE = Patch(
     "transformers.trainer_callback:CallbackHandler.on_save",
-    reason="Afterwards, records new checksums for the files of the checkpoint that callbacks have rewritten.",
+    reason="After each callback, records new checksums for the files of the checkpoint that it has rewritten.",
     lifetime=Lifetime.BLOCK,
 )
 ADD_PARAM_GROUP = Patch(
@@ -77,10 +78,31 @@ def drop_padding_from_predictions(trainer: Trainer) -> None:
         GATHER_FUNCTION.set(trainer.accelerator.gather_for_metrics, on=trainer)
 
 
-def after_save_callbacks(trainer: Trainer, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """For a block, run `then` each time that the `on_save` of all callbacks has returned."""
+def after_save_callbacks(
+    trainer: Trainer, *, each: Callable[[], None], last: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """For a block, run `each` after every callback's own `on_save`, even if that raises, and `last` after them all."""
     handler = trainer.callback_handler
-    return ON_SAVE.replaced(followed_by(ON_SAVE.get(on=handler), then), on=handler)
+    upstream_on_save = ON_SAVE.get(on=handler)
+
+    def one_by_one(args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        for callback in handler.callbacks:
+            alone = copy.copy(handler)
+            alone.callbacks = [callback]
+            try:
+                control = type(handler).on_save(alone, args, state, control, **kwargs)
+            finally:
+                if has_own_on_save(callback):
+                    each()
+        return control
+
+    is_replaced = "on_save" in vars(handler)  # By the script, or by a block around this one.
+    return ON_SAVE.replaced(followed_by(upstream_on_save if is_replaced else one_by_one, last), on=handler)
+
+
+def has_own_on_save(callback: TrainerCallback) -> bool:
+    """Return whether a callback does anything after a save."""
+    return getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
 
 
 def replace_add_param_group(optimizer: Optimizer, add_param_group: Callable[[dict[str, Any]], None]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
@@ -11,7 +10,7 @@ from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf.patches.accelerator import wrapping_ties_together
 from trainer_fsdp_fix.hf.patches.training_loop import patched_training_loop
-from trainer_fsdp_fix.hf.trainer import resume_argument, signals
+from trainer_fsdp_fix.hf.trainer import preflight, resume_argument, signals
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.data_position import DataPosition
 from trainer_fsdp_fix.hf.trainer.evaluation import Evaluator
@@ -49,14 +48,19 @@ class TrainerAdapter:
             backend_of(context.wrapped).reshard()
         context.manager.background.wait_quietly()
         context.base.reset(as_loaded=not trainer.state.global_step)
-        context.manager.recover_root(Path(trainer.args.output_dir or "."))
-        checkpoint = resume_argument.open_requested(context, resume_from)
-        self.resume = Resume(context, checkpoint) if checkpoint else None
-        with (
-            signals.restored_on_error(trainer.callback_handler.callbacks),
-            patched_training_loop(trainer, resumes=bool(self.resume and self.resume.has_model)),
-            wrapping_ties_together(trainer.accelerator),
-        ):
+        with contextlib.ExitStack() as stack:
+            # A trial's folder is not known yet. Its first save takes that over, as does any save that was not planned.
+            owns_folder = trial is None and preflight.will_checkpoint(context)
+            if owns_folder:
+                stack.enter_context(context.manager.owning(context.output_dir.root))
+            checkpoint = resume_argument.open_requested(context, resume_from)
+            self.resume = Resume(context, checkpoint) if checkpoint else None
+            context.manager.start(checkpoint)
+            if checkpoint and owns_folder:
+                context.manager.restore_copies_beside(checkpoint, context.output_dir.root)
+            stack.enter_context(signals.restored_on_error(trainer.callback_handler.callbacks))
+            stack.enter_context(patched_training_loop(trainer, resumes=bool(self.resume and self.resume.has_model)))
+            stack.enter_context(wrapping_ties_together(trainer.accelerator))
             try:
                 yield str(checkpoint.folder) if checkpoint else None
             finally:  # While our signal handlers are still installed, so that a SIGTERM cannot cut the save short.

@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from transformers import TrainerCallback
-
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.host_memory import host_memory
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.patches.trainer_instance import has_own_on_save
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import logger, readable_size
 from trainer_fsdp_fix.sharding.names import OPTIMIZER
@@ -69,8 +68,7 @@ def _who_needs_the_folder(context: TrainerContext) -> str | None:
     if context.trainer.args.push_to_hub:
         return "push_to_hub uploads each checkpoint at once"
     for callback in context.trainer.callback_handler.callbacks:
-        has_own_on_save = getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
-        if has_own_on_save and not compat.uploads_nothing(callback):
+        if has_own_on_save(callback) and not compat.uploads_nothing(callback):
             return f"{type(callback).__name__}.on_save needs the finished folder"
     return None
 

@@ -1,9 +1,11 @@
-"""Finds, loads and keeps the best checkpoint. Every rank must call each function, and all get the same answer."""
+"""Finds and loads the best checkpoint. Every rank must call each function, and all get the same answer."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
+from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
 from trainer_fsdp_fix.errors import NoCheckpointError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
@@ -18,16 +20,21 @@ def path_after_saving(context: TrainerContext, target: Path) -> str | None:
     return str(target) if is_best else state.best_model_checkpoint
 
 
-def find_again(context: TrainerContext, resumed: Path, recorded: str | None) -> None:
+def find_again(context: TrainerContext, resumed: OpenCheckpoint, recorded: str | None) -> None:
     """Set `best_model_checkpoint` after a resume. The `recorded` path is rank 0's, and the run may have moved since."""
     if recorded is None:
         return
+    roots = [resumed.folder.parent, context.output_dir.root, Path(recorded).parent]
     name = Path(recorded).name
-    path = _first_on_any_disk([resumed.parent / name, context.output_dir.root / name, Path(recorded)], context)
+    if (step := step_of(name)) is None:  # A subclass has named it.
+        path = _first_on_any_disk([root / name for root in roots], context)
+    else:
+        path = next(filter(None, (_on_the_line(context, root, step, resumed.entry) for root in roots)), None)
     if path is None and context.trainer.args.load_best_model_at_end:
         raise NoCheckpointError(
-            f"the best checkpoint so far, {recorded}, is on no node, so load_best_model_at_end could not load it. "
-            f"Put it beside {resumed.name}, or turn load_best_model_at_end off."
+            f"the best checkpoint so far, {recorded}, is on no node, or another run has saved over it, so "
+            f"load_best_model_at_end could not load it. Put it beside {resumed.folder.name}, or turn "
+            "load_best_model_at_end off."
         )
     context.trainer.state.best_model_checkpoint = str(path) if path else None
 
@@ -46,10 +53,13 @@ def load_weights_from(context: TrainerContext, folder: Path, subject: str = "the
     return True
 
 
-def delete_all_but_the_best(context: TrainerContext) -> None:
-    """Apply `save_total_limit=1` at the end of training. Until then, the last checkpoint is kept too."""
-    if best := context.trainer.state.best_model_checkpoint:
-        context.manager.prune(Retention(1, protected=[Path(best).name]))
+def _on_the_line(context: TrainerContext, root: Path, step: int, resumed: Entry | None) -> Path | None:
+    """Return the checkpoint of a step in `root`, unless it is known to be of another run or branch than `resumed`."""
+    entries = [entry for entry in context.manager.catalog(root).scan(context.ranks).values() if entry.number == step]
+    for entry in sorted(entries, key=lambda entry: entry.age_key, reverse=True):
+        if resumed is None or entry.lineage is None or resumed.continues(entry):
+            return root / entry.name
+    return None
 
 
 def _first_on_any_disk(candidates: Sequence[Path], context: TrainerContext) -> Path | None:

@@ -7,9 +7,10 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
-from trainer_fsdp_fix.hf.trainer import best_model, dry_run, preflight
+from trainer_fsdp_fix.hf.trainer import dry_run, preflight
 from trainer_fsdp_fix.hf.trainer.adapter import TrainerAdapter
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
+from trainer_fsdp_fix.hf.trainer.retention import retention_of
 from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.messages import logger
 
@@ -78,10 +79,11 @@ class FSDPSafeCallback(TrainerCallback):
     ) -> None:
         context = self._adapter.context
         context.manager.wait()
+        context.manager.require_ownership()
         callbacks = context.trainer.callback_handler.callbacks
         to_be_resumed = any(isinstance(other, SaveOnSignalCallback) and other.stopped for other in callbacks)
-        if args.save_total_limit == 1 and not to_be_resumed:
-            best_model.delete_all_but_the_best(context)
+        if args.save_total_limit == 1 and not to_be_resumed:  # Until now, the last was kept beside the best.
+            context.manager.prune(retention_of(context, is_finished=True))
 
 
 def _report_backend(context: TrainerContext) -> None:

@@ -9,6 +9,7 @@ from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.backends import zero
+from trainer_fsdp_fix.checkpoint.catalog.naming import DAMAGED_PREFIX, EARLIER_PREFIX
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.errors import UnsupportedSetupError
@@ -54,7 +55,9 @@ def constructing(context: TrainerContext, model: Any, args: TrainingArguments | 
     if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
         trainer.add_callback(SaveOnSignalCallback(timeout=context.config.timeout))
     if trainer.args.push_to_hub:
-        hub.keep_out_of_uploads([f"{folders.HIDDEN_PREFIX}*", "damaged-checkpoint-*"])
+        hub.keep_out_of_uploads(
+            [f"{folders.HIDDEN_PREFIX}*", f"{DAMAGED_PREFIX}checkpoint-*", f"{EARLIER_PREFIX}checkpoint-*"]
+        )
 
 
 def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments) -> None:

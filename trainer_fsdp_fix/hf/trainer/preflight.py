@@ -7,8 +7,9 @@ from pathlib import Path
 
 from trainer_fsdp_fix.backends.base import BackendKind, Weight
 from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
-from trainer_fsdp_fix.checkpoint.lifecycle.catalog import refuse_newer
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import require_replaceable
 from trainer_fsdp_fix.checkpoint.save.replica_check import check_replicas
 from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
@@ -18,6 +19,7 @@ from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer import save_model
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.resume import Resume
+from trainer_fsdp_fix.hf.trainer.retention import refuse_keep_best_without_metric
 from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
 from trainer_fsdp_fix.hf.trainer.signals import SaveOnSignalCallback
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
@@ -75,14 +77,16 @@ def _check_checkpoints(context: TrainerContext) -> None:
     """Check the output folder and the model of a run that saves checkpoints."""
     model, root = context.model(), context.output_dir.root
     model.remember_trained()
+    refuse_keep_best_without_metric(context.config, context.trainer.args)
     _try_writing(root)
+    present = list(context.manager.catalog(root).scan(context.ranks).values())
     topology = detect_topology(root, context.ranks, must_write=False)
     if topology.is_first_on_disk and context.trainer.args.save_strategy == "steps":
-        _refuse_newer_checkpoints(context)
+        _refuse_names_that_are_taken(context, present)
     model_files = _plan_weights(context, model, topology)
     context.base.encode(MODEL, model.left_out(model_files.sources), context.ranks)  # Before training can touch them.
     if topology.is_first_on_disk:
-        _check_space(context, model.to_keep(model_files.sources), topology)
+        _check_space(context, model.to_keep(model_files.sources), topology, present)
 
 
 def _check_export(context: TrainerContext) -> None:
@@ -102,13 +106,15 @@ def _plan_weights(context: TrainerContext, model: LiveModel, topology: DiskTopol
     return model_files
 
 
-def _refuse_newer_checkpoints(context: TrainerContext) -> None:
-    """Raise now if a scheduled save would find its name taken by a checkpoint that a later release wrote."""
+def _refuse_names_that_are_taken(context: TrainerContext, present: Sequence[Entry]) -> None:
+    """Raise now if a scheduled save would have to replace a checkpoint that is read-only, or of a later release."""
     state = context.trainer.state
-    for path in folders.checkpoints_in(context.output_dir.root):
-        step = folders.step_of(path.name) or 0
-        if state.global_step < step <= state.max_steps and step % (state.save_steps or 1) == 0:
-            refuse_newer(path)
+    for entry in present:
+        is_scheduled = state.global_step < entry.number <= state.max_steps and not entry.number % (
+            state.save_steps or 1
+        )
+        if is_scheduled and not entry.is_displaced and (entry.is_protected or entry.status is Status.NEWER):
+            require_replaceable(context.output_dir.root / entry.name)
 
 
 def _refuse_drift(context: TrainerContext) -> None:
@@ -146,34 +152,39 @@ def _try_writing(root: Path) -> None:
         folders.remove(path)
 
 
-def _check_space(context: TrainerContext, weights: Sequence[Weight], topology: DiskTopology) -> None:
+def _check_space(
+    context: TrainerContext, weights: Sequence[Weight], topology: DiskTopology, present: Sequence[Entry]
+) -> None:
     """Warn if the checkpoints still to come will not fit on this rank's disk."""
-    root, count = context.output_dir.root, _checkpoints_to_come(context)
-    each, free = _bytes_on_this_disk(context, weights, topology), shutil.disk_usage(root).free
-    if each * count > free:
+    root, count = context.output_dir.root, _checkpoints_to_come(context, len(present))
+    model, optimizer = _bytes_on_this_disk(context, weights, topology)
+    resumable = min(count, context.config.keep_resumable + 1) if context.config.keep_resumable else count
+    each, needed, free = model + optimizer, count * model + resumable * optimizer, shutil.disk_usage(root).free
+    if needed > free:
         logger.warning(
             "The space in %s on %s will not last: %d checkpoints of about %s need %s, and %s is free. "
             "Free some space or lower save_total_limit.",
             root,
             context.ranks.host,
             count,
-            *map(readable_size, (each, each * count, free)),
+            *map(readable_size, (each, needed, free)),
         )
 
 
-def _bytes_on_this_disk(context: TrainerContext, weights: Sequence[Weight], topology: DiskTopology) -> float:
-    """Estimate this disk's part of one checkpoint."""
+def _bytes_on_this_disk(
+    context: TrainerContext, weights: Sequence[Weight], topology: DiskTopology
+) -> tuple[float, float]:
+    """Estimate this disk's part of one checkpoint's weights, and of its optimizer's state."""
     args, disks = context.trainer.args, len(topology.ranks_on)
     share = min(context.config.copy_count, disks) / disks
     size = float(sum(weight.spec.nbytes for weight in weights))
     if topology.my_disk != 0 and not args.save_on_each_node:
         size *= share
-    if not args.save_only_model:
-        size += share * _SLOTS_PER_WEIGHT * sum(weight.spec.nbytes for weight in weights if weight.trainable)
-    return size
+    trained = 0 if args.save_only_model else sum(weight.spec.nbytes for weight in weights if weight.trainable)
+    return size, share * _SLOTS_PER_WEIGHT * trained
 
 
-def _checkpoints_to_come(context: TrainerContext) -> int:
+def _checkpoints_to_come(context: TrainerContext, present: int) -> int:
     """Estimate how many more checkpoints the output folder will have to hold at once."""
     args, state = context.trainer.args, context.trainer.state
     steps_left = max(0, state.max_steps - state.global_step)
@@ -184,6 +195,7 @@ def _checkpoints_to_come(context: TrainerContext) -> int:
         if count > steps_left:  # A stream's epochs are not known.
             count = 1
     if args.save_total_limit:  # A new checkpoint is whole before an old one goes.
-        present = len(folders.checkpoints_in(context.output_dir.root))
-        count = min(count, max(1, args.save_total_limit + 1 - present))
+        config = context.config
+        besides = (config.keep_best or 0) + (steps_left // config.keep_every if config.keep_every else 0)
+        count = min(count, max(1, args.save_total_limit + 1 - present) + besides)
     return count

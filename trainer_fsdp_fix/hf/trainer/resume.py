@@ -17,8 +17,8 @@ from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.frozen_base import FrozenBase
 from trainer_fsdp_fix.checkpoint.state.master_weights import MasterWeights
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
-from trainer_fsdp_fix.checkpoint.state.optimizer import NO_STATE, OptimizerState
-from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState, no_state
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import SCALER, TRAINER_STATE
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer import best_model
@@ -99,7 +99,7 @@ class Resume:
             own_skipping = context.overrides("get_resumed_dataloader")
             context.data_position.reset(rng.read_own(checkpoint.source), own_skipping=own_skipping)
             recorded = json.loads((checkpoint.folder / TRAINER_STATE).read_bytes()).get("best_model_checkpoint")
-            best_model.find_again(context, checkpoint.folder, recorded)
+            best_model.find_again(context, checkpoint, recorded)
         _restore_callback_attributes(context.trainer)
         if context.ranks.is_main:
             _warn_of_other_batch_size(context.trainer, checkpoint.source.info.global_batch)
@@ -121,8 +121,9 @@ class Resume:
         if TRAINER_STATE not in source.files:
             raise CheckpointError(f"it has no {TRAINER_STATE}. If save_state wrote it, read it with load_state.")
         script_loads_it = context.overrides("_load_optimizer_and_scheduler") or not self.has_model
+        script_loads_it &= not source.lost_optimizer
         if not (source.holds(OPTIMIZER) or context.config.allow_fresh_optimizer or script_loads_it):
-            raise OptimizerMismatchError(NO_STATE)
+            raise no_state(source)
 
     def _load_optimizer(self) -> None:
         context, live, scheduler = self._context, self._context.optimizer(), self._context.trainer.lr_scheduler

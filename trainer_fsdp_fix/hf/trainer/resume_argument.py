@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_latest
-from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
-from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.storage.folders import step_of
+from trainer_fsdp_fix.messages import logger
 
 ResumeArgument = str | os.PathLike[str] | bool | None
 
@@ -30,23 +31,40 @@ def open_requested(context: TrainerContext, argument: ResumeArgument) -> OpenChe
 
 
 def _open_latest(context: TrainerContext, root: Path) -> OpenCheckpoint:
-    checkpoint, damaged = context.manager.latest(root)
-    if checkpoint is None and damaged:
-        raise DamagedCheckpointError(f"no checkpoint is whole: {listing(damaged.values(), 3, ' ')}")
-    if checkpoint is None:
-        shown = context.ranks.broadcast("root", root)
-        raise NoCheckpointError(f"No valid checkpoint found in output directory ({shown}), on any node.")
-    if damaged and context.ranks.is_main:
-        problems = " ".join(damaged.values())
-        logger.warning("Resuming from %s, the newest whole checkpoint: %s", checkpoint.folder, problems)
-    return checkpoint
+    latest = context.manager.latest(root, needs_optimizer=not context.config.allow_fresh_optimizer)
+    return latest.require(root, context.ranks)
 
 
 def _open_named(context: TrainerContext, path: Path) -> OpenCheckpoint:
     try:
-        return context.manager.open(path)
+        checkpoint = context.manager.open(path)
     except DamagedCheckpointError as error:
-        remedy = "No checkpoint beside it is whole."
-        if good := open_latest(path.parent, context.ranks, skip=[path.name]).checkpoint:
-            remedy = f"The newest good checkpoint is {good.folder.name}: resume from that."
-        raise DamagedCheckpointError(f"{error} {remedy}") from None
+        raise DamagedCheckpointError(f"{error} {_name_another(context, path)}") from None
+    _warn_of_doubtful_choice(context, checkpoint)
+    return checkpoint
+
+
+def _name_another(context: TrainerContext, damaged: Path) -> str:
+    try:
+        good = context.manager.latest(damaged.parent, skip=[damaged.name]).checkpoint
+    except CheckpointError as error:
+        return f"Beside it, {error}"
+    if good is None:
+        return "No checkpoint beside it is whole."
+    return f"The newest good checkpoint is {good.folder.name}: resume from that."
+
+
+def _warn_of_doubtful_choice(context: TrainerContext, checkpoint: OpenCheckpoint) -> None:
+    """Warn of a checkpoint that a script may have picked for its step alone, as `get_last_checkpoint` does."""
+    entry, advice = checkpoint.entry, "resume_from_checkpoint=True takes the newest good one."
+    if entry is None:
+        return
+    if not entry.finite and context.ranks.is_main:
+        logger.warning("%s has values that are not finite. %s", checkpoint.folder, advice)
+    if step_of(entry.name) is None:
+        return
+    with context.ranks.together("list the checkpoints"):
+        history = History.of(context.manager.catalog(checkpoint.folder.parent).scan(context.ranks).values())
+    if history.line and entry.name not in [other.name for other in history.line] and context.ranks.is_main:
+        newest = history.line[0].name
+        logger.warning("%s is not on the line that was trained last, which ends at %s. %s", entry.name, newest, advice)

@@ -7,7 +7,6 @@ from pathlib import Path
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from trainer_fsdp_fix.checkpoint.lifecycle.retention import Retention
 from trainer_fsdp_fix.checkpoint.manager import SaveOptions
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
@@ -18,6 +17,7 @@ from trainer_fsdp_fix.hf.patches.trainer_instance import after_save_callbacks
 from trainer_fsdp_fix.hf.trainer import best_model, output_dir, save_model
 from trainer_fsdp_fix.hf.trainer.async_policy import AsyncPolicy
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
+from trainer_fsdp_fix.hf.trainer.retention import retention_of
 from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
 from trainer_fsdp_fix.hf.weights.state_items import items_to_save, model_to_save
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
@@ -47,7 +47,7 @@ class Checkpointer:
 
         Only such a save may go on in the background, because any other caller expects a finished folder.
         """
-        context, control = self._context, self._context.trainer.control
+        context, control, manager = self._context, self._context.trainer.control, self._context.manager
         # A save at an epoch's last step waits for the end of the epoch. What runs there may draw random numbers, and a
         # resume would skip it.
         if context.data_position.is_at_last_step and not control.should_evaluate:
@@ -56,7 +56,9 @@ class Checkpointer:
             self._is_postponed, control.should_save = False, True
         was_scheduled, self._is_scheduled = self._is_scheduled, True
         try:
-            with after_save_callbacks(context.trainer, context.manager.accept_later_edits):
+            with after_save_callbacks(
+                context.trainer, each=manager.note_edits_locally, last=manager.accept_later_edits
+            ):
                 yield
         finally:
             self._is_scheduled = was_scheduled
@@ -75,8 +77,7 @@ class Checkpointer:
             pending.info["global_batch"] = trainer.get_total_train_batch_size(trainer.args)
             with self._tracking_best(pending, target), self._collecting(pending, target):
                 yield pending
-            best = Path(trainer.state.best_model_checkpoint or target)
-            pending.retention = Retention(trainer.args.save_total_limit, protected=[target.name, best.name])
+            pending.retention = retention_of(context)
         if trainer.args.push_to_hub and manager.last is not before:
             trainer._push_from_checkpoint(str(target))
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer
 
 from trainer_fsdp_fix.backends.modules import unwrap
+from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
 from trainer_fsdp_fix.checkpoint.lifecycle.stale_files import saving_in_place
 from trainer_fsdp_fix.checkpoint.save.model_only import saving_model
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
@@ -46,7 +47,7 @@ def save_model(context: TrainerContext, folder: Path, *, during_checkpoint: bool
     Scripts often save an unsharded model on one rank only. So there the ranks that write need no other, and those that
     do call it wait for the writer. During a checkpoint, the commit does that waiting.
     """
-    if folders.step_of(folder.name) is not None:
+    if step_of(folder.name) is not None:
         context.manager.background.wait_locally()
     dtype = parse_dtype(context.config.export_dtype)
     model, args = context.model_to_export(dtype), context.trainer.args

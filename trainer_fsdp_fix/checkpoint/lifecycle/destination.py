@@ -1,0 +1,241 @@
+"""Where a job saves to: an output folder with a series of checkpoints, or a single folder that the script names.
+
+Either way one job writes there at a time. Its first save takes the place over, and an older job's next save raises.
+"""
+
+import contextlib
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from typing_extensions import override
+
+from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog, examine, examine_one
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.checkpoint.catalog.job import Job
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, earlier_name
+from trainer_fsdp_fix.checkpoint.catalog.retention import Decision, Retention, decide
+from trainer_fsdp_fix.checkpoint.lifecycle import pruning, recovery
+from trainer_fsdp_fix.checkpoint.lifecycle.claim import Claim, taken_over
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.messages import listing, logger
+from trainer_fsdp_fix.storage import folders
+
+# Pruning looks again at this many of the newest checkpoints, in case someone has changed them since the last save.
+_WATCHED = 8
+
+
+class Destination(ABC):
+    """A place to save to. Every rank must call each method that takes `ranks`.
+
+    Attributes:
+        claim: This job's claim, on the rank that keeps it for its disk.
+    """
+
+    def __init__(self, path: Path, topology: DiskTopology) -> None:
+        self.path, self.topology = path, topology
+        self.claim: Claim | None = None
+
+    @abstractmethod
+    def prepare(self, job: Job, ranks: Ranks) -> None:
+        """Get ready for a save. If it is the job's first here, take the place over."""
+
+    @abstractmethod
+    def confirm(self, job: Job, name: str, ranks: Ranks) -> Mapping[str, Entry]:
+        """Return what is here just before the commit of `name`. Raises if another job has taken over."""
+
+    @abstractmethod
+    def seems_taken_over(self, job: Job) -> bool:
+        """Return whether this rank by itself can see that another job has taken over. It explains a failed save."""
+
+    @abstractmethod
+    def must_keep(self, old: Entry, new: Entry, entries: Mapping[str, Entry], retention: Retention) -> bool:
+        """Return whether `old`, whose name `new` is about to take, has to stay under another. Raises if it cannot."""
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """Keep the claim, once there is one, at least for a block. Leaving it needs no other rank."""
+        return contextlib.nullcontext()
+
+
+class OutputFolder(Destination):
+    """A folder of numbered checkpoints, with their catalog.
+
+    Attributes:
+        is_taken: Whether `take_over` has been called, inside a `held` that has not ended.
+    """
+
+    def __init__(self, path: Path, naming: Naming, ranks: Ranks, copy_count: int = 1) -> None:
+        super().__init__(path, detect_topology(path, ranks, must_write=False))
+        self.catalog = Catalog.on_disks(path, naming, self.topology, copy_count)
+        self.naming = naming
+        self._claim = Claim(path, ranks.broadcast("claim id", folders.new_id()))
+        self.claim = self._claim if self.topology.is_first_on_disk else None
+        self._holders: set[object] = set()
+        self.is_taken = False
+        self._must_leave_claim = False
+
+    def take_over(self, ranks: Ranks) -> None:
+        """Claim the folder, and finish or remove what other jobs have left unfinished. Call it inside `held`."""
+        if self.claim:
+            self.claim.create()
+            self._must_leave_claim |= self.claim.revoke_others()
+        ranks.barrier("claimed")
+        recovery.recover_root(self.path, self.catalog, self.topology, ranks)
+        self.is_taken = True
+
+    def enter(self, job: Job, ranks: Ranks) -> None:
+        """Let a job begin in the folder, which has been taken over. Warns if it ignores what is there."""
+        entries = self.catalog.scan(ranks).values()
+        for entry in entries:
+            entry.require_readable()
+        job.enter(self.path, entries)
+        usable = [entry for entry in History.of(entries).entries if entry.has_weights]
+        origin = job.origin
+        if usable and ranks.is_main and not (origin and any(_are_related(origin, entry) for entry in usable)):
+            _warn_of_earlier_run(self.path, self.naming, usable)
+
+    @override
+    def prepare(self, job: Job, ranks: Ranks) -> None:
+        if not job.has_entered(self.path):
+            self.take_over(ranks)
+            self.enter(job, ranks)
+
+    @override
+    def confirm(self, job: Job, name: str, ranks: Ranks) -> Mapping[str, Entry]:
+        self.require_claim(job, ranks)
+        return self.catalog.scan(ranks, again=[name])
+
+    def require_claim(self, job: Job, ranks: Ranks) -> None:
+        """Raise `TakenOverError` unless the job holds its claim on every disk, or no other job has started since."""
+        # A job has no claim between the saves of a custom loop, or if the script has emptied the folder.
+        if not all(ranks.gather("claim held", not self.claim or self.claim.is_held())):
+            self._refuse_if_superseded(job, ranks)
+            if self.claim:
+                self.claim.create()
+            self._refuse_if_superseded(job, ranks)  # Another job may have started meanwhile, and not seen the claim.
+
+    @override
+    def seems_taken_over(self, job: Job) -> bool:
+        with contextlib.suppress(OSError, CheckpointError):
+            if not self._claim.is_held():
+                entries = Catalog({"here": self.path}, self.naming).scan(Ranks())
+                return bool(self._claim.others()) or job.is_superseded(self.path, entries.values())
+        return False
+
+    @override
+    def must_keep(self, old: Entry, new: Entry, entries: Mapping[str, Entry], retention: Retention) -> bool:
+        if not old.has_weights:
+            return old.status is Status.AMBIGUOUS
+        displaced = dataclasses.replace(old, name=earlier_name(old.name, "0" * 8), is_protected=False)
+        afterwards = {**entries, new.name: new, displaced.name: displaced}
+        return displaced.name in decide(History.of(afterwards.values(), new), retention).kept
+
+    def prune(self, newest: str, retention: Retention, ranks: Ranks) -> None:
+        """Apply `retention` to the line that ends at the checkpoint `newest`, which this job has committed."""
+        self._must_leave_claim = False
+        with ranks.together("delete old checkpoints"):
+            entries = self.catalog.scan(ranks, again=[newest])
+            if retention.keeps_all and not any(entry.is_displaced for entry in entries.values()):
+                return
+            decision = self._decide(entries, newest, retention, ranks)
+            trash = []
+            if self.claim and (decision.delete or decision.thin or decision.corrupt):
+                self.claim.require()
+                trash = pruning.carry_out(decision, self.path, self.claim.path)
+            ranks.barrier("in the trash")  # After a crash, one disk's trash tells the others to finish this pruning.
+            for path in trash:
+                folders.remove(path)
+            if decision.thin:
+                self.catalog.scan(ranks, again=[entry.name for entry in decision.thin])
+        if ranks.is_main and decision.delete:
+            logger.info("Deleted %s", listing(entry.name for entry in decision.delete))
+        if ranks.is_main and decision.thin:
+            logger.info("Deleted the optimizer's state in %s", listing(entry.name for entry in decision.thin))
+
+    def _decide(self, entries: Mapping[str, Entry], newest: str, retention: Retention, ranks: Ranks) -> Decision:
+        def decide_now(entries: Mapping[str, Entry]) -> Decision:
+            if newest not in entries or not entries[newest].lineage:  # The script has taken it away.
+                return Decision({}, [], [], [])
+            return decide(History.of(entries.values(), entries[newest]), retention)
+
+        watched = sorted(entries.values(), key=lambda entry: entry.age_key)[-_WATCHED:]
+        return pruning.decide_on_proof(self.catalog, ranks, decide_now, {entry.name for entry in watched})
+
+    @override
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        holder = object()
+        self._holders.add(holder)
+        try:
+            yield
+        finally:
+            self._holders.discard(holder)
+            if not self._holders:
+                self.is_taken = False
+                # An older job that may be alive must find either this one's claim or a checkpoint of it.
+                if self.claim and not self._must_leave_claim:
+                    self.claim.remove()
+
+    def _refuse_if_superseded(self, job: Job, ranks: Ranks) -> None:
+        has_rival = any(ranks.gather("other claims", bool(self.claim and self.claim.others())))
+        if has_rival or job.is_superseded(self.path, self.catalog.scan(ranks).values()):
+            raise taken_over(ranks.broadcast("root", self.path))
+
+
+class SingleFolder(Destination):
+    """A folder that holds one checkpoint, which each save replaces. It has no claim, since it may be the user's own."""
+
+    @override
+    def prepare(self, job: Job, ranks: Ranks) -> None:
+        if job.has_entered(self.path):
+            self.confirm(job, self.path.name, ranks)
+        recovery.recover_folder(self.path, self.topology, ranks)
+        if not job.has_entered(self.path):
+            job.enter(self.path, self._entries(ranks).values())
+
+    @override
+    def confirm(self, job: Job, name: str, ranks: Ranks) -> Mapping[str, Entry]:
+        has_rival = any(ranks.gather("other saves", recovery.is_being_saved(self.path, self.topology)))
+        entries = self._entries(ranks)
+        if has_rival or job.is_superseded(self.path, entries.values()):
+            raise taken_over(ranks.broadcast("root", self.path))
+        return entries
+
+    @override
+    def seems_taken_over(self, job: Job) -> bool:
+        return job.is_superseded(self.path, examine({self.path.name: {"here": self.path}}, Ranks()).values())
+
+    @override
+    def must_keep(self, old: Entry, new: Entry, entries: Mapping[str, Entry], retention: Retention) -> bool:
+        if old.has_weights and old.finite and not new.finite:
+            raise CheckpointError(
+                "the weights or the optimizer's state are not finite, and would replace a checkpoint in which they "
+                "are. That one is untouched. To keep this state too, save it to another folder."
+            )
+        return False
+
+    def _entries(self, ranks: Ranks) -> dict[str, Entry]:
+        entry = examine_one(self.path, self.topology, ranks)
+        return {entry.name: entry} if entry else {}
+
+
+def _are_related(origin: Entry, entry: Entry) -> bool:
+    return origin.lineage.run in entry.runs if origin.lineage else origin.name == entry.name
+
+
+def _warn_of_earlier_run(root: Path, naming: Naming, newest_first: list[Entry]) -> None:
+    newest = root / next((entry for entry in newest_first if entry.finite), newest_first[0]).name
+    how = "resume_from_checkpoint=" if naming is Naming.STEPS else "load_state the folder "
+    logger.warning(
+        "%s holds checkpoints of an earlier run (%s), and this run does not continue it. To do that instead, stop now "
+        "and give %s%r. That run's furthest checkpoint is kept until this one has passed it; its others may be "
+        "replaced or pruned.",
+        root,
+        listing((entry.name for entry in newest_first), 4),
+        how,
+        str(newest),
+    )

@@ -1,0 +1,109 @@
+"""Chooses the checkpoint that `resume_from_checkpoint=True` means, and restores the lost copies of the others."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.messages import listing, logger
+
+
+class Latest(NamedTuple):
+    """The newest good checkpoint on the line that was trained last, if there is one."""
+
+    checkpoint: OpenCheckpoint | None
+    passed_over: dict[str, str]
+    """What is wrong with each newer one, by name."""
+    history: History
+
+    def require(self, root: Path, ranks: Ranks) -> OpenCheckpoint:
+        """Return the checkpoint, and warn if it is not the one with the highest step. Every rank must call it.
+
+        Raises:
+            NoCheckpointError: If `root` has no checkpoint.
+            DamagedCheckpointError: If none on the line is whole.
+        """
+        others = [entry for entry in (*self.history.branches, *self.history.other_runs) if entry.has_weights]
+        if self.checkpoint is None and self.passed_over:
+            problems = listing(self.passed_over.values(), 3, " ")
+            if others:
+                problems += f" To go on from {others[0].name}, which is of another run or branch, give its path."
+            raise DamagedCheckpointError(f"no checkpoint is whole: {problems}")
+        if self.checkpoint is None:
+            shown = ranks.broadcast("root", root)
+            raise NoCheckpointError(f"No valid checkpoint found in output directory ({shown}), on any node.")
+        chosen = self.checkpoint.entry
+        if ranks.is_main and self.passed_over:
+            problems = listing(self.passed_over.values(), 4, " ")
+            logger.warning("Resuming from %s, the newest good checkpoint: %s", self.checkpoint.folder, problems)
+        further = [entry.name for entry in others if chosen and entry.progress > chosen.progress]
+        if ranks.is_main and further:
+            logger.warning(
+                "Resuming from %s, on the line that was trained last. An earlier run, or this one before a rollback, "
+                "came further: %s. To go on from there instead, give that path.",
+                self.checkpoint.folder,
+                listing(further, 4),
+            )
+        return self.checkpoint
+
+
+def open_latest(
+    root: Path,
+    catalog: Catalog,
+    ranks: Ranks,
+    *,
+    repair_to: int | None = None,
+    needs_optimizer: bool = True,
+    skip: Collection[str] = (),
+) -> Latest:
+    """Open the newest checkpoint that is whole and finite, but none in `skip`. Every rank must call it.
+
+    With `needs_optimizer`, one that has lost its optimizer is passed over too. It is taken, as is one that is not
+    finite, only if there is no better.
+    """
+    history = History.of(catalog.scan(ranks).values())
+    history.require_certain()
+    # Without a manifest, it cannot be told which line a checkpoint was on.
+    off_line = (*history.branches, *history.other_runs)
+    passed_over = {e.name: f"{e.problem}." for e in off_line if e.status is Status.CORRUPT and e.save_id is None}
+    line = [entry for entry in history.line if entry.name not in skip]
+    for entry in sorted(line, key=lambda entry: (not entry.finite, needs_optimizer and entry.lost_optimizer)):
+        if entry.status is Status.INCOMPLETE:
+            passed_over[entry.name] = f"{entry.problem}, which is written last."
+            continue
+        try:
+            checkpoint = open_checkpoint(root / entry.name, ranks, repair_to=repair_to)
+        except (DamagedCheckpointError, NoCheckpointError) as error:
+            passed_over[entry.name] = str(error)
+            catalog.note_corrupt(entry.name, str(error))
+            continue
+        newer = {other.name: _drawback(other) for other in line[: line.index(entry)]}
+        return Latest(checkpoint, newer | passed_over, history)
+    return Latest(None, passed_over, history)
+
+
+def restore_other_copies(root: Path, catalog: Catalog, resumed: Entry, ranks: Ranks, copy_count: int) -> None:
+    """Give the checkpoints beside the resumed one the copies that lost disks have cost. Every rank must call it."""
+    lacking = [entry for entry in catalog.scan(ranks, again=[resumed.name]).values() if entry.lacks_copies]
+    for entry in sorted(lacking, key=lambda entry: entry.age_key, reverse=True):
+        is_strangers = resumed.lineage and entry.lineage and not resumed.lineage.knows(entry.lineage.run)
+        if is_strangers or not entry.has_weights:
+            continue
+        try:
+            open_checkpoint(root / entry.name, ranks, repair_to=copy_count)
+        except (DamagedCheckpointError, NoCheckpointError) as error:
+            catalog.note_corrupt(entry.name, str(error))
+            if ranks.is_main:
+                logger.warning("The lost copies of %s cannot be restored: %s", entry.name, error)
+    catalog.scan(ranks, again=[entry.name for entry in lacking])
+
+
+def _drawback(entry: Entry) -> str:
+    if not entry.finite:
+        return f"{entry.name} has values that are not finite."
+    return f"{entry.name} has lost its optimizer's state (allow_fresh_optimizer goes on from its weights)."

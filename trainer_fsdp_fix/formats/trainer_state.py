@@ -1,0 +1,35 @@
+"""Reads `trainer_state.json`: the step, the best checkpoint and the evaluations so far."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer_fsdp_fix.errors import DamagedCheckpointError
+from trainer_fsdp_fix.formats.json_values import count, typed
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Return the file's content. Raises `DamagedCheckpointError` if it is cut short or is no trainer's state."""
+    try:
+        state = typed(json.loads(path.read_bytes()), dict)
+        count(state["global_step"])
+        typed(state.get("best_model_checkpoint") or "", str)
+        for entry in typed(state.get("log_history") or [], list):
+            typed(entry, dict)
+    except KeyError as error:
+        raise DamagedCheckpointError(f"{path} is no trainer's state: it has no {error}.") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{path} is cut short, or is no trainer's state ({error}).") from None
+    return state
+
+
+def scores(log_history: Iterable[Mapping[str, Any]], metric: str) -> dict[int, float]:
+    """Return the finite values of an evaluation metric by step. Its name may lack `eval_`, as in Trainer's settings."""
+    key = metric if metric.startswith("eval_") else f"eval_{metric}"
+    return {
+        entry["step"]: float(entry[key])
+        for entry in log_history
+        if isinstance(entry.get("step"), int) and isinstance(entry.get(key), int | float) and math.isfinite(entry[key])
+    }

@@ -1,0 +1,123 @@
+"""Works out what the folders on a command line are: a checkpoint or an output folder, from one node or from several."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog, Locations, examine
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, step_of
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
+from trainer_fsdp_fix.checkpoint.catalog.sighting import number_in
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, unfinished_saves
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.formats import trainer_state
+from trainer_fsdp_fix.formats.filenames import TRAINER_STATE
+from trainer_fsdp_fix.storage import folders, owner
+
+
+class Candidate(NamedTuple):
+    """What may be a checkpoint: one folder, or the parts of it that were collected from several nodes."""
+
+    name: str
+    folders: list[Path]
+    is_unpublished: bool = False
+    """Whether the folders are the temporary directories of a save."""
+
+    def look_up(self) -> Entry | None:
+        """Return the catalog's entry for it as it is now, or `None` if it is gone or empty."""
+        own_name = self.folders[0].name if self.is_unpublished else self.name
+        entry = examine({own_name: _locations(self.folders)}, Ranks()).get(own_name)
+        if self.is_unpublished:
+            if any(owner.is_in_use(folder.parent) is not False for folder in self.folders):
+                return Entry(self.name, number_in(own_name), Status.BEING_WRITTEN)
+            if not any(folder.is_dir() for folder in self.folders):
+                return None
+            if entry is None or (entry.save_id is None and entry.status not in (Status.NEWER, Status.UNREADABLE)):
+                problem = "a half-written save that never got its name. The next run in this folder removes it."
+                return Entry(self.name, number_in(own_name), Status.INCOMPLETE, problem)
+        return entry and dataclasses.replace(entry, name=self.name)
+
+
+class Discovery:
+    """The checkpoints that some paths lead to.
+
+    Attributes:
+        catalog: That of the output folder, or `None` if the paths are checkpoints themselves.
+        candidates: By name, lowest step first.
+        history: Those of them that have been committed, by their lineage.
+
+    Raises:
+        NoCheckpointError: If a path is not a folder.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            if not path.is_dir():
+                raise NoCheckpointError(f"there is no folder {path}.")
+        # Listed first, so that a save which is committed meanwhile is seen under one name or the other.
+        unpublished = _unpublished_saves(paths)
+        self.catalog: Catalog | None
+        self.catalog, entries = _catalog_of(paths)
+        candidates = [Candidate(name, [root / name for root in paths if (root / name).is_dir()]) for name in entries]
+        if not (entries or unpublished or any(folders.hidden_in(path, folders.Purpose.CLAIM) for path in paths)):
+            self.catalog, unpublished = None, _as_checkpoints(paths)
+        for candidate in unpublished:
+            entry = candidate.look_up()
+            if entry and (entry.save_id or not candidate.is_unpublished):
+                entries[entry.name] = entry
+        found = [candidate for candidate in (*candidates, *unpublished) if candidate.folders]
+        self.candidates = {one.name: one for one in sorted(found, key=lambda one: number_in(one.folders[0].name))}
+        self.history = History.of(entry for entry in entries.values() if entry.name in self.candidates)
+
+    def newest_trainer_state(self) -> dict[str, Any]:
+        """Return the newest `trainer_state.json` that can be read on the line that was trained last, or nothing."""
+        for entry in self.history.line:
+            for folder in self.candidates[entry.name].folders:
+                with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
+                    return trainer_state.read(folder / TRAINER_STATE)
+        return {}
+
+    def retention(self, **changes: Any) -> Retention:
+        """Return the settings that the newest checkpoint was saved with, its best step and scores, and some changes."""
+        tip, state = self.history.tip, self.newest_trainer_state()
+        retention = dataclasses.replace(Retention.from_recorded(tip.retention if tip else {}), **changes)
+        return dataclasses.replace(
+            retention,
+            best=step_of(Path(state.get("best_model_checkpoint") or "").name) or retention.best,
+            scores=trainer_state.scores(state.get("log_history") or (), retention.metric) if retention.metric else {},
+        )
+
+
+def _locations(paths: Sequence[Path]) -> Locations:
+    return {str(path): path for path in paths}
+
+
+def _catalog_of(roots: Sequence[Path]) -> tuple[Catalog, dict[str, Entry]]:
+    """Return the catalog under the first scheme of names that the folders use, and its entries."""
+    for naming in Naming:
+        catalog = Catalog(_locations(roots), naming)
+        if entries := catalog.scan(Ranks()):
+            break
+    return catalog, entries
+
+
+def _unpublished_saves(roots: Sequence[Path]) -> list[Candidate]:
+    by_name = defaultdict(list)
+    for temp_dir in (temp_dir for root in roots for temp_dir in unfinished_saves(root)):
+        if temp_dir.mode is Mode.REPLACE:
+            by_name[f"{temp_dir.target.name} (staged)"].append(temp_dir.path)
+    return [Candidate(name, paths, is_unpublished=True) for name, paths in by_name.items()]
+
+
+def _as_checkpoints(paths: Sequence[Path]) -> list[Candidate]:
+    """Take paths for the parts of one checkpoint, unless their names have different steps."""
+    if len({step_of(path.name) for path in paths} - {None}) <= 1:
+        return [Candidate(paths[0].resolve().name, list(paths))]
+    names = dict.fromkeys(path.name for path in paths)
+    return [Candidate(name, [path for path in paths if path.name == name]) for name in names]
