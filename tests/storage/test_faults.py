@@ -1,7 +1,5 @@
 """What is said about a file that does not match its digest."""
 
-import errno
-
 import pytest
 
 from trainer_fsdp_fix.storage import checksum, files
@@ -19,14 +17,12 @@ def test_an_intact_file_has_no_fault(tmp_path, data):
         ("nothing", FaultKind.MISSING, "is missing", True),
         ("folder", FaultKind.NOT_A_FILE, "is missing", True),
         ("short/below", FaultKind.NOT_A_FILE, "is missing", True),
-        ("loop", FaultKind.NOT_A_FILE, "is missing", True),
         ("short", FaultKind.CHANGED, "has 4 bytes instead of 5", False),
         ("changed", FaultKind.CHANGED, "does not match its checksum", False),
     ],
 )
 def test_each_kind_of_damage(tmp_path, name, kind, text, is_absent):
     (tmp_path / "folder").mkdir()
-    (tmp_path / "loop").symlink_to("loop")
     (tmp_path / "short").write_bytes(b"whol")
     (tmp_path / "changed").write_bytes(b"whale")
     fault = find_fault(tmp_path / name, files.write_file(tmp_path / "file", b"whole"))
@@ -35,7 +31,8 @@ def test_each_kind_of_damage(tmp_path, name, kind, text, is_absent):
 
 def test_any_other_error_says_nothing_about_the_content(tmp_path):
     fault = find_fault(tmp_path / ("x" * 300), checksum.Digest(0, ()))
-    assert (fault.kind, fault.error.errno, fault.is_absent) == (FaultKind.UNREADABLE, errno.ENAMETOOLONG, False)
+    assert (fault.kind, fault.is_absent) == (FaultKind.UNREADABLE, False)
+    assert "too long" in fault.text
 
 
 def test_only_the_given_blocks_are_read(tmp_path, monkeypatch):

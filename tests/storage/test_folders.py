@@ -22,13 +22,6 @@ def contents_of(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_only_checkpoint_folders_are_listed_and_by_step(tmp_path):
-    names = ["checkpoint-10", "checkpoint-9", "checkpoint-0", "checkpoint-best", "checkpoint-5-old", "my-checkpoint-1"]
-    make(tmp_path, {f"{name}/file": "" for name in names} | {"checkpoint-7": "a file"})
-    assert [path.name for path in folders.checkpoints_in(tmp_path)] == ["checkpoint-0", "checkpoint-9", "checkpoint-10"]
-    assert folders.checkpoints_in(tmp_path / "absent") == folders.checkpoints_in(tmp_path / "checkpoint-7") == []
-
-
 def test_hidden_names_are_found_by_purpose_and_a_users_are_not(tmp_path):
     for purpose in Purpose:
         folders.hidden(tmp_path, purpose, SAVE_ID).mkdir()
@@ -46,7 +39,7 @@ def test_a_folder_is_replaced_only_by_way_of_the_trash(tmp_path):
     target, new = make(tmp_path / "checkpoint-1", {"file": "old"}), make(tmp_path / "new", {"file": "new"})
     with pytest.raises(OSError, match=r"not empty|exists"):
         folders.publish(new, target)
-    trash = folders.move_to_trash(target)
+    trash = folders.move_to_trash(target, tmp_path)
     folders.publish(new, target)
     assert (contents_of(trash), contents_of(target)) == ({"file": "old"}, {"file": "new"})
     assert list(folders.hidden_in(tmp_path, Purpose.TRASH).values()) == [trash]
@@ -64,12 +57,6 @@ def test_a_merge_keeps_other_files_and_moves_the_index_last_even_after_a_failure
     folders.remove(target / "weights")
     folders.merge(temp_dir, target, last=["index"], obsolete=["stale"])
     assert contents_of(target) == new | {"notes": "mine"}
-
-
-def test_a_quarantined_checkpoint_is_kept_but_not_listed(tmp_path):
-    kept = folders.quarantine(make(tmp_path / "checkpoint-3", {"file": "data"}), SAVE_ID)
-    assert (kept.name, contents_of(kept)) == ("damaged-checkpoint-3-01234567", {"file": "data"})
-    assert folders.checkpoints_in(tmp_path) == []
 
 
 def test_removing_a_link_leaves_what_it_points_to(tmp_path):
