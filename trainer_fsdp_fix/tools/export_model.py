@@ -15,6 +15,7 @@ import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
+from trainer_fsdp_fix.checkpoint.load.reader import Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile
 from trainer_fsdp_fix.checkpoint.state.model_weights import WeightMapping, pair_weights
@@ -65,21 +66,36 @@ class WrittenModel(NamedTuple):
 def write_model(found: Found, source: CheckpointSource, folder: Path, options: ExportOptions) -> WrittenModel:
     """Write the weights, config and tokenizer of a checkpoint into `folder`."""
     saved = source.weights(MODEL)
-    _copy_metadata(found, options.base, folder)
+    copy_metadata(found, None if options.base is None else metadata_folder(options.base), folder)
     if ADAPTER_CONFIG_NAME in found.file_set.sizes or any("lora_" in name for name in saved.tensors):
         return _write_adapter(found, source, folder, options.dtype)
     module = meta_model_or_none(folder)
     model = None if module is None else LiveModel(ReplicatedBackend(module))
     if model is None and source.has_manifest:  # The public file has each name of a tied weight.
-        saved = _public_weights(found) or saved
+        saved = public_weights(found) or saved
     tensors = _by_live_name(saved, model, source) if model else saved.tensors
+    write_weights(tensors, model, source, folder, options)
+    return WrittenModel(saved.source, model)
+
+
+def write_weights(
+    tensors: _Tensors,
+    model: LiveModel | None,
+    source: CheckpointSource,
+    folder: Path,
+    options: ExportOptions,
+    reader: Reader | None = None,
+) -> None:
+    """Write a whole model's files of weights, and record their type in the config that is in `folder`.
+
+    If there is a `model`, `tensors` go by the names of its weights and have their types. `reader` is as for `stream`.
+    """
     entries = _entries(tensors, model, source, options)
     files, indexes = split_into_files(entries, options.max_file_size)
     _correct_config(folder, entries)
-    stream(source, _keyed(tensors), files, folder)
+    stream(source, _keyed(tensors), files, folder, reader)
     for name, text in indexes.items():
         (folder / name).write_bytes(text)
-    return WrittenModel(saved.source, model)
 
 
 def _entries(
@@ -117,11 +133,11 @@ def _keyed(tensors: _Tensors) -> dict[TensorKey, StoredTensor]:
     return {TensorKey(MODEL, name): tensor for name, tensor in tensors.items()}
 
 
-def _copy_metadata(found: Found, base: str | None, folder: Path) -> None:
+def copy_metadata(found: Found, base: Path | None, folder: Path) -> None:
     """Copy the checkpoint's config, tokenizer and remote code, and those of `base` that it lacks."""
     paths = dict(found.file_set.paths)
     if base is not None:
-        paths = {path.name: path for path in _folder_of(base).iterdir() if path.is_file()} | paths
+        paths = {path.name: path for path in base.iterdir() if path.is_file()} | paths
     for name, path in paths.items():
         is_wanted = ("/" not in name or path.name == ADAPTER_CONFIG_NAME) and any(map(path.match, _METADATA))
         if is_wanted and not _NOT_METADATA.fullmatch(name) and name not in found.bad_files:
@@ -129,12 +145,12 @@ def _copy_metadata(found: Found, base: str | None, folder: Path) -> None:
             shutil.copyfile(path, folder / name)
 
 
-def _folder_of(base: str) -> Path:
+def metadata_folder(base: str, revision: str | None = None) -> Path:
     """Return the folder `base`, or download all but the weights of the model of that name."""
     try:
         if (folder := Path(base).expanduser()).is_dir():
             return folder
-        return Path(huggingface_hub.snapshot_download(base, allow_patterns=list(_METADATA)))
+        return Path(huggingface_hub.snapshot_download(base, revision=revision, allow_patterns=list(_METADATA)))
     except (OSError, ValueError) as error:
         raise NoCheckpointError(f"--base {base} is no folder, and the Hub does not serve it.") from error
 
@@ -156,7 +172,7 @@ def _by_live_name(saved: StoredWeights, model: LiveModel, source: CheckpointSour
     return tensors
 
 
-def _public_weights(found: Found) -> StoredWeights | None:
+def public_weights(found: Found) -> StoredWeights | None:
     """Return the weights in the file that `from_pretrained` would read, if that is there and good."""
     names = detect.public_files(found.file_set)
     if names and names[0] not in found.bad_files and not found.is_scrambled:
@@ -187,7 +203,7 @@ def _adapter_weights(found: Found, saved: StoredWeights, folder: Path) -> Stored
         )
     (folder / CONFIG_NAME).unlink(missing_ok=True)  # With it, the folder would pass for a whole model.
     tensors = {_DEFAULT_ADAPTER.sub("", name): tensor for name, tensor in saved.tensors.items()}
-    return _public_weights(found) or dataclasses.replace(saved, tensors=tensors)
+    return public_weights(found) or dataclasses.replace(saved, tensors=tensors)
 
 
 def _correct_config(folder: Path, entries: Sequence[FileEntry]) -> None:

@@ -33,10 +33,17 @@ class _ShardOnDisk(LocalShard):
 
 
 def stream(
-    source: CheckpointSource, tensors: Mapping[TensorKey, StoredTensor], files: Sequence[TensorFile], folder: Path
+    source: CheckpointSource,
+    tensors: Mapping[TensorKey, StoredTensor],
+    files: Sequence[TensorFile],
+    folder: Path,
+    reader: Reader | None = None,
 ) -> None:
-    """Write `files`, whose entries are made of these stored `tensors`, into `folder`."""
-    reader = Reader(source.files, quiet=True)
+    """Write `files`, whose entries are made of these stored `tensors`, into `folder`.
+
+    A `reader` is needed only if some of the tensors lie in other files than those of `source`.
+    """
+    reader = reader or Reader(source.files, quiet=True)
     total = sum(spec.nbytes for file in files for spec in file.specs.values())
     with progress(f"Writing {files[0].path}", total) as advance:
 
