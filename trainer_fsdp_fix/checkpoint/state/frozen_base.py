@@ -132,6 +132,34 @@ class FrozenBase(StatefulItem):
             self.fingerprints.check(self.name, source.files.path_of(path).read_bytes(), self.weights, source.ranks)
 
 
+class SavedFingerprints:
+    """A checkpoint's file of fingerprints, for comparing with whole tensors in one process and without a model."""
+
+    def __init__(self, saved: bytes) -> None:
+        record = json.loads(saved)
+        self._as_loaded: bool = record["as_loaded"]
+        self._entries: dict[str, dict[str, Any]] = record["weights"]
+
+    @property
+    def names(self) -> list[str]:
+        """The live names of the frozen weights."""
+        return list(self._entries)
+
+    def matches(self, name: str, tensor: torch.Tensor) -> bool:
+        """Return whether loading `tensor`, in any precision, gives the weight that the run had under `name`."""
+        then = self._entries[name]
+        dtype_name, *shape = then["type"]
+        dtype = getattr(torch, dtype_name.removeprefix("torch."))
+        if shape != list(tensor.shape) or dtype.is_floating_point != tensor.is_floating_point():
+            return False
+        flat = tensor.reshape(-1)
+        # The run may have loaded the weight in fp16, and widened it afterwards as FSDP does.
+        if any(_sum_of_bits(flat.to(loaded_as).to(dtype)) == then["sum"] for loaded_as in (flat.dtype, torch.float16)):
+            return True
+        values = flat[:: len(flat) // _STORED | 1].to(dtype).tolist()
+        return not self._as_loaded and _are_close({"values": values}, then)
+
+
 def _rounded(dtype: torch.dtype) -> torch.dtype:
     """Return the type to compare in. fp16 is compared with fp16 only, since rounding twice differs from once."""
     return torch.bfloat16 if dtype in (torch.float32, torch.float64) else dtype
