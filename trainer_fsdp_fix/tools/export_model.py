@@ -24,6 +24,7 @@ from trainer_fsdp_fix.formats.external import detect
 from trainer_fsdp_fix.formats.external.base import StoredWeights
 from trainer_fsdp_fix.formats.filenames import NON_ADAPTER_FILE
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
+from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.weights.from_config import meta_model_or_none
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache, split_into_files
 from trainer_fsdp_fix.hf.weights.key_mapping import match
@@ -32,7 +33,7 @@ from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.tools.inspection import Found
-from trainer_fsdp_fix.tools.streaming import stream
+from trainer_fsdp_fix.tools.streaming import have_same_values, stream
 
 # The files of a config, tokenizer, processor or remote code, and those with such names that are none of these.
 _METADATA = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.codes", "*.spm")
@@ -70,6 +71,8 @@ def write_model(found: Found, source: CheckpointSource, folder: Path, options: E
     if ADAPTER_CONFIG_NAME in found.file_set.sizes or any("lora_" in name for name in saved.tensors):
         return _write_adapter(found, source, folder, options.dtype)
     module = meta_model_or_none(folder)
+    if module is not None:
+        untie_as_stored(module, saved, Reader(source.files, quiet=True))
     model = None if module is None else LiveModel(ReplicatedBackend(module))
     if model is None and source.has_manifest:  # The public file has each name of a tied weight.
         saved = public_weights(found) or saved
@@ -153,6 +156,26 @@ def metadata_folder(base: str, revision: str | None = None) -> Path:
         return Path(huggingface_hub.snapshot_download(base, revision=revision, allow_patterns=list(_METADATA)))
     except (OSError, ValueError) as error:
         raise NoCheckpointError(f"--base {base} is no folder, and the Hub does not serve it.") from error
+
+
+def untie_as_stored(module: torch.nn.Module, saved: StoredWeights, reader: Reader) -> None:
+    """Untie those weights of a meta model for which different values are stored, as transformers 5 does on loading.
+
+    Flan-T5 depends on that: it has an output layer of its own, and a config that says otherwise.
+    """
+    if not compat.IS_V5:
+        return
+    for weight in ReplicatedBackend(module).weights():
+        names = [name for name in weight.names if name in saved.tensors]
+        for name in names[1:]:
+            if not have_same_values(reader, saved.tensors[names[0]], saved.tensors[name]):
+                untie(module, name)
+
+
+def untie(module: torch.nn.Module, name: str) -> None:
+    """Give a meta model a parameter of its own under `name`."""
+    path, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(path), attribute, torch.nn.Parameter(torch.empty_like(module.get_parameter(name))))
 
 
 def _by_live_name(saved: StoredWeights, model: LiveModel, source: CheckpointSource) -> _Tensors:
