@@ -20,6 +20,7 @@ from trainer_fsdp_fix.messages import readable_size
 @click.option("--max-shard-size", default="5GB", show_default=True)
 @click.option("--resumable", is_flag=True, help="Add what stock Trainer needs to resume in one process.")
 @click.option("--best", is_flag=True, help="From an output folder, take the best checkpoint and not the newest.")
+@click.option("--merge-lora", is_flag=True, help="Write the base model with the LoRA adapter merged into it.")
 @json_option
 def export(
     folders: tuple[Path, ...],
@@ -29,6 +30,7 @@ def export(
     max_shard_size: str,
     resumable: bool,
     best: bool,
+    merge_lora: bool,
     as_json: bool,
 ) -> None:
     """Write the model in a checkpoint to OUT, in the Hub's layout. From an output folder, the newest good one is taken.
@@ -49,7 +51,7 @@ def export(
 
     from trainer_fsdp_fix.tools import export as tool
 
-    options = tool.ExportOptions(base, precision, limit, resumable)
+    options = tool.ExportOptions(base, precision, limit, resumable, merge_lora)
     with plain_errors():
         report = tool.export(folders, out, options, best=best)
     for problem in report.skipped:

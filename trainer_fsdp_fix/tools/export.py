@@ -20,6 +20,7 @@ from trainer_fsdp_fix.tools.discovery import Candidate, Discovery
 from trainer_fsdp_fix.tools.export_model import ExportOptions, write_model
 from trainer_fsdp_fix.tools.export_resumable import write_training_state
 from trainer_fsdp_fix.tools.inspection import Found
+from trainer_fsdp_fix.tools.merge_lora import write_merged_model
 
 
 class ExportReport(NamedTuple):
@@ -61,7 +62,8 @@ def export(paths: Sequence[Path], out: Path, options: ExportOptions, *, best: bo
     try:
         transaction.begin(ranks)
         with transaction.watched():
-            written = write_model(found, source, transaction.folder, options)
+            write = write_merged_model if options.merge_lora else write_model
+            written = write(found, source, transaction.folder, options)
             if options.resumable:
                 write_training_state(found, source, written.model, transaction.folder)
         for path in files.walk(transaction.folder):

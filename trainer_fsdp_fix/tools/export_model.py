@@ -53,6 +53,8 @@ class ExportOptions(NamedTuple):
     max_file_size: int
     resumable: bool
     """Whether stock Trainer is to resume the result. It then needs the tensors under their live names."""
+    merge_lora: bool = False
+    """Whether to write the base model with the checkpoint's LoRA adapter merged into it."""
 
 
 class WrittenModel(NamedTuple):
