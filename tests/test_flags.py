@@ -16,6 +16,7 @@ from trainer_fsdp_fix import FSDPSafeConfig, bundled_config, flags
             {"fallback": "zero3", "allow_fresh_optimizer": True},
         ),
         ({"fsdp_safe_fallback_gpus": ["L40S"], "fsdp_safe_timeout": None}, {"fallback_gpus": "L40S"}),
+        ({"fsdp_safe_keep_every": "500", "fsdp_safe_keep_best": "none"}, {"keep_every": 500}),
     ],
 )
 def test_our_options(given, expected):
@@ -28,6 +29,8 @@ def test_our_options(given, expected):
         (lambda: FSDPSafeConfig(export_type="bf16"), "Did you mean export_dtype?"),
         (lambda: FSDPSafeConfig(fallback="zero_2"), "Did you mean zero2?"),
         (lambda: FSDPSafeConfig(copies=0), "from 1 up"),
+        (lambda: flags.read({"fsdp_safe_keep_resumable": "0"}), "from 1 up"),
+        (lambda: flags.read({"fsdp_safe_keep_every": True}), "from 1 up"),
         (lambda: FSDPSafeConfig(timeout="soon"), "positive number"),
         (lambda: flags.from_environment({"FSDP_SAFE_COPYS": "2"}), "Did you mean fsdp_safe_copies?"),
         (lambda: flags.take_from(["--fsdp_safe_timeout", "--other"]), "needs a value"),

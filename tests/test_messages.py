@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from trainer_fsdp_fix import messages
+from trainer_fsdp_fix import CheckpointError, messages
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,10 @@ def test_the_progress_bar_follows_the_log_level(logger, monkeypatch, capsys, lev
     with messages.progress("Loading", 10, shown=shown) as advance:
         advance(10)
     assert ("Loading: 100%" in capsys.readouterr().err) == appears
+
+
+def test_a_terminal_gets_no_escape_from_a_log_or_an_error(caplog, monkeypatch):
+    monkeypatch.setattr(messages.logger, "handlers", [caplog.handler])
+    messages.logger.error("%s is 100%% kept", "modèle\x1b[2J")
+    assert caplog.messages[0] == "modèle\\x1b[2J is 100% kept"
+    assert str(CheckpointError("a\x1b]0;title\x07\nb")) == "a\\x1b]0;title\\x07\nb"

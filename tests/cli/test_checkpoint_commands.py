@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import sys
 
 import peft
 import pytest
@@ -14,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from tests.support import models
 from tests.support.commands import cli
-from tests.support.faults import flip_a_byte
+from tests.support.faults import fail_to_open, flip_a_byte
 from tests.support.ranks import failure, run
 from tests.support.stock import SHARDED, train_stock
 from tests.support.training import At, best_at, names_in, reference, train, trained
@@ -218,16 +217,21 @@ def test_misuse(tmp_path, saved_run):
     assert names_in(tmp_path) == ["empty"]
 
 
-def test_a_file_that_cannot_be_read_is_damage(saved_run):
-    def fail(event, arguments):
-        if event == "open" and str(arguments[0]).endswith("checkpoint-3/model.safetensors"):
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-
+def test_a_file_that_cannot_be_read_is_not_called_damaged(saved_run):
     def job():
-        sys.addaudithook(fail)
+        fail_to_open("checkpoint-3/model.safetensors", errno.EIO)
         return cli("verify", folder, status=1)
 
     folder = saved_run("ours")
     output = run(job, 1)[0]
     assert "model.safetensors cannot be read (Input/output error)" in output
+    assert "checkpoint-3: unreadable" in output
     assert "checkpoint-6: good" in output
+
+
+@pytest.mark.parametrize("text", ["[]", '{"global_step": "3"}', '{"global_step": 3, "best_model_checkpoint": 5}'])
+def test_an_odd_trainer_state_is_named(tmp_path, saved_run, text):
+    folder = shutil.copytree(saved_run("full") / "checkpoint-3", tmp_path / "checkpoint-3")
+    (folder / "trainer_state.json").write_text(text)
+    for words in (["inspect", tmp_path], ["verify", folder], ["export", folder, tmp_path / "back", "--resumable"]):
+        assert "trainer_state.json" in cli(*words, status=1)

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import pytest
 from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import parse_args
 from transformers import LlamaConfig
@@ -10,6 +11,8 @@ from transformers import LlamaConfig
 from tests.support import models
 from tests.support.commands import cli
 from trainer_fsdp_fix import bundled_config
+from trainer_fsdp_fix.hf.fallback.memory_estimate import Hardware, Strategy
+from trainer_fsdp_fix.tools import plan as plan_tool
 from trainer_fsdp_fix.tools.plan import lora_parameters
 
 
@@ -45,3 +48,10 @@ def test_lora_is_counted_as_peft_makes_it():
     assert lora_parameters(models.llama(), 3) == sum(
         param.numel() for param in made.parameters() if param.requires_grad
     )
+
+
+@pytest.mark.parametrize("strategy", [Strategy.FSDP, Strategy.ZERO2])
+def test_a_path_in_the_launch_line_is_one_word(monkeypatch, strategy):
+    monkeypatch.setattr(plan_tool, "bundled_config", lambda name: "/my files/$(x)/config")
+    hardware = Hardware(gpu_names=("A40",), gpu_memory=1, host_memory=1, ranks=4, ranks_per_node=4)
+    assert "/my files/$(x)/config" in shlex.split(plan_tool.launch_command(strategy, hardware))

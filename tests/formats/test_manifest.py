@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from trainer_fsdp_fix import CheckpointError
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.formats.lineage import Lineage
 from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
 from trainer_fsdp_fix.sharding.region import Region
@@ -22,7 +23,9 @@ TENSOR = StoredTensor(
     TensorSpec(torch.bfloat16, (2, 3)), (Extent(ShardSeries(Region(0, 3), range(2)), "rank-*.safetensors", "w"),)
 )
 FILES = {"rank-00000.safetensors": RECORD, "rank-00001.safetensors": RECORD}
-GOOD = Manifest("a" * 16, 1.5, {"step": 3, "ranks": 2, "owners": ["model"]}, FILES, {TensorKey("model", "w"): TENSOR})
+INFO = {"step": 3, "ranks": 2, "owners": ["model"], "retention": {"limit": 2, "metric": "loss"}}
+LINEAGE = Lineage("b" * 16, "c" * 16, 2, 5, "d" * 16, {"e" * 16: 4}, None, ("f" * 16,), 3)
+GOOD = Manifest("a" * 16, 1.5, INFO, FILES, {TensorKey("model", "w"): TENSOR}, lineage=LINEAGE, finite=True)
 JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -106,3 +109,31 @@ def test_an_oversized_manifest_or_a_pipe_is_not_even_read(tmp_path):
     os.mkfifo(path)
     with pytest.raises(CheckpointError, match="not a regular file"):
         manifest.read(tmp_path)
+
+
+def test_the_summary_is_read_without_the_tensors(tmp_path):
+    manifest.write(GOOD, tmp_path)
+    summary, (first, second) = manifest.read_summary(tmp_path), (tmp_path / MANIFEST).read_bytes().splitlines()
+    assert (summary.lineage, summary.files) == (GOOD.lineage, GOOD.files)
+    (tmp_path / MANIFEST).write_text(json.dumps(json.loads(first + second), indent=2))
+    assert manifest.read_summary(tmp_path) == summary
+    (tmp_path / MANIFEST).write_bytes(first + b"\nnever parsed}\n")
+    assert manifest.read_summary(tmp_path) == summary
+    (tmp_path / MANIFEST).write_bytes(first.replace(b'"step": 3', b'"step": 4') + b"\n" + second + b"\n")
+    with pytest.raises(CheckpointError, match="checksum"):
+        manifest.read_summary(tmp_path)
+
+
+@pytest.mark.parametrize("item", [b"[],", b"{},", b"0,"])
+def test_a_manifest_of_millions_of_values_is_refused_unparsed(tmp_path, monkeypatch, item):
+    (tmp_path / MANIFEST).write_bytes(b'{"format": 2, "tensors": [' + item * 20_000_000 + b"0]}")
+    monkeypatch.delattr(json, "loads")
+    for read in (manifest.read, manifest.read_summary):
+        with pytest.raises(CheckpointError, match="more values than any manifest"):
+            read(tmp_path)
+
+
+def test_no_manifest_is_written_that_would_be_refused(monkeypatch):
+    monkeypatch.setattr(manifest, "MAX_MARKS", 20)
+    with pytest.raises(CheckpointError, match="too many for a manifest"):
+        manifest.encode(GOOD)

@@ -40,13 +40,14 @@ def call(*lines, timeout=400, cwd=ROOT, **variables):
         return outputs[0]
 
 
+def invoke(*words):
+    """A subcommand's exit status and what it prints, in this process."""
+    result = CliRunner().invoke(commands, list(map(str, words)), catch_exceptions=False)
+    return result.exit_code, result.stdout if "--json" in words and result.stdout else result.output
+
+
 def cli(*words, status=0):
     """What a subcommand prints, run in a forked process. An exception that would show a traceback fails the test."""
-
-    def job():
-        result = CliRunner().invoke(commands, list(map(str, words)), catch_exceptions=False)
-        return result.exit_code, result.stdout if "--json" in words else result.output
-
-    code, output = run(job, 1)[0]
+    code, output = run(lambda: invoke(*words), 1)[0]
     assert code == status, output
     return output

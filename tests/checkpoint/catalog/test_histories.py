@@ -149,7 +149,7 @@ class Histories(RuleBasedStateMachine):
         self.scratch.cleanup()
 
     def on_disk(self):
-        """Map each save whose weights are whole to its name and whether it has its optimizer. The package has no part."""
+        """Map each save with whole weights to its name and whether it has its optimizer, without the package."""
         found = {}
         for manifest in (path for root in self.roots for path in root.rglob("fsdp_safe.json")):
             folder = manifest.parent

@@ -1,5 +1,7 @@
 """Saving where something has been saved before, or while something else is going on there."""
 
+import contextlib
+import errno
 import json
 import shutil
 import signal
@@ -14,9 +16,9 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from tests.support import models
 from tests.support.commands import cli
-from tests.support.faults import DAMAGES, assert_all_whole
+from tests.support.faults import DAMAGES, assert_all_whole, fail_to_open
 from tests.support.loops import Loop
-from tests.support.ranks import failure, node, rank, run
+from tests.support.ranks import failure, launch, node, rank, run
 from tests.support.training import (
     At,
     CrashAfter,
@@ -282,5 +284,65 @@ def test_a_read_error_does_not_cost_a_save_that_waits_for_its_name(tmp_path):
     with pytest.raises(CheckpointError, match="symbolic links"):
         take_over(tmp_path)
     kept.replace(weights)
+    take_over(tmp_path)
+    assert_opens(target, logits)
+
+
+@pytest.mark.parametrize(("reopens", "is_used"), [(False, False), (True, False), (False, True)])
+def test_lines_that_a_callback_streams_into_a_checkpoint_survive_its_commit(tmp_path, monkeypatch, reopens, is_used):
+    log, go = tmp_path / "checkpoint-3/samples.txt", threading.Event()
+    if is_used:
+        reference(tmp_path, "single")
+    after_the_weights(monkeypatch, 3, lambda _: go.wait())
+
+    def stream(trainer):
+        log.parent.mkdir(exist_ok=True)
+        with log.open("a", buffering=1) as kept_open:
+            for line in range(20):
+                with log.open("a") if reopens else contextlib.nullcontext(kept_open) as file:
+                    print(line, file=file)
+                go.set()
+                if line == 15:
+                    trainer._fsdp_safe.context.manager.background.wait_locally()
+                time.sleep(0.002)
+
+    def before(trainer):
+        trainer.add_callback(At(4, lambda _: stream(trainer)))
+
+    trained(tmp_path, "single", before=before, stop=4, safe={"async_save": True})
+    assert log.read_text().split() == [str(line) for line in range(20)]
+    assert_all_whole(tmp_path)
+
+
+@pytest.mark.parametrize("then", ["copies", "raises"])
+def test_what_one_callback_edits_is_whole_for_the_next(tmp_path, then):
+    out = tmp_path / "out"
+
+    class Edits(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            if rank() == 0:
+                (out / "checkpoint-3/config.json").write_text((out / "checkpoint-3/config.json").read_text() + "\n")
+
+    class Next(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            if then == "raises":
+                raise CrashError
+            if rank() == 0:
+                shutil.copytree(out / "checkpoint-3", tmp_path / "copy")
+
+    trained(out, "fsdp2", stop=3, given={"callbacks": [Edits(), Next()]})
+    resumed = trained(out, "fsdp2", resume=tmp_path / "copy" if then == "copies" else True)
+    assert_same(resumed, reference(tmp_path / "whole", "fsdp2"), resumed_at=3)
+
+
+@pytest.mark.parametrize("times", [1, None], ids=["once", "for good"])
+def test_a_read_error_on_a_manifest_in_recovery(tmp_path, times):
+    logits = reference(tmp_path, "single", stop=3)[0].logits
+    target = tmp_path / "checkpoint-3"
+    temp_dir = TempDir(target, Mode.REPLACE, Purpose.SAVE, manifest.read(target).save_id).path
+    temp_dir.parent.mkdir()
+    target.rename(temp_dir)
+    (outcome,) = launch(lambda: (fail_to_open("fsdp_safe.json", errno.ESTALE, times), take_over(tmp_path)), 1)
+    assert outcome.error is None if times else outcome.error.startswith("UnreadableCheckpointError")
     take_over(tmp_path)
     assert_opens(target, logits)

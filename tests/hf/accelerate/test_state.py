@@ -1,5 +1,6 @@
 """`save_state` and `load_state` in custom accelerate loops."""
 
+import logging
 import os
 import shutil
 import time
@@ -13,10 +14,11 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import models
 from tests.support.backends import shape_of
+from tests.support.faults import DAMAGES
 from tests.support.loops import History, Loop, resumed, through
 from tests.support.ranks import failure, launch, node, rank, run
-from tests.support.training import names_in
-from trainer_fsdp_fix import load_state, save_state
+from tests.support.training import assert_opens, catch_logs, names_in
+from trainer_fsdp_fix import CheckpointError, FSDPSafeConfig, OptimizerMismatchError, load_state, save_state
 
 pytestmark = pytest.mark.training
 
@@ -96,3 +98,76 @@ def test_the_timeout_in_the_environment_counts(tmp_path, monkeypatch, call):
         return time.sleep(2.5) if rank() else call(loop.accelerator, tmp_path)
 
     assert "within 1 s" in launch(job, timeout=30)[0].error
+
+
+def numbered(folder, backend="fsdp2", total_limit=None):
+    project = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=total_limit)
+    return Loop(backend, [models.llama], project_config=project)
+
+
+def test_automatic_names_in_a_used_project(tmp_path):
+    def job(epochs):
+        loop, warnings = numbered(tmp_path, total_limit=1), catch_logs(logging.WARNING)
+        for _ in range(epochs):
+            loop.epoch()
+            save_state(loop.accelerator)
+        return models.logits_of(loop.parts[0][0]), sum("an earlier run" in text for text in warnings)
+
+    first, _ = run(lambda: job(2))[0]
+    second, warnings = run(lambda: job(1))[0]
+    assert (warnings, names_in(tmp_path / "checkpoints")) == (1, ["checkpoint_1", "checkpoint_2"])
+    assert_opens(tmp_path / "checkpoints/checkpoint_1", first)
+    assert_opens(tmp_path / "checkpoints/checkpoint_2", second)
+    run(lambda: job(3))
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_5"]
+
+
+@pytest.mark.parametrize(("by_stock", "name"), [(False, "model.safetensors"), (True, "random_states_0.pkl")])
+def test_automatic_names_pass_over_a_cut_file(tmp_path, by_stock, name):
+    def save():
+        loop = numbered(tmp_path, "single")
+        for _ in range(2):
+            loop.epoch()
+            loop.accelerator.save_state() if by_stock else save_state(loop.accelerator)
+        return loop.outcome()
+
+    def resume():
+        loop, warnings = numbered(tmp_path, "single"), catch_logs(logging.WARNING)
+        load_state(loop.accelerator)
+        assert any(name in text for text in warnings)
+        loop.epoch()
+        return loop.outcome()
+
+    whole = run(save, 1)
+    DAMAGES["truncate"](tmp_path / "checkpoints/checkpoint_1" / name)
+    assert run(resume, 1) == whole
+
+
+def test_a_thinned_checkpoint_does_not_cost_the_optimizer_in_silence(tmp_path):
+    def job():
+        loop, config = numbered(tmp_path, total_limit=1), FSDPSafeConfig(keep_every=2, keep_resumable=1)
+        for _ in range(4):
+            loop.epoch()
+            save_state(loop.accelerator, safe_config=config)
+        with pytest.raises(OptimizerMismatchError, match="keep_resumable"):
+            load_state(loop.accelerator, tmp_path / "checkpoints/checkpoint_2")
+        fresh = FSDPSafeConfig(allow_fresh_optimizer=True)
+        load_state(loop.accelerator, tmp_path / "checkpoints/checkpoint_2", safe_config=fresh)
+        return len(loop.history.losses), models.logits_of(loop.parts[0][0])
+
+    steps, logits = run(job)[0]
+    assert (steps, names_in(tmp_path / "checkpoints")) == (6, ["checkpoint_0", "checkpoint_2", "checkpoint_3"])
+    assert_opens(tmp_path / "checkpoints/checkpoint_2", logits)
+
+
+def test_values_that_are_not_finite_do_not_replace_the_only_checkpoint(tmp_path):
+    def job():
+        loop = Loop("single", [models.llama])
+        save_state(loop.accelerator, tmp_path)
+        logits = models.logits_of(model := loop.parts[0][0])
+        model.lm_head.weight.data[0, 0] = torch.inf
+        with pytest.raises(CheckpointError, match="not finite"):
+            save_state(loop.accelerator, tmp_path)
+        return logits
+
+    assert_opens(tmp_path, run(job, 1)[0])
