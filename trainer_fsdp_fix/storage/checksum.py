@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from trainer_fsdp_fix.storage.activity import working_on
+
 # One checksum for each block, so that several ranks can check one large file. Part of the format.
 BLOCK = 64 << 20
 
@@ -55,7 +57,7 @@ def block_count(size: int) -> int:
 def block_checksum(path: Path, index: int, size: int) -> str:
     """Return the checksum of block `index` of a file of `size` bytes."""
     digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_READ_STEP, size)))
-    with path.open("rb", buffering=0) as file:
+    with working_on("reading", path), path.open("rb", buffering=0) as file:
         file.seek(index * BLOCK)
         left = min(BLOCK, size - index * BLOCK)
         while left and (count := file.readinto(buffer[:left])):

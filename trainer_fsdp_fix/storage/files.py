@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix.messages import readable_size
+from trainer_fsdp_fix.storage.activity import working_on
 from trainer_fsdp_fix.storage.checksum import Checksums, Digest, block_checksum, block_count
 
 # Bytes in one write. It is large because a background thread waits up to 5 ms for the GIL after each one.
@@ -31,10 +32,11 @@ class FileWriter:
     """
 
     def __init__(self, path: Path, expected_size: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
+        with working_on("writing", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            self._file = path.open("xb", buffering=0)
         self._path, self._expected_size = path, expected_size
-        self._file = path.open("xb", buffering=0)
         self._checksums, self._flushed = Checksums(), 0
 
     def write(self, data: memoryview | bytes) -> None:
@@ -42,7 +44,8 @@ class FileWriter:
         data = memoryview(data)
         while data:
             try:
-                written = self._file.write(data[:_STEP])
+                with working_on("writing", self._path):
+                    written = self._file.write(data[:_STEP])
             except OSError as error:
                 raise self._with_details(error) from error
             self._checksums.update(data[:written])
@@ -53,7 +56,7 @@ class FileWriter:
     def finish(self) -> Digest:
         """Flush the file to the disk, close it, and return its digest."""
         try:
-            with self._file:
+            with working_on("syncing", self._path), self._file:
                 os.fsync(self._file.fileno())
         except OSError as error:
             raise self._with_details(error) from error
@@ -66,7 +69,7 @@ class FileWriter:
     def _start_flush(self) -> None:
         """Have the kernel start writing to the disk now, and drop the pages that it has written from its cache."""
         self._flushed = self._checksums.size
-        with contextlib.suppress(OSError):
+        with working_on("writing", self._path), contextlib.suppress(OSError):
             os.posix_fadvise(self._file.fileno(), 0, self._flushed, os.POSIX_FADV_DONTNEED)
 
     def _with_details(self, error: OSError) -> OSError:
@@ -87,7 +90,7 @@ def write_file(path: Path, data: bytes) -> Digest:
 
 def read_into(path: Path, offset: int, buffer: memoryview) -> None:
     """Read the bytes from `offset` on into all of `buffer`. Raises `OSError` if the file is too short."""
-    with path.open("rb", buffering=0) as file:
+    with working_on("reading", path), path.open("rb", buffering=0) as file:
         file.seek(offset)
         while buffer:
             count = file.readinto(buffer)
@@ -117,7 +120,8 @@ def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
+        with working_on("writing", target):
+            shutil.copyfile(source, target)
         sync(target)
     return True
 
@@ -133,14 +137,15 @@ def stamp(path: Path) -> Stamp | None:
 
 def sync(path: Path) -> None:
     """Flush a file or a folder's entries to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network filesystems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+    with working_on("syncing", path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network filesystems cannot sync a folder.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def walk(folder: Path, *, links: bool = False) -> Iterator[str]:
