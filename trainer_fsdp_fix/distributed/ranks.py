@@ -21,6 +21,7 @@ import xxhash
 
 from trainer_fsdp_fix import errors
 from trainer_fsdp_fix.distributed import gloo
+from trainer_fsdp_fix.distributed.watchdog import DiskWatchdog
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing
 
@@ -52,6 +53,8 @@ class Ranks:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.host = socket.gethostname()
         self._store = store
+        self._watchdog = DiskWatchdog(rank, store, timeout)
+        weakref.finalize(self, self._watchdog.close)  # Also runs at exit.
         self._group: Any = None
         self._connections = self._collectives = 0
         self._session = ""
@@ -79,17 +82,18 @@ class Ranks:
         """Run a block on all ranks. If it fails on any, all raise `could not <action>: <rank, host and cause>`."""
         outer_action, self._action = self._action, action
         try:
-            try:
-                yield
-            except Exception as error:
-                if error is self._shared_error:
-                    raise
-                failure = _Failure(type(error).__name__, action, _cause_of(error), self.host)
+            with self._watchdog.watching():
                 try:
-                    self._handshake("failure", failure=failure)
-                except CheckpointError as shared:
-                    raise shared from error
-            self.barrier("end of block")
+                    yield
+                except Exception as error:
+                    if error is self._shared_error:
+                        raise
+                    failure = _Failure(type(error).__name__, action, _cause_of(error), self.host)
+                    try:
+                        self._handshake("failure", failure=failure)
+                    except CheckpointError as shared:
+                        raise shared from error
+                self.barrier("end of block")
         finally:
             self._action = outer_action
 
@@ -151,6 +155,7 @@ class Ranks:
     @contextlib.contextmanager
     def connection(self) -> Iterator[Any]:
         """Yield the gloo group, connecting first if need be. A `RuntimeError` in the block counts as lost contact."""
+        self._watchdog.is_waiting = True
         try:
             if self._lost_because is None:
                 if self._group is None:
@@ -158,22 +163,33 @@ class Ranks:
                 yield self._group
                 return
         except RuntimeError as error:
-            self._lost_because = (str(error).splitlines() or ["no reason given"])[0]
             self._group = None  # Closes the sockets, so ranks that wait for this one find out at once.
-        raise self._mark_shared(
-            CheckpointError(
-                f"could not {self._action}: rank {self.rank} on {self.host} lost contact with the other ranks, or they "
-                f"did not come within {self.timeout:g} s. Every rank must call it: take the call out of any `if` that "
-                f"tests the rank. If it is in none, look in the other ranks' logs for a crash. ({self._lost_because})"
-            )
-        )
+            self._lost_because = self._explain_lost_contact(error)
+        finally:
+            self._watchdog.is_waiting = False
+        raise self._mark_shared(CheckpointError(f"could not {self._action}: {self._lost_because}"))
 
     def disconnect(self) -> None:
         """Close the sockets and wait for gloo's threads to end. If all ranks do, the next collective connects anew."""
         self._group = self._shared_error = None  # A traceback may hold the group too.
 
+    def _explain_lost_contact(self, error: RuntimeError) -> str:
+        """Say why a collective has failed with `error`, and what to do about it."""
+        reason = (str(error).splitlines() or ["no reason given"])[0]
+        if slow := self._watchdog.slow_ranks():
+            return (
+                f"{listing(slow, 3, '; ')} when the other ranks had waited {self.timeout:g} s. Look at that disk, or "
+                f"raise `timeout` (--fsdp_safe_timeout). ({reason})"
+            )
+        return (
+            f"rank {self.rank} on {self.host} lost contact with the other ranks, or they did not come within "
+            f"{self.timeout:g} s. Every rank must call it: take the call out of any `if` that tests the rank. If it is "
+            f"in none, look in the other ranks' logs for a crash. ({reason})"
+        )
+
     def _connect(self) -> None:
         assert self._store is not None
+        self._watchdog.forget_earlier_attempts()
         self._connections += 1
         store = dist.PrefixStore(str(self._connections), self._store)
         self._session = gloo.agree_on_session(store, self.rank, self.size, self.timeout)
@@ -190,6 +206,7 @@ class Ranks:
         report = _encode(failure)
         mine = torch.tensor([zlib.crc32(label.encode()), length, len(report), failure is not None], device="cpu")
         labels, lengths, report_lengths, failed = torch.stack(self._all_gather(mine)).T.tolist()
+        self._watchdog.passed_handshake(self.position)
         if any(failed):
             raise self._mark_shared(_error_from(self._gather(report, report_lengths)))
         if len(set(labels)) > 1:
