@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.activity import working_on
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ def detect_topology(folder: Path, ranks: Ranks, *, must_write: bool = True) -> D
 def _leave_marker(anchor: Path, *, must_write: bool) -> Path | None:
     marker = folders.hidden(anchor, folders.Purpose.PROBE, folders.new_id())
     try:
-        marker.touch(exist_ok=False)
+        with working_on("writing", marker):
+            marker.touch(exist_ok=False)
     except OSError:
         if must_write:
             raise

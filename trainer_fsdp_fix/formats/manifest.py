@@ -24,6 +24,7 @@ from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import files
+from trainer_fsdp_fix.storage.activity import working_on
 from trainer_fsdp_fix.storage.checksum import Digest, block_count
 from trainer_fsdp_fix.storage.retry import retried
 
@@ -132,7 +133,8 @@ def read_summary(folder: Path) -> Summary | None:
 def _read(folder: Path, parse: Callable[[BinaryIO], T]) -> T | None:
     path = folder / MANIFEST
     try:
-        return _open_and_parse(path, parse)
+        with working_on("reading", path):
+            return _open_and_parse(path, parse)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

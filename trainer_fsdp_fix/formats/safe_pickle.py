@@ -15,6 +15,8 @@ import xxhash
 
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.sharding.tensors import as_bytes
+from trainer_fsdp_fix.storage.activity import working_on
+from trainer_fsdp_fix.storage.retry import retried
 
 _REMEDY = "If you trust these classes, pass them to torch.serialization.add_safe_globals at the start of the script."
 _MOST_GPUS = 64
@@ -43,19 +45,23 @@ def encode(value: object, what: str, packages: Collection[str] = ()) -> bytes:
 def save(value: object, path: Path, what: str, packages: Collection[str] = ()) -> None:
     """Serialise `value` like `encode`, but straight into a file, for state that is too large to copy in memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _pickling(what):
-        torch.save(value, path)
-    _allowed_classes(path, what, packages)
+    with working_on("writing", path):
+        with _pickling(what):
+            torch.save(value, path)
+        _allowed_classes(path, what, packages)
 
 
+@retried
 def load(path: Path, packages: Collection[str] = (), device: torch.device | None = None) -> Any:
     """Read plain data, tensors, and instances of classes that the script has imported from `packages`.
 
     Tensors that were on a GPU go to `device`, if one is given. All others stay in host memory.
     """
     try:
-        with _allowing(_allowed_classes(path, str(path), packages) if packages else _PLAIN_DATA):
-            return torch.load(path, map_location=_map_location(device), weights_only=True)
+        with working_on("reading", path):
+            allowed = _allowed_classes(path, str(path), packages) if packages else _PLAIN_DATA
+            with _allowing(allowed):
+                return torch.load(path, map_location=_map_location(device), weights_only=True)
     except pickle.UnpicklingError as error:
         _allowed_classes(path, str(path), packages)  # Raises a better error if an unknown class is the cause.
         raise CheckpointError(f"{path} cannot be read safely: {error}") from error

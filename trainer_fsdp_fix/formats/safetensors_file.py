@@ -14,6 +14,7 @@ import torch
 from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
+from trainer_fsdp_fix.storage.activity import working_on
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -72,7 +73,7 @@ def read_header(path: Path) -> dict[str, TensorInFile]:
     """Return where each tensor lies in a file. Raises `DamagedCheckpointError` if it is malformed or cut short."""
     size = path.stat().st_size
     try:
-        with path.open("rb") as file:
+        with working_on("reading", path), path.open("rb") as file:
             (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
             if length > min(size, _MAX_HEADER):
                 raise ValueError("its header is longer than the file")

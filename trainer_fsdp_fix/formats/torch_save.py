@@ -20,6 +20,7 @@ from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
+from trainer_fsdp_fix.storage.activity import working_on
 
 _STORAGE_TYPES = {
     "FloatStorage": torch.float32,
@@ -94,7 +95,7 @@ class _Storage(NamedTuple):
 def read(path: Path, start: int = 0, length: int | None = None) -> Any:
     """Return the object that is saved in a file, or in the `length` bytes from `start` on."""
     try:
-        with path.open("rb") as file:
+        with working_on("reading", path), path.open("rb") as file:
             window = _Window(file, start, path.stat().st_size - start if length is None else length)
             return _read_zip(window) if window.read(2) == b"PK" else _read_legacy(window)
     except (OSError, MemoryError):

@@ -8,12 +8,16 @@ from typing import Any
 
 from trainer_fsdp_fix.errors import DamagedCheckpointError
 from trainer_fsdp_fix.formats.json_values import count, typed
+from trainer_fsdp_fix.storage.activity import working_on
+from trainer_fsdp_fix.storage.retry import retried
 
 
+@retried
 def read(path: Path) -> dict[str, Any]:
     """Return the file's content. Raises `DamagedCheckpointError` if it is cut short or is no trainer's state."""
     try:
-        state = typed(json.loads(path.read_bytes()), dict)
+        with working_on("reading", path):
+            state = typed(json.loads(path.read_bytes()), dict)
         count(state["global_step"])
         typed(state.get("best_model_checkpoint") or "", str)
         for entry in typed(state.get("log_history") or [], list):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from trainer_fsdp_fix.messages import readable_size
 from trainer_fsdp_fix.storage.activity import working_on
 from trainer_fsdp_fix.storage.checksum import Checksums, Digest, block_checksum, block_count
+from trainer_fsdp_fix.storage.retry import retried
 
 # Bytes in one write. It is large because a background thread waits up to 5 ms for the GIL after each one.
 _STEP = 16 << 20
@@ -88,6 +89,7 @@ def write_file(path: Path, data: bytes) -> Digest:
         return writer.finish()
 
 
+@retried
 def read_into(path: Path, offset: int, buffer: memoryview) -> None:
     """Read the bytes from `offset` on into all of `buffer`. Raises `OSError` if the file is too short."""
     with working_on("reading", path), path.open("rb", buffering=0) as file:

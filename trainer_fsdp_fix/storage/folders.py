@@ -15,6 +15,7 @@ from enum import Enum
 from pathlib import Path
 
 from trainer_fsdp_fix.storage import files, owner
+from trainer_fsdp_fix.storage.activity import working_on
 from trainer_fsdp_fix.storage.retry import retried
 
 
@@ -112,7 +113,8 @@ def is_read_only(folder: Path) -> bool:
 def remove(path: Path) -> None:
     """Delete a hidden file or folder of ours. Errors are ignored: the next run tries again when it starts."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
+        with working_on("deleting", path):
+            shutil.rmtree(path, ignore_errors=True)
     else:
         with contextlib.suppress(OSError):
             path.unlink()
@@ -136,7 +138,7 @@ def discard(temp_dir: Path) -> None:
 def children(folder: Path) -> list[os.DirEntry[str]]:
     """List a folder, which may not exist. Unlike `Path.glob`, it raises if the folder cannot be read."""
     try:
-        with os.scandir(folder) as entries:
+        with working_on("listing", folder), os.scandir(folder) as entries:
             return list(entries)
     except (FileNotFoundError, NotADirectoryError):
         return []

@@ -3,12 +3,15 @@
 import os
 from pathlib import Path
 
+from trainer_fsdp_fix.storage.activity import working_on
+
 MARKER = ".fsdp_safe-owner"
 
 
 def mark(folder: Path) -> None:
     """Record this process as the owner of `folder`."""
-    (folder / MARKER).write_text(f"{_machine()} {os.getpid()} {_start_time(os.getpid())}")
+    with working_on("writing", folder / MARKER):
+        (folder / MARKER).write_text(f"{_machine()} {os.getpid()} {_start_time(os.getpid())}")
 
 
 def is_in_use(folder: Path) -> bool | None:

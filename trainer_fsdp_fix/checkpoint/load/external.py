@@ -138,12 +138,16 @@ def is_small_state(path: str) -> bool:
 
 def load_small_file(path: Path) -> Any:
     """Load what `torch.save` wrote. For a cut file torch raises errors of many kinds, and even an `OSError`."""
+    damaged = DamagedCheckpointError(f"{path} is cut short or damaged.")
+    data = path.read_bytes()
+    if data.startswith(b"PK") and not zipfile.is_zipfile(io.BytesIO(data)):
+        raise damaged
     try:
         return safe_pickle.load(path)
     except Exception as error:
-        if zipfile.is_zipfile(io.BytesIO(path.read_bytes())) and isinstance(error, CheckpointError | OSError):
+        if isinstance(error, OSError) or (isinstance(error, CheckpointError) and data.startswith(b"PK")):
             raise
-        raise DamagedCheckpointError(f"{path} is cut short or damaged.") from error
+        raise damaged from error
 
 
 def _all_tensors(contents: detect.ExternalContents) -> dict[TensorKey, StoredTensor]:

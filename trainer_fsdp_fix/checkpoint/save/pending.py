@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -137,7 +138,8 @@ class PendingSave:
         """Look for values that are not finite while the block waits for the disk and for the other ranks."""
         check = functools.partial(first_not_finite, write.shards, write.may_be_infinite)
         # A background save holds nobody up. On a GPU, another thread would not follow this one's stream.
-        if self._snapshots or any(shard.data.is_cuda for shard in write.shards):
+        is_exiting = not threading.main_thread().is_alive()  # An exit handler can start no thread.
+        if self._snapshots or is_exiting or any(shard.data.is_cuda for shard in write.shards):
             found = check()
             yield
         else:

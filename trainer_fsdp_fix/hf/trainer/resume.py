@@ -1,6 +1,5 @@
 """Puts a checkpoint back into a trainer, part by part, as stock's training loop asks for the parts."""
 
-import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from trainer_fsdp_fix.checkpoint.state.master_weights import MasterWeights
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState, no_state
 from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.formats import trainer_state
 from trainer_fsdp_fix.formats.filenames import SCALER, TRAINER_STATE
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer import best_model
@@ -98,7 +98,7 @@ class Resume:
         with checkpoint.loading():
             own_skipping = context.overrides("get_resumed_dataloader")
             context.data_position.reset(rng.read_own(checkpoint.source), own_skipping=own_skipping)
-            recorded = json.loads((checkpoint.folder / TRAINER_STATE).read_bytes()).get("best_model_checkpoint")
+            recorded = trainer_state.read(checkpoint.folder / TRAINER_STATE).get("best_model_checkpoint")
             best_model.find_again(context, checkpoint, recorded)
         _restore_callback_attributes(context.trainer)
         if context.ranks.is_main:

@@ -22,6 +22,7 @@ from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
 from trainer_fsdp_fix.hf.weights.state_items import items_to_save, model_to_save
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.activity import working_on
 
 
 class Checkpointer:
@@ -180,4 +181,5 @@ def write_trainer_state(trainer: Trainer, pending: PendingSave) -> None:
     # Made anew, because stock appends the states of two callbacks of one class, and a resume then reads the oldest.
     trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks  # type: ignore[arg-type]
     if pending.ranks.is_main:
-        trainer.state.save_to_json(str(pending.folder / TRAINER_STATE))
+        with working_on("writing", pending.folder / TRAINER_STATE):
+            trainer.state.save_to_json(str(pending.folder / TRAINER_STATE))

@@ -28,6 +28,7 @@ from trainer_fsdp_fix.hf.weights.tracing import Provenance, group_by_shared_sour
 from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.activity import working_on
 
 # Small enough that the ranks of a node share the writing of a 7B model, large enough to keep the files few.
 MAX_FILE_SIZE = 4_000_000_000
@@ -73,7 +74,7 @@ class ModelFiles:
         scratch = folders.hidden(pending.folder, folders.Purpose.SCRATCH, folders.new_id())
         # PEFT looks an adapter's tensors up by name, so it needs a placeholder for each.
         state_dict = {name: torch.empty(0) for name in tensors} if model.has_adapters else {}
-        with without_progress_bars():
+        with working_on("writing the config and tokenizer into", scratch), without_progress_bars():
             save(unwrapped, scratch, state_dict)
         for path in (*scratch.rglob(MODEL_FILE), *scratch.rglob(ADAPTER_SAFE_WEIGHTS_NAME)):
             path.unlink()
