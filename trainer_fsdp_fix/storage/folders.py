@@ -129,9 +129,18 @@ def discard(temp_dir: Path) -> None:
     with contextlib.suppress(OSError):
         os.rename(temp_dir, scratch)
     remove(scratch)
+    remove_if_unused(temp_dir.parent)
+
+
+def remove_if_unused(parent: Path) -> None:
+    """Delete the hidden folder around a temporary directory, unless another is in it.
+
+    Nodes that save to different folders of one parent share it.
+    """
     with contextlib.suppress(OSError):
-        (temp_dir.parent / owner.MARKER).unlink(missing_ok=True)
-        temp_dir.parent.rmdir()
+        if os.listdir(parent) == [owner.MARKER]:
+            (parent / owner.MARKER).unlink()
+        parent.rmdir()
 
 
 @retried

@@ -280,10 +280,10 @@ def test_a_read_error_does_not_cost_a_save_that_waits_for_its_name(tmp_path):
     temp_dir.parent.mkdir()
     weights = target.rename(temp_dir) / "model.safetensors"
     kept = weights.rename(tmp_path / "kept")
-    weights.symlink_to(weights)  # Reading it fails, but not with "no such file".
+    weights.symlink_to(weights.name)  # Reading it fails, but not with "no such file".
     with pytest.raises(CheckpointError, match="symbolic links"):
         take_over(tmp_path)
-    kept.replace(weights)
+    kept.replace(next(tmp_path.glob(".*/checkpoint-3")) / weights.name)
     take_over(tmp_path)
     assert_opens(target, logits)
 

@@ -88,6 +88,8 @@ def _look_at(folder: Path, place: str, checksums: bool) -> Sighting | None:
     summary = manifest.read_summary(folder)
     if summary is None:
         return _look_at_untracked(folder, place)
+    if checksums:
+        manifest.read(folder)  # Raises if its table of tensors is damaged.
     good, changed, missing = set(), set(), set()
     for path, record in summary.files.items():
         fault = find_fault(folder / path, record.digest, None if checksums else ())

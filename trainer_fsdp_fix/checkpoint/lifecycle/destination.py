@@ -19,11 +19,12 @@ from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, earlier_name
 from trainer_fsdp_fix.checkpoint.catalog.retention import Decision, Retention, decide
 from trainer_fsdp_fix.checkpoint.lifecycle import pruning, recovery
 from trainer_fsdp_fix.checkpoint.lifecycle.claim import Claim, taken_over
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import unfinished_saves_of
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage import folders, owner
 
 # Pruning looks again at this many of the newest checkpoints, in case someone has changed them since the last save.
 _WATCHED = 8
@@ -45,8 +46,8 @@ class Destination(ABC):
         """Get ready for a save. If it is the job's first here, take the place over."""
 
     @abstractmethod
-    def confirm(self, job: Job, name: str, ranks: Ranks) -> Mapping[str, Entry]:
-        """Return what is here just before the commit of `name`. Raises if another job has taken over."""
+    def confirm(self, job: Job, name: str, save_id: str | None, ranks: Ranks) -> Mapping[str, Entry]:
+        """Return what is here just before a save is committed as `name`. Raises if another job has taken over."""
 
     @abstractmethod
     def seems_taken_over(self, job: Job) -> bool:
@@ -105,7 +106,7 @@ class OutputFolder(Destination):
             self.enter(job, ranks)
 
     @override
-    def confirm(self, job: Job, name: str, ranks: Ranks) -> Mapping[str, Entry]:
+    def confirm(self, job: Job, name: str, save_id: str | None, ranks: Ranks) -> Mapping[str, Entry]:
         self.require_claim(job, ranks)
         return self.catalog.scan(ranks, again=[name])
 
@@ -129,7 +130,7 @@ class OutputFolder(Destination):
     @override
     def must_keep(self, old: Entry, new: Entry, entries: Mapping[str, Entry], retention: Retention) -> bool:
         if not old.has_weights:
-            return old.status is Status.AMBIGUOUS
+            return old.status in (Status.AMBIGUOUS, Status.CORRUPT)
         displaced = dataclasses.replace(old, name=earlier_name(old.name, "0" * 8), is_protected=False)
         afterwards = {**entries, new.name: new, displaced.name: displaced}
         return displaced.name in decide(History.of(afterwards.values(), new), retention).kept
@@ -145,7 +146,11 @@ class OutputFolder(Destination):
             trash = []
             if self.claim and (decision.delete or decision.thin or decision.corrupt):
                 self.claim.require()
-                trash = pruning.carry_out(decision, self.path, self.claim.path)
+                try:
+                    trash = pruning.carry_out(decision, self.path, self.claim.path)
+                except FileNotFoundError:
+                    self.claim.require()
+                    raise
             ranks.barrier("in the trash")  # After a crash, one disk's trash tells the others to finish this pruning.
             for path in trash:
                 folders.remove(path)
@@ -192,14 +197,16 @@ class SingleFolder(Destination):
     @override
     def prepare(self, job: Job, ranks: Ranks) -> None:
         if job.has_entered(self.path):
-            self.confirm(job, self.path.name, ranks)
+            self.confirm(job, self.path.name, None, ranks)
         recovery.recover_folder(self.path, self.topology, ranks)
         if not job.has_entered(self.path):
             job.enter(self.path, self._entries(ranks).values())
 
     @override
-    def confirm(self, job: Job, name: str, ranks: Ranks) -> Mapping[str, Entry]:
-        has_rival = any(ranks.gather("other saves", recovery.is_being_saved(self.path, self.topology)))
+    def confirm(self, job: Job, name: str, save_id: str | None, ranks: Ranks) -> Mapping[str, Entry]:
+        unfinished = unfinished_saves_of(self.path) if self.topology.is_first_on_disk else []
+        others = [temp_dir.path.parent for temp_dir in unfinished if temp_dir.save_id != save_id]
+        has_rival = any(ranks.gather("other saves", any(owner.is_in_use(path) is not False for path in others)))
         entries = self._entries(ranks)
         if has_rival or job.is_superseded(self.path, entries.values()):
             raise taken_over(ranks.broadcast("root", self.path))

@@ -31,7 +31,7 @@ from trainer_fsdp_fix.storage.folders import Purpose
 _IN_PLACE = "in-place"
 
 DISPLACES = "displaces"
-"""The key in a manifest's `info` which says that the checkpoint which had its name is to be kept under another."""
+"""The key in a manifest's `info` for the status of the checkpoint that had its name, if that is to be kept."""
 
 
 class Mode(Enum):
@@ -98,13 +98,15 @@ class TempDir(NamedTuple):
     def seize(self) -> "TempDir | None":
         """Rename the directory, so that no other job can go on with it. Returns `None` if one has been quicker."""
         seized = self._replace(id=f"{self.save_id}-{folders.new_id()}")
-        try:
-            os.rename(self.path.parent, seized.path.parent)
-        except FileNotFoundError:
-            return None
-        with contextlib.suppress(OSError):
-            owner.mark(seized.path.parent)
-        return seized if seized.path.is_dir() else None
+        seized.path.parent.mkdir()
+        owner.mark(seized.path.parent)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self.path, seized.path)
+            files.sync(seized.path.parent)
+            folders.remove_if_unused(self.path.parent)
+            return seized
+        folders.remove_if_unused(seized.path.parent)
+        return None
 
     def discard(self) -> None:
         """Delete the directory, with whatever is left in it."""
@@ -130,7 +132,7 @@ class TempDir(NamedTuple):
             self._link_in()
             return None
         moved = trash = None
-        if seen and seen.is_corrupt:
+        if seen and (seen.is_corrupt or (record and record.info.get(DISPLACES) == Status.CORRUPT)):
             set_aside_as_damaged(self.target, self.save_id)
         else:
             self._carry_over(stale)

@@ -43,12 +43,6 @@ def recover_folder(folder: Path, topology: DiskTopology, ranks: Ranks) -> None:
     _finish_or_discard(unfinished, lambda _: folder, topology, ranks)
 
 
-def is_being_saved(folder: Path, topology: DiskTopology) -> bool:
-    """Return whether another process that may be alive has begun a save to `folder`, on the first rank of each disk."""
-    unfinished = unfinished_saves_of(folder) if topology.is_first_on_disk else []
-    return any(owner.is_in_use(temp_dir.path.parent) is not False for temp_dir in unfinished)
-
-
 def finish_commits(path: Path, ranks: Ranks, *, is_root: bool = False) -> None:
     """Make the committed saves of a checkpoint, or of an output folder, ready to be read. Every rank must call it.
 

@@ -25,7 +25,7 @@ def commit_checkpoint(
     mine = (target.name, time.time(), pending.info, pending.retention)
     name, created, info, retention = ranks.broadcast("info", mine)
     not_finite = next(filter(None, ranks.gather("not finite", pending.not_finite)), None)
-    entries = destination.confirm(job, name, ranks)
+    entries = destination.confirm(job, name, transaction.id, ranks)
     lineage = job.next_lineage(destination.path, entries.values(), ranks)
     info = {**info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": pending.items}
     info |= {"writer": __version__, "retention": retention.recorded()}
@@ -33,7 +33,8 @@ def commit_checkpoint(
         old.require_readable()
         status = Status.WHOLE if any(map(is_optimizer_file, index.records)) else Status.WEIGHTS_ONLY
         new = Entry(name, number_in(name), status, lineage=lineage, finite=not not_finite)
-        info[DISPLACES] = destination.must_keep(old, new, entries, retention)
+        if destination.must_keep(old, new, entries, retention):
+            info[DISPLACES] = old.status.value
     record = Manifest(
         transaction.id, created, info, index.records, pending.tensors, lineage=lineage, finite=not not_finite
     )
