@@ -107,7 +107,11 @@ def rename(folder: Path, name: str) -> Path:
 
 def is_read_only(folder: Path) -> bool:
     """Return whether someone has taken away the permission to write to a folder. It counts for root too."""
-    return not (os.stat(folder).st_mode & stat.S_IWUSR and os.access(folder, os.W_OK))
+    is_writable = os.access(folder, os.W_OK)
+    try:
+        return not (os.stat(folder).st_mode & stat.S_IWUSR and is_writable)
+    except FileNotFoundError:
+        return False
 
 
 def remove(path: Path) -> None:

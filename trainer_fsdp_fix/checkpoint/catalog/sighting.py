@@ -61,8 +61,6 @@ def look_at(folder: Path, place: str = "", *, checksums: bool = False) -> Sighti
     try:
         sighting = _look_at(folder, place, checksums)
         return sighting and dataclasses.replace(sighting, is_protected=_is_protected(folder))
-    except FileNotFoundError:  # It was deleted meanwhile.
-        return None
     except NewerFormatError as error:
         return Sighting(place, Status.NEWER, str(error))
     except DamagedCheckpointError as error:
