@@ -53,6 +53,7 @@ def measure(root, device, ranks, rounds):
         "growth over 45 saves": max(on(ranks, scale.growth, root / "growth", device)),
         "frozen": on(ranks, scale.frozen, root / "frozen", device)[0],
         "scaling": {name: on(ranks, scale.seconds_for, root / name, device, *size)[0] for name, size in sizes.items()},
+        "beside checkpoints": on(ranks, scale.beside_checkpoints, root / "crowded", device)[0],
         "layout check": {
             name: on(ranks, scale.layout_check, root / name, device, name)[0]
             for name in ("fsdp1", "fsdp2", "zero2", "zero3")
@@ -82,6 +83,8 @@ def targets(results):
     yield "written / trainable state, 92% frozen", results["frozen"], 1.1
     yield "time at ten times the bytes", scaling["ten times the bytes"] / scaling["small"], 10
     yield "time at ten times the tensors", scaling["ten times the tensors"] / scaling["few"], 10
+    crowded = results["beside checkpoints"]
+    yield "time beside 1,000 checkpoints / beside 1", crowded["1000"] / crowded["1"], 1.25
     for name, found in results["layout check"].items():
         if name != "zero2":  # Its forward pass gathers nothing.
             yield f"layout check / forward pass, {name}", found["seconds"] / found["forward pass"], 1.5

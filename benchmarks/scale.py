@@ -1,5 +1,8 @@
 """Memory, frozen weights, and how time grows with the work."""
 
+import contextlib
+import os
+import shutil
 import statistics
 import time
 
@@ -69,6 +72,22 @@ def frozen(root, device):
 def seconds_for(root, device, width, layers):
     trainer = warm_trainer(root, "fsdp2", device, lambda: _sized(width, layers))
     return statistics.median([save(trainer)["total"] for _ in range(4)][1:])
+
+
+def beside_checkpoints(root, device):
+    """Seconds for a small model's blocking save and pruning, in a folder with 1 milestone and in one with 1,000."""
+    trainers, options = {}, {"safe": {"keep_every": 1000}, "save_total_limit": 1}
+    for count in (1, 1000):
+        trainers[count] = warm_trainer(root / str(count), "fsdp2", device, lambda: _sized(16, 10), **options)
+        save(trainers[count])
+        for step in range(1000, 1000 * count + 1, 1000) if dist.get_rank() == 0 else ():
+            folder = root / str(count)
+            shutil.copytree(folder / "checkpoint-2", folder / f"checkpoint-{step}", copy_function=os.link)
+    with contextlib.ExitStack() as stack:
+        for count, trainer in trainers.items():  # As `train()` does.
+            stack.enter_context(context_of(trainer).manager.owning(root / str(count)))
+        rounds = [{count: save(trainer)["total"] for count, trainer in trainers.items()} for _ in range(31)]
+    return {str(count): statistics.median(one[count] for one in rounds[1:]) for count in trainers}
 
 
 def stall_with_large_tensors(root, device):

@@ -40,13 +40,19 @@ class Catalog:
         return cls(own_location(root, topology), naming, min(copy_count, len(topology.ranks_on)))
 
     def scan(self, ranks: Ranks, again: Collection[str] = ()) -> dict[str, Entry]:
-        """Return the entries by name. Those named in `again` are examined anew, as their files may have changed."""
+        """List the folder, examine what has come or gone and what is named in `again`, and return all entries."""
         listed = self._list()
         changed = {name for _, name, _ in listed ^ self._listed}
         unreadable = [name for name, entry in self._entries.items() if entry.status is Status.UNREADABLE]
-        names = sorted(set().union(again, unreadable, *ranks.gather("new names", changed)))
-        found = examine({name: self._paths_of(name) for name in names}, ranks, self._copy_count) if names else {}
+        entries = self.refresh(set().union(again, unreadable, *ranks.gather("new names", changed)), ranks)
         self._listed = listed
+        return entries
+
+    def refresh(self, names: Collection[str], ranks: Ranks) -> dict[str, Entry]:
+        """Examine some checkpoints anew, since their files may have changed, and return all entries by name."""
+        found = (
+            examine({name: self._paths_of(name) for name in sorted(names)}, ranks, self._copy_count) if names else {}
+        )
         for name in names:
             self._entries.pop(name, None)
         for entry in found.values():

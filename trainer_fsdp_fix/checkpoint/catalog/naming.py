@@ -15,6 +15,9 @@ class Naming(Enum):
     SAVES = "checkpoint_"
     """accelerate's, in which the number counts the saves to the folder."""
 
+    def __init__(self, prefix: str) -> None:
+        self._pattern = re.compile(f"{prefix}([0-9]+)|{EARLIER_PREFIX}{prefix}([0-9]+)-[0-9a-f]{{8}}")
+
     @classmethod
     def of(cls, name: str) -> "Naming | None":
         """Return the scheme that a name belongs to, if any."""
@@ -22,14 +25,8 @@ class Naming(Enum):
 
     def number_of(self, name: str) -> int | None:
         """Return 500 for `checkpoint-500` and for its `earlier_name`, and `None` for a name of any other form."""
-        match = _PATTERNS[self].fullmatch(name)
+        match = self._pattern.fullmatch(name)
         return int(match[1] or match[2]) if match else None
-
-
-_PATTERNS = {
-    naming: re.compile(f"{naming.value}([0-9]+)|{EARLIER_PREFIX}{naming.value}([0-9]+)-[0-9a-f]{{8}}")
-    for naming in Naming
-}
 
 
 def step_of(name: str) -> int | None:

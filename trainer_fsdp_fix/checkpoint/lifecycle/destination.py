@@ -5,6 +5,7 @@ Either way one job writes there at a time. Its first save takes the place over, 
 
 import contextlib
 import dataclasses
+import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,7 +27,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.storage import folders, owner
 
-# Pruning looks again at this many of the newest checkpoints, in case someone has changed them since the last save.
+# Pruning looks again at the newest checkpoints that a limit counts, up to this many, in case they have been changed.
 _WATCHED = 8
 
 
@@ -139,7 +140,7 @@ class OutputFolder(Destination):
         """Apply `retention` to the line that ends at the checkpoint `newest`, which this job has committed."""
         self._must_leave_claim = False
         with ranks.together("delete old checkpoints"):
-            entries = self.catalog.scan(ranks, again=[newest])
+            entries = self.catalog.refresh([newest], ranks)
             if retention.keeps_all and not any(entry.is_displaced for entry in entries.values()):
                 return
             decision = self._decide(entries, newest, retention, ranks)
@@ -155,7 +156,7 @@ class OutputFolder(Destination):
             for path in trash:
                 folders.remove(path)
             if decision.thin:
-                self.catalog.scan(ranks, again=[entry.name for entry in decision.thin])
+                self.catalog.refresh([entry.name for entry in decision.thin], ranks)
         if ranks.is_main and decision.delete:
             logger.info("Deleted %s", listing(entry.name for entry in decision.delete))
         if ranks.is_main and decision.thin:
@@ -167,7 +168,8 @@ class OutputFolder(Destination):
                 return Decision({}, [], [], [])
             return decide(History.of(entries.values(), entries[newest]), retention)
 
-        watched = sorted(entries.values(), key=lambda entry: entry.age_key)[-_WATCHED:]
+        counted = max(retention.limit or 0, retention.keep_resumable or 0)
+        watched = heapq.nlargest(min(counted, _WATCHED), entries.values(), key=lambda entry: entry.age_key)
         return pruning.decide_on_proof(self.catalog, ranks, decide_now, {entry.name for entry in watched})
 
     @override

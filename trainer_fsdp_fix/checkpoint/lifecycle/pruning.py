@@ -27,7 +27,7 @@ def decide_on_proof(
     """
     examined: set[str] = set()
     while True:
-        entries = catalog.scan(ranks, again=suspects)
+        entries = catalog.refresh(suspects, ranks)
         for entry in entries.values():
             entry.require_readable()
         examined |= suspects

@@ -100,7 +100,7 @@ def restore_other_copies(root: Path, catalog: Catalog, resumed: Entry, ranks: Ra
             catalog.note_corrupt(entry.name, str(error))
             if ranks.is_main:
                 logger.warning("The lost copies of %s cannot be restored: %s", entry.name, error)
-    catalog.scan(ranks, again=[entry.name for entry in lacking])
+    catalog.refresh([entry.name for entry in lacking], ranks)
 
 
 def _drawback(entry: Entry) -> str:
