@@ -15,6 +15,7 @@ import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
+from trainer_fsdp_fix.checkpoint.load.comparison import have_same_values
 from trainer_fsdp_fix.checkpoint.load.reader import Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile
@@ -33,7 +34,7 @@ from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.tools.inspection import Found
-from trainer_fsdp_fix.tools.streaming import have_same_values, stream
+from trainer_fsdp_fix.tools.streaming import stream
 
 # The files of a config, tokenizer, processor or remote code, and those with such names that are none of these.
 _METADATA = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.codes", "*.spm")

@@ -12,7 +12,6 @@ from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.tensor_plan import plan_tensors
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
 from trainer_fsdp_fix.checkpoint.save.writes import TensorFile, TensorWrite
-from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
 from trainer_fsdp_fix.messages import progress
 from trainer_fsdp_fix.sharding.region import Region
@@ -58,18 +57,3 @@ def stream(
             shards[key] = _ShardOnDisk(key, spec, Region.whole(spec.numel), no_data, fetch)
         plan = plan_tensors(TensorWrite("export", list(shards.values()), files), [0], source.ranks)
         write_files(plan, shards, folder, source.ranks)
-
-
-def have_same_values(reader: Reader, first: StoredTensor, second: StoredTensor) -> bool:
-    """Return whether two stored tensors are equal in the narrower of their types. It reads a window at a time."""
-    if first.spec.shape != second.spec.shape:
-        return False
-    dtype = min(first.spec.dtype, second.spec.dtype, key=lambda dtype: dtype.itemsize)
-
-    def read(tensor: StoredTensor, part: Region) -> torch.Tensor:
-        values = torch.empty(part.numel, dtype=dtype, device="cpu")
-        reader.load([Load(LocalShard(TensorKey("compared", ""), tensor.spec, part, values), tensor)])
-        return as_bytes(values)
-
-    parts = Region.whole(first.spec.numel).chunks(WINDOW // dtype.itemsize)
-    return all(torch.equal(read(first, part), read(second, part)) for part in parts)

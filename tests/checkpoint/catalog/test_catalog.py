@@ -139,6 +139,17 @@ def test_a_save_opens_as_many_files_beside_many_checkpoints_as_beside_few(tmp_pa
     assert counts[40] == counts[20]
 
 
+def test_pruning_looks_again_at_the_checkpoint_that_stands_in_for_what_it_deletes(tmp_path, manager):
+    diverged = nn.Linear(2, 2)
+    diverged.bias.data.fill_(torch.nan)
+    for step, model in enumerate([None, None, diverged], 1):
+        save(manager, tmp_path / f"checkpoint-{step}", model)
+    manager.catalog(tmp_path).scan(manager.ranks)
+    shutil.rmtree(tmp_path / "checkpoint-2/optimizer")
+    save(manager, tmp_path / "checkpoint-4", diverged, limit=1)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-2", "checkpoint-4"]
+
+
 def test_a_lineage_does_not_grow_with_the_number_of_restarts(tmp_path):
     for step in range(1, 45):
         manager = CheckpointManager(Ranks())

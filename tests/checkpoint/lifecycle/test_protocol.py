@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from tests.support.faults import assert_all_whole, watch_changes
 from tests.support.ranks import launch, rank, run
+from trainer_fsdp_fix.checkpoint.catalog.entry import Status
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
@@ -147,3 +149,45 @@ def test_a_node_that_does_not_see_the_commit_barrier_pass_keeps_its_files(disks)
 
     assert all("lost contact" in outcome.error for outcome in launch(job, **disks.on(0, 1)))
     assert run(lambda: resume(connect(), disks.here()), **disks.on(0, 1)) == [{1}, {1}]
+
+
+def test_thinning_leaves_whole_weights_wherever_it_is_killed_and_is_finished_later(disks):
+    moment = TensorKey("optimizer", "weight", "moment")
+
+    def save_with_optimizer(manager, root, step):
+        with manager.saving(root / f"checkpoint-{step}") as pending:
+            weight, state = shards(step)
+            pending.add_write(TensorWrite("model", [weight], rank_files="model_state/rank-*.safetensors"))
+            pending.add_write(
+                TensorWrite("optimizer", [replace(state, key=moment)], (), "optimizer/rank-*.safetensors")
+            )
+
+    def thin(name, die_at):
+        manager = connect()
+        for step in (1, 2):
+            save_with_optimizer(manager, disks.here() / name, step)
+        seen = watch_changes(die_at if rank() == 0 else None)
+        manager.prune(Retention(keep_resumable=1))
+        return len(seen)
+
+    def go_on(manager, root):
+        with manager.owning(root):
+            statuses = [entry.status for entry in manager.catalog(root).scan(manager.ranks).values()]
+            assert set(statuses) <= {Status.WHOLE, Status.WEIGHTS_ONLY} and len(statuses) == 2
+            manager.start(manager.latest(root).checkpoint)
+            assert manager.job.origin.status is Status.WHOLE
+            save_with_optimizer(manager, root, 3)
+            manager.prune(Retention(keep_resumable=1))
+
+    def go_on_everywhere():
+        manager = connect()
+        for die_at in range(moments):
+            go_on(manager, disks.here() / str(die_at))
+
+    moments = run(lambda: thin("whole", None), **disks.on(0, 1))[0]
+    for die_at in range(moments):
+        assert launch(lambda die_at=die_at: thin(str(die_at), die_at), **disks.on(0, 1))[0].error == "died"
+    run(go_on_everywhere, **disks.on(0, 1))
+    for root in (disks[index] / str(die_at) for index in (0, 1) for die_at in range(moments)):
+        assert_all_whole(root)
+        assert [path.parent.name for path in root.glob("*/optimizer")] == ["checkpoint-3"]

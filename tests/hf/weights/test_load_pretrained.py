@@ -147,3 +147,14 @@ def test_trainer_from_a_model_that_no_rank_ever_holds(tmp_path):
     whole = check_exact_resume(tmp_path, "fsdp2", model=build)
     alone = trained(tmp_path / "alone", "single", model=lambda: AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
     assert_close(whole, alone, resumed_at=0)
+
+
+def test_an_output_layer_of_its_own_is_not_dropped_for_a_tied_one(tmp_path):
+    untied = models.llama(tie_word_embeddings=False)
+    untied.save_pretrained(tmp_path / "differs")
+    untied.lm_head.weight.data.copy_(untied.model.embed_tokens.weight)
+    untied.save_pretrained(tmp_path / "equal")
+    assert "values of their own for lm_head.weight" in failure(
+        lambda: loaded_logits(models.llama, tmp_path / "differs")
+    )
+    assert_all_close(run(lambda: loaded_logits(models.llama, tmp_path / "equal")), models.logits_of(untied))

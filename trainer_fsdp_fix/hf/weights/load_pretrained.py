@@ -12,6 +12,7 @@ from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.meta_device import materialise
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
+from trainer_fsdp_fix.checkpoint.load.comparison import have_same_values
 from trainer_fsdp_fix.checkpoint.load.opening import open_checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
@@ -105,6 +106,13 @@ def _match(
         raise NoCheckpointError("it holds no model.safetensors, pytorch_model.bin or other file of weights.")
     model_files = ModelFilesCache().of(model, source.ranks, hub=True)
     tensors, unexpected, optional = match(source.weights(MODEL), model, model_files)
+    untied = _stored_apart(source, model)
+    if strict and untied:
+        raise CheckpointError(
+            f"they have values of their own for {listing(untied)}, which the model ties to another weight. Nothing was "
+            "changed. Give the model a separate parameter for it, or pass strict=False to drop those values."
+        )
+    unexpected += untied
     shapes = {weight.name: weight.spec.shape for weight in model.weights}
     missing = [name for name in shapes if name not in tensors and name not in optional]
     misshapen = [name for name, tensor in tensors.items() if tensor.spec.shape != shapes[name]]
@@ -120,6 +128,15 @@ def _match(
         )
     fitting = {name: tensor for name, tensor in tensors.items() if name not in misshapen}
     return fitting, LoadReport(missing, unexpected, misshapen)
+
+
+def _stored_apart(source: CheckpointSource, model: LiveModel) -> list[str]:
+    """Return the further names of tied weights for which other values are stored, as for Flan-T5's output layer."""
+    saved, reader, found = source.weights(MODEL).tensors, Reader(source.files, quiet=True), []
+    for weight in model.weights:
+        names = [name for name in weight.names if name in saved]
+        found += [name for name in names[1:] if not have_same_values(reader, saved[names[0]], saved[name])]
+    return found
 
 
 def _locate(name: str, revision: str | None, ranks: Ranks) -> tuple[Path, str | None]:

@@ -7,6 +7,7 @@ import torch
 
 from trainer_fsdp_fix.backends.base import Weight
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
+from trainer_fsdp_fix.checkpoint.load.comparison import have_same_values
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import base_fingerprints
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
@@ -15,7 +16,6 @@ from trainer_fsdp_fix.messages import listing, progress
 from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.tools.merge_lora.adapter import Adapter, short_name
 from trainer_fsdp_fix.tools.merge_lora.base import Base
-from trainer_fsdp_fix.tools.streaming import have_same_values
 
 
 def find_values(
