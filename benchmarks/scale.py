@@ -85,7 +85,7 @@ def beside_checkpoints(root, device):
             shutil.copytree(folder / "checkpoint-2", folder / f"checkpoint-{step}", copy_function=os.link)
     with contextlib.ExitStack() as stack:
         for count, trainer in trainers.items():  # As `train()` does.
-            stack.enter_context(context_of(trainer).manager.owning(root / str(count)))
+            stack.enter_context(context_of(trainer).manager.folders.owning(root / str(count)))
         rounds = [{count: save(trainer)["total"] for count, trainer in trainers.items()} for _ in range(31)]
     return {str(count): statistics.median(one[count] for one in rounds[1:]) for count in trainers}
 

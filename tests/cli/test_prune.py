@@ -59,6 +59,15 @@ def test_stocks_folder(tmp_path):
     assert "Name one with --metric" in cli("prune", tmp_path, "--limit", 1, "--keep-best", 2, status=2)
     cli("prune", tmp_path, "--limit", 1, "--keep-best", 1, "--metric", "score")
     assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-6"]
+    (other := tmp_path / "other").mkdir()
+    shutil.copytree(tmp_path / "checkpoint-6", other / "checkpoint-9")
+    assert "may be different runs" in cli("prune", tmp_path, other, "--limit", 1, status=2)
+
+
+def test_the_folders_of_two_nodes(tmp_path, out):
+    other = shutil.copytree(out, tmp_path / "other")
+    cli("prune", out, other, "--limit", 1)
+    assert names_in(out) == names_in(other) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
 
 
 def test_misuse_deletes_nothing(out):

@@ -12,18 +12,17 @@ from torch import nn
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
-from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
-from trainer_fsdp_fix.checkpoint.catalog.job import Job
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.lifecycle import recovery
 from trainer_fsdp_fix.checkpoint.lifecycle.claim import taken_over
-from trainer_fsdp_fix.checkpoint.lifecycle.destination import Destination, OutputFolder, SingleFolder
+from trainer_fsdp_fix.checkpoint.lifecycle.destination import Destination, OutputFolder
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, require_replaceable
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
-from trainer_fsdp_fix.checkpoint.load.latest import Latest, open_latest, restore_other_copies
+from trainer_fsdp_fix.checkpoint.load.latest import Latest, open_latest
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
+from trainer_fsdp_fix.checkpoint.output_folders import OutputFolders
 from trainer_fsdp_fix.checkpoint.save.background import BackgroundSave, wait_for_background_saves
 from trainer_fsdp_fix.checkpoint.save.commit import commit_checkpoint
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
@@ -74,11 +73,12 @@ class CheckpointManager:
 
     Attributes:
         last: The last checkpoint that this manager has committed since `start`.
-        job: Gives the saves their lineage.
+        folders: The folders of numbered checkpoints that it has saved to or looked into.
     """
 
     def __init__(self, ranks: Ranks, *, copy_count: int = 1, checks_layout: bool = True, quiet: bool = False) -> None:
         self.ranks = ranks
+        self.folders = OutputFolders(ranks, copy_count)
         self.planner = Planner(ranks)
         self.background = BackgroundSave(ranks)
         self.last: CommittedSave | None = None
@@ -86,8 +86,6 @@ class CheckpointManager:
         self._snapshots = SnapshotBuffers()
         self._copier = Copier(copy_count)
         self._timing: Timing | None = None
-        self.job = Job()
-        self._folders: dict[Path, OutputFolder] = {}
         # For each model whose layout has been checked, the ids of the optimizers that were checked with it.
         self._checked: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
@@ -135,10 +133,10 @@ class CheckpointManager:
                     return
                 link_from = self.last if pending.frozen else None
                 index = self._copier.add_copies(pending.folder, index, pending.topology, ranks, link_from)
-                saved = commit_checkpoint(pending, index, transaction, destination, self.job, ranks)
+                saved = commit_checkpoint(pending, index, transaction, destination, self.folders.job, ranks)
             self._note_commit(saved, time.perf_counter() - began, stall)
             if isinstance(destination, OutputFolder):
-                destination.prune(saved.folder.name, saved.retention, ranks)
+                destination.prune(saved.folder.name, saved.manifest.save_id, saved.retention, ranks)
 
     def wait(self) -> None:
         """Wait for the save in the background, if there is one, and raise its failure."""
@@ -146,10 +144,14 @@ class CheckpointManager:
 
     def prune(self, retention: Retention) -> None:
         """Apply `retention` to the checkpoints beside the last one."""
-        if self.last and (folder := self._folders.get(self.last.folder.parent.absolute())):
-            with folder.held(), self.ranks.together("delete old checkpoints"):
-                folder.require_claim(self.job, self.ranks)
-                folder.prune(self.last.folder.name, self.ranks.broadcast("retention", retention), self.ranks)
+        if self.last is None:
+            return
+        with self.ranks.together("delete old checkpoints"):
+            folder = self.folders.at(self.last.folder.parent)
+            with folder.held():
+                folder.require_claim(self.folders.job, self.ranks)
+                retention = self.ranks.broadcast("retention", retention)
+                folder.prune(self.last.folder.name, self.last.manifest.save_id, retention, self.ranks)
 
     def accept_later_edits(self) -> None:
         """Amend the last checkpoint, so that the changes which the script has made to its files are no damage."""
@@ -168,44 +170,10 @@ class CheckpointManager:
         timing, self._timing = self._timing, None
         return timing
 
-    @contextlib.contextmanager
-    def owning(self, root: Path) -> Iterator[OutputFolder]:
-        """Take a folder of `checkpoint-N`s over for a block, and finish or remove what earlier jobs have left in it.
-
-        An older job that is still alive can no longer commit or prune there. A save outside such a block does the same,
-        if it is the first to its folder since `start`.
-        """
-        wait_for_background_saves()
-        with contextlib.ExitStack() as claim:
-            with self.ranks.together("start training"):
-                self._folders.pop(root.absolute(), None)
-                folder = self._folder(root, Naming.STEPS)
-                claim.enter_context(folder.held())
-                folder.take_over(self.ranks)
-            yield folder
-
     def start(self, checkpoint: OpenCheckpoint | None) -> None:
         """Make the saves from now on continue `checkpoint`, or with `None` begin a new run."""
-        self.job = Job(checkpoint.entry, checkpoint.folder.parent) if checkpoint else Job()
         self.last = None
-        with self.ranks.together("start training"):
-            for folder in self._folders.values():
-                if folder.is_taken:
-                    folder.enter(self.job, self.ranks)
-
-    def prepare(self, root: Path, naming: Naming) -> None:
-        """Do now what the next save to `root` would do first: take the folder over, unless this job has."""
-        with self.ranks.together(f"save to {root.name}"):
-            folder = self._folder(root, naming)
-            with folder.held():
-                folder.prepare(self.job, self.ranks)
-
-    def require_ownership(self) -> None:
-        """Raise `TakenOverError` if another job has started in a folder that `owning` holds."""
-        with self.ranks.together("finish training"):
-            for folder in self._folders.values():
-                if folder.is_taken:
-                    folder.require_claim(self.job, self.ranks)
+        self.folders.start(checkpoint)
 
     def open(self, folder: Path) -> OpenCheckpoint:
         """Check a checkpoint, restore the copies that its disks have lost, and return it for `load`.
@@ -230,23 +198,9 @@ class CheckpointManager:
         wait_for_background_saves()
         recovery.finish_commits(root, self.ranks, is_root=True)
         with self.ranks.together("find the newest checkpoint"):
-            catalog = self.catalog(root, naming)
+            catalog = self.folders.at(root, naming).catalog
         copies = self._copy_count
         return open_latest(root, catalog, self.ranks, repair_to=copies, needs_optimizer=needs_optimizer, skip=skip)
-
-    def catalog(self, root: Path, naming: Naming = Naming.STEPS) -> Catalog:
-        """Return the catalog of a folder. The ranks need not spell its path as they did before."""
-        if all(self.ranks.gather("known folder", root.absolute() in self._folders)):
-            return self._folders[root.absolute()].catalog
-        folder = OutputFolder(root.absolute(), naming, self.ranks, self._copy_count)
-        self._folders.setdefault(root.absolute(), folder)
-        return folder.catalog
-
-    def restore_copies_beside(self, checkpoint: OpenCheckpoint, root: Path, naming: Naming = Naming.STEPS) -> None:
-        """After a resume from `checkpoint`, give the others in `root` the copies that lost disks have cost them."""
-        if checkpoint.entry and self.ranks.size > 1:
-            with self.ranks.together("restore lost copies"):
-                restore_other_copies(root, self.catalog(root, naming), checkpoint.entry, self.ranks, self._copy_count)
 
     def load(self, checkpoint: OpenCheckpoint, items: Sequence[StatefulItem]) -> None:
         """Restore `items` from a checkpoint, in order. Unless it fits all of them on all ranks, none is changed."""
@@ -276,21 +230,15 @@ class CheckpointManager:
         """Have `check_layout` check each model again, since it may have been wrapped anew."""
         self._checked.clear()
 
-    def _folder(self, root: Path, naming: Naming) -> OutputFolder:
-        if root.absolute() not in self._folders:
-            self._folders[root.absolute()] = OutputFolder(root.absolute(), naming, self.ranks, self._copy_count)
-        return self._folders[root.absolute()]
-
     def _begin(
         self, target: Path, options: SaveOptions, claim: contextlib.ExitStack
     ) -> tuple[Destination, Transaction]:
         """Make sure of the right to save to `target`, which lasts until `claim` is closed."""
         with self._writing(target, self.ranks):
             topology = detect_topology(target, self.ranks)
-            naming = None if options.in_place else Naming.of(target.name)
-            destination = self._folder(target.parent, naming) if naming else SingleFolder(target, topology)
+            destination = self.folders.destination_of(target, topology, stands_alone=options.in_place)
             claim.enter_context(destination.held())
-            destination.prepare(self.job, self.ranks)
+            self.folders.prepare(destination)
             if topology.is_first_on_disk:
                 require_replaceable(target)
             mode = Mode.MERGE if options.in_place and target.is_dir() else Mode.REPLACE
@@ -320,7 +268,9 @@ class CheckpointManager:
                 transaction.abort()
             if isinstance(error, TakenOverError):
                 raise
-            if destination and destination.seems_taken_over(self.job):  # That job has deleted this save's files.
+            if destination and destination.seems_taken_over(
+                self.folders.job
+            ):  # That job has deleted this save's files.
                 raise TakenOverError(f"could not write {target.name}: {taken_over(destination.path)}") from error
             if isinstance(error, CheckpointError) and self.last:
                 error.args = (f"{error}\n{self.last.folder.name} is intact; you can resume from it.",)

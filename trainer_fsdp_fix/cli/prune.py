@@ -15,7 +15,9 @@ _COUNT = click.IntRange(1)
 @click.option("--save-total-limit", "--limit", "limit", type=_COUNT, metavar="N", help="Keep the newest N.")
 @click.option("--keep-every", type=_COUNT, metavar="N", help="Also keep the steps that are multiples of N.")
 @click.option("--keep-best", type=_COUNT, metavar="N", help="Also keep the best N by the metric.")
-@click.option("--keep-resumable", type=_COUNT, metavar="N", help="Keep the optimizer's state in only the newest N.")
+@click.option(
+    "--keep-resumable", type=_COUNT, metavar="N", help="Of our checkpoints, only the newest N keep their optimizer."
+)
 @click.option("--metric", metavar="NAME", help="The metric for --keep-best, if it is not the run's.")
 @click.option(
     "--greater-is-better/--less-is-better",

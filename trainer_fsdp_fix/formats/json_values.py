@@ -1,5 +1,6 @@
 """Checks on values from parsed JSON. They raise `TypeError` or `ValueError`, which the caller reports as damage."""
 
+import os
 import re
 from typing import Any, TypeVar
 
@@ -28,6 +29,14 @@ def identifier(value: Any) -> str:
     """Return the id of a save, a job or a run after checking its form. It may become part of a file's name."""
     require(re.fullmatch("[0-9a-f]{16}", typed(value, str)), "an id is not 16 hexadecimal digits")
     return str(value)
+
+
+def relative_path(path: Any) -> str:
+    """Return `path` after checking that it names something inside the checkpoint's folder."""
+    parts = typed(path, str).split("/")
+    require(all(part not in ("", ".", "..") and "\0" not in part for part in parts), f"{path!r} points outside it")
+    os.fsencode(path)  # Raises if no file can have this name.
+    return str(path)
 
 
 def require(condition: object, problem: str) -> None:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from pathlib import Path
@@ -15,14 +15,12 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import xxhash
 
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NewerFormatError, UnreadableCheckpointError
+from trainer_fsdp_fix.formats import tensor_table
 from trainer_fsdp_fix.formats.filenames import MANIFEST, state_folder
-from trainer_fsdp_fix.formats.json_values import count, identifier, optional_count, require, typed
+from trainer_fsdp_fix.formats.json_values import count, identifier, optional_count, relative_path, require, typed
 from trainer_fsdp_fix.formats.lineage import Lineage
-from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES, DTYPES
-from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents_cover
-from trainer_fsdp_fix.sharding.region import Region
-from trainer_fsdp_fix.sharding.series import ShardSeries
-from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
+from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
+from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.activity import working_on
 from trainer_fsdp_fix.storage.checksum import Digest, block_count
@@ -34,9 +32,6 @@ MAX_BYTES = 64 << 20
 # Brackets, colons and commas, of which a tensor has about 22. Each stands for up to a hundred bytes once it is parsed.
 MAX_MARKS = 6_000_000
 
-# What the file calls the fields of a `TensorKey`.
-_KEY_FIELDS = ("owner", "name", "slot")
-_MAX_DIMENSIONS = 64
 _FORMAT_FIRST = re.compile(rb'\s*{\s*"format"\s*:\s*([0-9]{1,9})\b')
 
 T = TypeVar("T")
@@ -103,7 +98,7 @@ class Manifest(Summary):
         """Return the files that hold the tensors of one model or optimizer, and those in a model's state folder."""
         extents = (extent for key, tensor in self.tensors.items() if key.item == item for extent in tensor.extents)
         state_files = {path for path in self.files if path.startswith(state_folder(item))}
-        return state_files | {path for extent in _one_for_each_file(extents) for path in extent.paths()}
+        return state_files | {path for extent in tensor_table.one_for_each_file(extents) for path in extent.paths()}
 
 
 def write(manifest: Manifest, folder: Path) -> None:
@@ -187,15 +182,7 @@ def encode(manifest: Manifest) -> bytes:
         },
     }
     summary["summary_checksum"] = checksum(summary)
-    tensors = [
-        {
-            **dict(zip(_KEY_FIELDS, key, strict=True)),
-            "dtype": DTYPE_NAMES[spec.dtype],
-            "shape": spec.shape,
-            "ranges": [_encode_extent(extent) for extent in extents],
-        }
-        for key, (spec, extents, _) in manifest.tensors.items()
-    ]
+    tensors = tensor_table.encode(manifest.tensors)
     rest = {"tensors": tensors, "checksum": checksum({**summary, "tensors": tensors})}
     text = f"{json.dumps(summary)[:-1]},\n{json.dumps(rest)[1:]}\n".encode()
     if len(text) > MAX_BYTES or _marks_in(text) > MAX_MARKS:
@@ -203,12 +190,6 @@ def encode(manifest: Manifest) -> bytes:
             f"its {len(tensors)} tensors and {len(manifest.files)} files are too many for a manifest."
         )
     return text
-
-
-def _encode_extent(extent: Extent) -> list[int | str]:
-    """Return what docs/format.md calls a range: `[start, length, repeat, first, file, entry]`."""
-    first, ranks = extent.series
-    return [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry]
 
 
 def checksum(document: dict[str, Any]) -> str:
@@ -221,9 +202,7 @@ def decode(text: bytes) -> Manifest:
     with _reporting_damage():
         document = _parse(text)
         summary = _decode_summary(document)
-        tensors = dict(_decode_tensor(entry) for entry in typed(document["tensors"], list))
-        require(len(tensors) == len(document["tensors"]), "a tensor is listed twice")
-        _check_files_are_listed(tensors.values(), summary.files)
+        tensors = tensor_table.decode(document["tensors"], summary.files)
         require(document.pop("checksum") == checksum(document), "its content does not match its checksum")
     return Manifest(**vars(summary), tensors=tensors)
 
@@ -263,19 +242,12 @@ def _decode_summary(document: dict[str, Any]) -> Summary:
         identifier(document["save_id"]),
         typed(document["created"], float),
         document["info"],
-        {_relative_path(path): _decode_file(entry) for path, entry in typed(document["files"], dict).items()},
+        {relative_path(path): _decode_file(entry) for path, entry in typed(document["files"], dict).items()},
         format=document["format"],
         revision=count(document.get("revision", 0)),
         lineage=None if lineage is None else Lineage.decode(lineage),
         finite=None if finite is None else typed(finite, bool),
     )
-
-
-def _check_files_are_listed(tensors: Iterable[StoredTensor], records: Mapping[str, FileRecord]) -> None:
-    for extent in _one_for_each_file(extent for tensor in tensors for extent in tensor.extents):
-        # Compare the counts first: a damaged range may claim billions of ranks.
-        listed = len(extent.series.ranks) <= len(records) and all(path in records for path in extent.paths())
-        require(listed, f"{extent.file!r} is not among its files")
 
 
 def _check_info(info: dict[str, Any]) -> None:
@@ -287,12 +259,7 @@ def _check_info(info: dict[str, Any]) -> None:
         optional_count(retention.get(name))
     typed(retention.get("metric") or "", str)
     for item in typed(info.get("owners", []), list):
-        _relative_path(item)  # The name of an item becomes part of a path.
-
-
-def _one_for_each_file(extents: Iterable[Extent]) -> list[Extent]:
-    """Return one extent for each distinct set of files, since thousands of tensors lie in the same ones."""
-    return list({(extent.file, extent.series.ranks): extent for extent in extents}.values())
+        relative_path(item)  # The name of an item becomes part of a path.
 
 
 def _decode_file(entry: Any) -> FileRecord:
@@ -302,24 +269,3 @@ def _decode_file(entry: Any) -> FileRecord:
     require(entry["placement"] in [known.value for known in Placement], "a file has an unknown placement")
     hosts = tuple(typed(host, str) for host in typed(entry["hosts"], list))
     return FileRecord(Digest(size, checksums), Placement(entry["placement"]), hosts)
-
-
-def _decode_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
-    key = TensorKey(*(typed(entry[field], str) for field in _KEY_FIELDS))
-    require(len(typed(entry["shape"], list)) <= _MAX_DIMENSIONS, f"{key} has too many dimensions")
-    spec = TensorSpec(DTYPES[entry["dtype"]], tuple(count(length) for length in entry["shape"]))
-    extents = []
-    for start, length, repeat, first_rank, file, name in typed(entry["ranges"], list):
-        require(count(length) and count(repeat), f"{key} has an empty range")
-        series = ShardSeries(Region.at(count(start), length), range(count(first_rank), first_rank + repeat))
-        extents.append(Extent(series, _relative_path(file), typed(name, str)))
-    require(extents_cover(extents, spec), f"the ranges of {key} do not cover it once")
-    return key, StoredTensor(spec, tuple(extents))
-
-
-def _relative_path(path: Any) -> str:
-    """Return `path` after checking that it names something inside the checkpoint's folder."""
-    parts = typed(path, str).split("/")
-    require(all(part not in ("", ".", "..") and "\0" not in part for part in parts), f"{path!r} points outside it")
-    os.fsencode(path)  # Raises if no file can have this name.
-    return str(path)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,14 @@ def read(path: Path) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError) as error:
         raise DamagedCheckpointError(f"{path} is cut short, or is no trainer's state ({error}).") from None
     return state
+
+
+@retried
+def best_step(path: Path) -> int | None:
+    """Return the step of the best checkpoint, without parsing the log. Trainer sorts the keys, so it stands early."""
+    with working_on("reading", path), path.open("rb") as file:
+        match = re.search(rb'"best_model_checkpoint": ".*checkpoint-([0-9]{1,18})/?"', file.read(8192))
+    return int(match[1]) if match else None
 
 
 def scores(log_history: Iterable[Mapping[str, Any]], metric: str) -> dict[int, float]:

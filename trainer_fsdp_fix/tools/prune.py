@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Decision, Reason, Retention, decide
 from trainer_fsdp_fix.checkpoint.lifecycle import pruning
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
+from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import folders, owner
 from trainer_fsdp_fix.tools.config_shapes import examine
 from trainer_fsdp_fix.tools.discovery import Discovery
@@ -38,6 +41,7 @@ def prune(paths: Sequence[Path], settings: Mapping[str, Any], *, dry_run: bool, 
     discovery = Discovery(paths)
     if discovery.catalog is None:
         raise NoCheckpointError(f"{paths[0]} holds no numbered checkpoints. Name the output folder around them.")
+    _require_one_run(paths, discovery.catalog.naming)
     discovery.history.require_certain()
     retention = discovery.retention(**settings)
     _require_usable(retention)
@@ -81,6 +85,20 @@ class _Judge:
             raise CheckpointError(f"{entry.name} came or went just now. Nothing was deleted. Is a job running there?")
         dataclasses.replace(entry, status=found.status, problem=" ".join(found.problems)).require_readable()
         return {"status": found.status, "finite": entry.finite and not found.not_finite}
+
+
+def _require_one_run(roots: Sequence[Path], naming: Naming) -> None:
+    """Raise unless several folders are known to be one output folder's, from different nodes."""
+    saves = {}
+    for root in roots:
+        entries = Catalog({str(root): root}, naming).scan(Ranks()).values()
+        if any(entry.status is not Status.INCOMPLETE for entry in entries):  # Stock finishes only the main node's.
+            saves[root] = {entry.save_id for entry in entries} - {None}
+    if len(saves) > 1 and not set.intersection(*saves.values()):
+        raise CheckpointError(
+            f"{listing(saves, 3)} have no save in common, so they may be different runs. Several folders must be those "
+            "of one run's nodes. Nothing was deleted. Prune them one at a time."
+        )
 
 
 def _require_usable(retention: Retention) -> None:

@@ -18,11 +18,13 @@ from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
 from trainer_fsdp_fix.checkpoint.catalog.entry import Status
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
-from trainer_fsdp_fix.checkpoint.manager import CheckpointManager
+from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
 from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats import manifest
+
+IN_PLACE = SaveOptions(in_place=True)
 
 
 def save(manager, folder, model=None, **retention):
@@ -144,7 +146,7 @@ def test_pruning_looks_again_at_the_checkpoint_that_stands_in_for_what_it_delete
     diverged.bias.data.fill_(torch.nan)
     for step, model in enumerate([None, None, diverged], 1):
         save(manager, tmp_path / f"checkpoint-{step}", model)
-    manager.catalog(tmp_path).scan(manager.ranks)
+    manager.folders.at(tmp_path).catalog.scan(manager.ranks)
     shutil.rmtree(tmp_path / "checkpoint-2/optimizer")
     save(manager, tmp_path / "checkpoint-4", diverged, limit=1)
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-2", "checkpoint-4"]
@@ -175,3 +177,29 @@ def test_a_buffer_may_hold_an_infinity_but_no_nan(tmp_path, manager, value, fini
     model.register_buffer("bias_of_attention", torch.tensor([0, value]))
     save(manager, tmp_path / "checkpoint-1", model)
     assert manifest.read_summary(tmp_path / "checkpoint-1").finite is finite
+
+
+def continuing(folder):
+    manager = CheckpointManager(Ranks())
+    manager.start(manager.open(folder))
+    return manager
+
+
+def test_experiments_that_start_from_one_checkpoint_are_different_runs(tmp_path, manager):
+    save(manager, tmp_path / "base/checkpoint-1")
+    for name in ("a/checkpoint-2", "a/checkpoint-2", "b/checkpoint-5"):
+        save(continuing(tmp_path / "base/checkpoint-1"), tmp_path / name)
+    assert [entry.is_displaced for entry in manager.folders.history(tmp_path / "a").entries] == [False, True]
+    (tmp_path / "b/checkpoint-5").rename(tmp_path / "a/checkpoint-5")
+    with pytest.raises(CheckpointError, match="come from different runs"):
+        manager.latest(tmp_path / "a")
+
+
+def test_folders_that_a_loop_numbers_itself_are_ordered_too(tmp_path):
+    for origin, steps in ((None, (10, 20)), (20, (30, 40)), (10, (15,))):
+        manager = continuing(tmp_path / f"checkpoint-{origin}") if origin else CheckpointManager(Ranks())
+        for step in steps:
+            manager.save(
+                tmp_path / f"checkpoint-{step}", [ModelWeights("model", backend_of(nn.Linear(2, 2)))], IN_PLACE
+            )
+    assert [entry.number for entry in manager.folders.history(tmp_path).line] == [15, 10]

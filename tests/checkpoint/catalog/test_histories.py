@@ -123,6 +123,14 @@ class Job:
             manager.ranks.disconnect()
 
 
+def has_attributes(folder):
+    """Without extended attributes, nothing orders the jobs that start in an empty folder."""
+    with contextlib.suppress(OSError):
+        os.setxattr(folder, "user.test", b"")
+        return True
+    return False
+
+
 FAULTS = st.none() | st.tuples(
     st.integers(0, 1), st.sampled_from(["kill", "kill", "one read error", "read errors"]), st.integers(1, 40)
 )
@@ -176,15 +184,17 @@ class Histories(RuleBasedStateMachine):
         job, opened = Job(self.roots), []
 
         def action(manager, root, claim):
-            claim.enter_context(manager.owning(root))
+            claim.enter_context(manager.folders.owning(root))
             checkpoint = choose(manager, root)
             manager.start(checkpoint)
             if checkpoint:
-                manager.restore_copies_beside(checkpoint, root)
+                manager.folders.restore_copies_beside(checkpoint, root)
                 opened.append(self.saves[checkpoint.source.manifest.info["serial"]])
 
-        if self.job:
+        if self.job and (self.before or has_attributes(self.roots[0])):
             self.older_jobs.append(self.job)
+        elif self.job:
+            self.job.stop()
         self.job = job if self.attempt(job, action, fault) else None
         self.is_settled = self.job is not None
         if self.job is None:
@@ -251,7 +261,7 @@ class Histories(RuleBasedStateMachine):
         """Beside the limit and milestones: the best, the last finite and resumable, and others' furthest and best."""
         others = [save for save in self.on_disk() if save.step % (self.retention.keep_every or 1000)]
         if self.retention.limit:
-            assert len(others) <= self.retention.limit + 9
+            assert len(others) <= self.retention.limit + 12
             is_passed = self.job.last.finite and all(
                 save.step < self.job.last.step for save in others if save is not self.job.last
             )

@@ -93,6 +93,16 @@ def test_earlier_runs_keep_their_furthest_until_it_is_passed(reached, steps):
     assert kept(earlier + saves([reached], "d", 4), limit=1) == steps
 
 
+def test_the_last_run_keeps_the_checkpoint_that_a_resume_would_have_taken():
+    earlier = saves([2, 8]) + saves([5, 6], generation=2, earlier_jobs={"job 1": 2})
+    assert kept(earlier + saves([1], "b", 3), limit=1) == [1, 6, 8]
+
+
+def test_the_end_of_training_does_not_leave_an_abandoned_branch_as_the_newest():
+    entries = saves([2, 6]) + saves([4], generation=2, earlier_jobs={"job 1": 2})
+    assert kept(entries, limit=1, best=2, is_finished=True) == [2, 4, 6]
+
+
 def test_a_branch_that_was_rolled_back_keeps_its_furthest_with_its_best():
     entries = changed(saves([3, 6, 10, 11, 12]), 12, retention={"best": 10})
     entries += saves([7, 8], generation=2, earlier_jobs={"job 1": 6})

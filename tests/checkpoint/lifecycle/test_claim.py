@@ -1,7 +1,9 @@
 """Two processes in one folder: a second job, or a reader."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 from accelerate.utils import ProjectConfiguration
@@ -10,7 +12,7 @@ from tests.support import models
 from tests.support.commands import cli, invoke
 from tests.support.loops import Loop
 from tests.support.pause import Pause
-from tests.support.ranks import rank, run
+from tests.support.ranks import failure, launch, rank, run
 from tests.support.training import At, assert_opens, names_in, train, trained
 from trainer_fsdp_fix import load_state, save_state
 from trainer_fsdp_fix.checkpoint.lifecycle import recovery
@@ -156,7 +158,7 @@ def test_inspect_and_verify_find_no_fault_beside_a_healthy_run(tmp_path):
 
     def writer():
         options = {"save_steps": 1, "save_total_limit": 2, "safe": {"keep_resumable": 1}}
-        train(out, "single", max_steps=60, given={"callbacks": [At(1, lambda _: pause.now())]}, **options)
+        train(out, "single", max_steps=60, given={"callbacks": [At(2, lambda _: pause.now())]}, **options)
         done.touch()
 
     def look():
@@ -171,3 +173,20 @@ def test_inspect_and_verify_find_no_fault_beside_a_healthy_run(tmp_path):
 
     (outcome,), (states,) = pause.run(writer, lambda: run(look, 1, timeout=60), ranks=1)
     assert (outcome.error, states) == (None, {"whole", "weights only", "being written"})
+
+
+def test_a_job_that_cannot_open_its_checkpoint_lets_the_older_one_go_on(tmp_path):
+    out, pause = tmp_path / "out", Pause(tmp_path)
+
+    def older():
+        return train(out, "single", given={"callbacks": [At(5, lambda _: pause.now())]}, safe={"async_save": False})
+
+    (outcome,), error = pause.run(older, lambda: failure(lambda: train(out, "single", resume=out / "typo"), 1), ranks=1)
+    assert "Check the path" in error
+    assert_opens(out / "checkpoint-6", outcome.value.logits)
+
+
+def test_a_job_that_is_killed_before_its_first_save_leaves_the_folder_empty(tmp_path):
+    die = At(2, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    assert launch(lambda: train(tmp_path, "single", given={"callbacks": [die]}), 1)[0].error == "died"
+    assert names_in(tmp_path) == []

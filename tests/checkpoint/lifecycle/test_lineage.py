@@ -161,3 +161,42 @@ def test_a_cut_file_in_stocks_newest_checkpoint(tmp_path, name):
     (resumed,) = trained(tmp_path, "single", resume=True)
     assert (resumed.first_step, count(resumed.warnings, name)) == (3, 1)
     torch.testing.assert_close(resumed.logits, logits)
+
+
+def test_a_fresh_start_spares_the_last_good_checkpoint_of_stock_and_its_best(tmp_path):
+    options = {"max_steps": 5}
+    (logits,) = run(lambda: models.logits_of(train_stock(tmp_path, "single", **best_at(1) | options).model), 1)
+    os.truncate(tmp_path / "checkpoint-5/model.safetensors", 100)
+    (again,) = trained(tmp_path, "single", stop=2, save_steps=1, save_total_limit=1)
+    assert count(again.warnings, f"resume_from_checkpoint='{tmp_path}/checkpoint-4'") == 1
+    (resumed,) = trained(tmp_path, "single", resume=tmp_path / "checkpoint-4", **best_at(1) | options)
+    assert torch.equal(resumed.logits, logits)
+
+
+def test_the_best_is_found_after_stock_has_continued_the_run(tmp_path):
+    trained(tmp_path / "out", "single", stop=2, **best_at(1))
+    cli("export", tmp_path / "out", tmp_path / "back", "--resumable")
+    run(lambda: train_stock(tmp_path / "out", "single", resume=tmp_path / "back", **best_at(1)) and None, 1)
+    (resumed,) = trained(tmp_path / "out", "single", resume=True, **best_at(1) | {"max_steps": 5})
+    assert resumed.first_step == 4
+    cli("export", tmp_path / "out", tmp_path / "best", "--best")
+    assert_opens(tmp_path / "best", resumed.logits)
+
+
+def test_a_resume_into_a_used_folder_does_not_take_its_checkpoint_for_the_best(tmp_path):
+    trained(tmp_path / "a", "single", stop=3, **best_at(2))
+    trained(tmp_path / "b", "single", max_steps=2)
+    trained(tmp_path / "b", "single", resume=tmp_path / "a/checkpoint-3", save_total_limit=1, **best_at(2))
+    assert names_in(tmp_path / "b") == ["checkpoint-4"]
+
+
+def test_ranks_whose_folders_differ_resume_from_one_of_them(tmp_path):
+    def job(**options):
+        options |= {"save_strategy": "no", "given": {"callbacks": [At(step, save) for step in (2, 4)]}}
+        return train(tmp_path / f"node-{rank()}", "fsdp2", **options)
+
+    def save(control):
+        control.should_save = True
+
+    whole = run(job)
+    assert_same(run(lambda: job(resume=tmp_path / "node-0/checkpoint-2")), whole, resumed_at=2)

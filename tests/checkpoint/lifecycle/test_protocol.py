@@ -46,7 +46,7 @@ def values_in(checkpoint):
 
 
 def resume(manager, root):
-    with manager.owning(root):
+    with manager.folders.owning(root):
         checkpoint, damaged, _ = manager.latest(root)
         manager.start(checkpoint)
         save(manager, root / "checkpoint-9", 9)
@@ -113,7 +113,7 @@ def after_each_kill(disks, order, victim, change, read):
 )
 def test_save_commit_and_pruning(disks, order, victim, name):
     def change(manager):
-        with manager.owning(disks.here()):
+        with manager.folders.owning(disks.here()):
             manager.start(manager.open(disks.here() / "checkpoint-1"))
             save(manager, disks.here() / name, 2)
             manager.prune(Retention(1))
@@ -171,11 +171,11 @@ def test_thinning_leaves_whole_weights_wherever_it_is_killed_and_is_finished_lat
         return len(seen)
 
     def go_on(manager, root):
-        with manager.owning(root):
-            statuses = [entry.status for entry in manager.catalog(root).scan(manager.ranks).values()]
+        with manager.folders.owning(root):
+            statuses = [entry.status for entry in manager.folders.at(root).catalog.scan(manager.ranks).values()]
             assert set(statuses) <= {Status.WHOLE, Status.WEIGHTS_ONLY} and len(statuses) == 2
             manager.start(manager.latest(root).checkpoint)
-            assert manager.job.origin.status is Status.WHOLE
+            assert manager.folders.job.origin.status is Status.WHOLE
             save_with_optimizer(manager, root, 3)
             manager.prune(Retention(keep_resumable=1))
 

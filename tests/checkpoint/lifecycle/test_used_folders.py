@@ -215,7 +215,7 @@ def test_train_again_after_ctrl_c_twice_in_a_slow_save(tmp_path, monkeypatch, ne
 
 
 def take_over(root):
-    with CheckpointManager(Ranks()).owning(root):
+    with CheckpointManager(Ranks()).folders.owning(root):
         pass
 
 

@@ -29,7 +29,7 @@ class Catalog:
     """
 
     def __init__(self, locations: Locations, naming: Naming, copy_count: int = 1) -> None:
-        self._locations, self._naming, self._copy_count = locations, naming, copy_count
+        self._locations, self.naming, self._copy_count = locations, naming, copy_count
         self._entries: dict[str, Entry] = {}
         self._listed: set[tuple[str, str, int]] = set()
         self._found_corrupt: dict[tuple[str, str | None], str] = {}
@@ -81,7 +81,7 @@ class Catalog:
                 children = folders.children(root)
             except OSError as error:
                 raise UnreadableCheckpointError(f"{root} cannot be listed ({error.strerror}).") from error
-            listed |= {(place, c.name, c.inode()) for c in children if self._naming.number_of(c.name) is not None}
+            listed |= {(place, c.name, c.inode()) for c in children if self.naming.number_of(c.name) is not None}
         return listed
 
 

@@ -85,6 +85,12 @@ class Entry:
         base = self.lineage.base if self.lineage else self.number
         return base is not None and other.number <= base
 
+    def was_continued_by(self, other: "Entry") -> bool:
+        """Return whether `other` is untracked, has appeared since this one was saved, and has a higher step."""
+        if self.lineage is None or other.lineage is not None:
+            return False
+        return other.number > self.number and not self.lineage.follows(None, other.number)
+
     def require_readable(self) -> None:
         """Raise if reading it gave errors."""
         if self.status is Status.UNREADABLE:

@@ -30,9 +30,9 @@ class History(NamedTuple):
         for entry in newest_first:
             if tip.continues(entry):
                 line.append(entry)
-            elif not is_given and _was_written_after(entry, tip, tip.lineage):
+            elif not is_given and tip.was_continued_by(entry):
                 later.append(entry)
-            elif entry.lineage.run == tip.lineage.run if entry.lineage else tip.lineage.base is not None:
+            elif _is_same_run(entry, tip.lineage):
                 branches.append(entry)
             else:
                 other_runs.append(entry)
@@ -65,6 +65,7 @@ class History(NamedTuple):
         return next((entry for entry in self.line if entry.number == number and entry.has_weights), None)
 
 
-def _was_written_after(entry: Entry, tip: Entry, lineage: Lineage) -> bool:
-    """Return whether a program that records no lineage seems to have continued from `tip`."""
-    return entry.lineage is None and entry.number > tip.number and not lineage.follows(None, entry.number)
+def _is_same_run(entry: Entry, lineage: Lineage) -> bool:
+    if entry.lineage is None:
+        return lineage.base is not None
+    return entry.lineage.run == lineage.run

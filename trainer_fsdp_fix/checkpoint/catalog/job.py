@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.history import History
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.lineage import Lineage
 from trainer_fsdp_fix.storage.folders import new_id
@@ -44,9 +45,15 @@ class Job:
         others = (e for e in entries if e.lineage and e.lineage.job not in _jobs_of_this_process)
         return _next_generation(others) > self._generation_in[folder]
 
-    def next_lineage(self, folder: Path, entries: Collection[Entry], ranks: Ranks) -> Lineage:
-        """Return the lineage for a save to `folder`, which holds `entries`. Every rank must call it."""
-        last = self._last or self._first(folder, entries)
+    def next_lineage(self, folder: Path, root: Path, entries: Collection[Entry], ranks: Ranks) -> Lineage:
+        """Return the lineage for a save. Every rank must call it.
+
+        Args:
+            folder: What the job has entered.
+            root: The folder that the new checkpoint will be in.
+            entries: The checkpoints that it is to be ordered after.
+        """
+        last = self._last or self._first(root, entries)
         lineages = [entry.lineage for entry in entries if entry.lineage]
         runs = {run for entry in entries for run in entry.runs}
         # What the newest checkpoint has superseded, this one has too.
@@ -73,22 +80,32 @@ class Job:
         """Make a save the parent of the next."""
         self._parent = save_id
 
-    def _first(self, folder: Path, entries: Iterable[Entry]) -> Lineage:
+    def _first(self, root: Path, entries: Collection[Entry]) -> Lineage:
         """Return where the line stands before this job's first save."""
-        origin, is_same_folder = self.origin, folder.resolve() == self._origin_root
+        origin, is_same_folder = self.origin, root.resolve() == self._origin_root
         if origin and origin.lineage:
             before = origin.lineage
-            return dataclasses.replace(
-                before,
-                job=new_id(),
-                generation=before.generation + 1,
-                earlier_jobs={**before.earlier_jobs, before.job: before.count},
-                base=before.base if is_same_folder else None,
-            )
-        if origin and is_same_folder:  # A folder's untracked checkpoints count as one run, however often it is resumed.
-            runs = (e.lineage.run for e in entries if e.lineage and e.lineage.base is not None)
-            return Lineage(next(runs, new_id()), new_id(), count=origin.progress, base=origin.number)
-        return Lineage(new_id(), new_id())
+            if is_same_folder:
+                return _continuing(before)
+            if any(before.run in entry.runs for entry in entries):
+                return dataclasses.replace(_continuing(before), base=None)
+            # Several experiments may start from one checkpoint, each in its own folder. They are different runs.
+            seen_runs = (*before.seen_runs, before.run)
+            return dataclasses.replace(_continuing(before), run=new_id(), base=None, seen_runs=seen_runs)
+        if not (origin and is_same_folder):
+            return Lineage(new_id(), new_id())
+        tip = History.of(entries).tip
+        if tip and tip.lineage and tip.was_continued_by(origin):
+            return dataclasses.replace(_continuing(tip.lineage), base=origin.number)
+        # A folder's untracked checkpoints count as one run, however often it is resumed.
+        runs = (entry.lineage.run for entry in entries if entry.lineage and entry.lineage.base is not None)
+        return Lineage(next(runs, new_id()), new_id(), count=origin.progress, base=origin.number)
+
+
+def _continuing(before: Lineage) -> Lineage:
+    """Return the lineage of a new job that goes on from a save."""
+    earlier_jobs = {**before.earlier_jobs, before.job: before.count}
+    return dataclasses.replace(before, job=new_id(), generation=before.generation + 1, earlier_jobs=earlier_jobs)
 
 
 def _next_generation(entries: Iterable[Entry]) -> int:

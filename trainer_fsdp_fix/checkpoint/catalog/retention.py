@@ -92,7 +92,7 @@ def decide(history: History, retention: Retention) -> Decision:
     kept: dict[str, list[Reason]] = defaultdict(list)
     for entry, reason in (*_beside_the_limit(history, retention), *_unfinished_work(history)):
         kept[entry.name].append(reason)
-    counted = [e for e in history.entries if e.name not in kept and not e.is_displaced]
+    counted = [entry for entry in history.entries if entry.name not in kept and not entry.is_displaced]
     for entry, reason in _always(history, line, retention):
         kept[entry.name].append(reason)
     # The last finite and the last resumable checkpoint take no place from a newer one.
@@ -126,33 +126,36 @@ def _beside_the_limit(history: History, retention: Retention) -> Iterator[tuple[
 def _unfinished_work(history: History) -> Iterator[tuple[Entry, Reason]]:
     """Yield the furthest checkpoints of other runs and branches, until the line has caught up with them.
 
-    Of all other runs only two count, the one that came furthest and the one that was trained last, so that their
-    number is bounded.
+    Of all other runs only two count, so that their number is bounded: the one that came furthest, and the one that was
+    trained last, with the checkpoint that a resume would have taken.
     """
     reached = max((entry.progress for entry in _sound(history.line)), default=-1)
-    others = _sound(history.other_runs)
-    last_run = [entry for entry in others if entry.runs == others[0].runs]
+    branches, others = _sound(history.branches), _sound(history.other_runs)
+    last_line = [entry for entry in others if others[0].continues(entry)]
     for entries, reason, least in (
-        (_sound(history.branches), Reason.FURTHEST_OF_BRANCH, reached + 1),
+        (branches, Reason.FURTHEST_OF_BRANCH, reached + 1),
         (others, Reason.FURTHEST_OF_RUN, reached),
-        (last_run, Reason.FURTHEST_OF_RUN, reached),
+        (last_line, Reason.FURTHEST_OF_RUN, reached),
     ):
         ahead = [entry for entry in entries if entry.progress >= least]
         for candidates in (ahead, [entry for entry in ahead if entry.status is Status.WHOLE]):
             if furthest := max(candidates, key=lambda entry: entry.progress, default=None):
                 yield furthest, reason
                 step = furthest.retention.get("best")
-                if best := next((e for e in entries if e.number == step and furthest.continues(e)), None):
+                if best := next((e for e in history.entries if e.number == step and furthest.continues(e)), None):
                     yield best, Reason.BEST_OF_FURTHEST
 
 
 def _always(history: History, line: Sequence[Entry], retention: Retention) -> Iterator[tuple[Entry, Reason]]:
     """Yield what a resume and `load_best_model_at_end` need, whatever the limit is."""
-    # The line comes first. The best is elsewhere only if a lineage is missing that would show its relation.
-    best = next((entry for entry in history.entries if entry.number == retention.best and entry.has_weights), None)
+    # Off the line, only an untracked checkpoint can be the best: nothing records how it is related.
+    candidates = (*line, *(entry for entry in history.entries if entry.lineage is None and entry.has_weights))
+    best = next((entry for entry in candidates if entry.number == retention.best), None)
     if best:
         yield best, Reason.BEST
-    if retention.is_finished and best and best.finite and not best.lost_optimizer:
+    # Beside another line, the newest checkpoint is what shows that this one was trained last.
+    is_only_line = not any(entry.has_weights for entry in (*history.branches, *history.other_runs))
+    if retention.is_finished and is_only_line and best and best.finite and not best.lost_optimizer:
         return
     yield line[0], Reason.NEWEST
     finite = _sound(line)

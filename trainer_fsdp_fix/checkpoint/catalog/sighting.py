@@ -1,5 +1,6 @@
 """Looks at a checkpoint on one disk, and makes one `Entry` of what all disks have seen."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from trainer_fsdp_fix.checkpoint.catalog import optimizer_files
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.errors import DamagedCheckpointError, NewerFormatError, UnreadableCheckpointError
-from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.formats import manifest, trainer_state
 from trainer_fsdp_fix.formats.filenames import MANIFEST, RNG_STATE, TRAINER_STATE, for_rank, optimizer_metadata
 from trainer_fsdp_fix.formats.manifest import Summary
 from trainer_fsdp_fix.messages import listing
@@ -39,6 +40,8 @@ class Sighting:
     changed: frozenset[str] = frozenset()
     missing: frozenset[str] = frozenset()
     is_protected: bool = False
+    best: int | None = None
+    """The step of its run's best checkpoint, if no manifest records that."""
 
     @property
     def is_corrupt(self) -> bool:
@@ -60,7 +63,9 @@ def look_at(folder: Path, place: str = "", *, checksums: bool = False) -> Sighti
     place = place or str(folder)
     try:
         sighting = _look_at(folder, place, checksums)
-        return sighting and dataclasses.replace(sighting, is_protected=_is_protected(folder))
+        if sighting is None:
+            return None
+        return dataclasses.replace(sighting, is_protected=_is_protected(folder), best=_untracked_best(folder, sighting))
     except NewerFormatError as error:
         return Sighting(place, Status.NEWER, str(error))
     except DamagedCheckpointError as error:
@@ -115,6 +120,14 @@ def _look_at_untracked(folder: Path, place: str) -> Sighting | None:
     return Sighting(place, Status.WHOLE if has_optimizer else Status.WEIGHTS_ONLY)
 
 
+def _untracked_best(folder: Path, sighting: Sighting) -> int | None:
+    if sighting.summary and sighting.summary.lineage:
+        return None
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        return trainer_state.best_step(folder / TRAINER_STATE)
+    return None
+
+
 @retried
 def _is_protected(folder: Path) -> bool:
     subfolders = [Path(child) for child in folders.children(folder) if child.is_dir(follow_symlinks=False)]
@@ -135,7 +148,9 @@ def latest_of(sightings: Sequence[Sighting]) -> Sighting | None:
 def merge(name: str, sightings: Sequence[Sighting], copy_count: int = 1) -> Entry:
     """Return the entry for a name that at least one disk has. Each file should be on `copy_count` disks."""
     number = number_in(name)
-    entry = Entry(name, number, Status.WHOLE, is_protected=any(sighting.is_protected for sighting in sightings))
+    is_protected = any(sighting.is_protected for sighting in sightings)
+    best = next((sighting.best for sighting in sightings if sighting.best), None)
+    entry = Entry(name, number, Status.WHOLE, is_protected=is_protected, retention={"best": best})
     latest = latest_of(sightings)
     decisive = [Status.NEWER, Status.UNREADABLE]
     if latest is None:
@@ -151,7 +166,7 @@ def merge(name: str, sightings: Sequence[Sighting], copy_count: int = 1) -> Entr
         lineage=summary.lineage,
         finite=summary.finite is not False,
         runs=frozenset(other.lineage.run for other in summaries if other.lineage),
-        retention=summary.info.get("retention", {}),
+        retention=summary.info.get("retention", entry.retention),
     )
     if rivals := [sighting.place for sighting in sightings if _is_rival(sighting, summary, number)]:
         problem = (

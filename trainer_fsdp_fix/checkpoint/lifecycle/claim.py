@@ -14,6 +14,8 @@ from trainer_fsdp_fix.storage import folders, owner
 from trainer_fsdp_fix.storage.folders import Purpose
 from trainer_fsdp_fix.storage.retry import retried
 
+_ATTRIBUTE = "user.fsdp_safe.writer"
+
 
 class Claim:
     """One job's claim to `root`. It does not exist on the disk until `create` is called."""
@@ -21,6 +23,7 @@ class Claim:
     def __init__(self, root: Path, claim_id: str) -> None:
         self.root = root
         self.path = folders.hidden(root, Purpose.CLAIM, claim_id)
+        self._is_reserved = False
 
     def create(self) -> None:
         """Put the claim on the disk."""
@@ -31,13 +34,31 @@ class Claim:
             raise OSError(error.errno, message, str(self.root)) from error
         owner.mark(self.path)
 
-    def others(self) -> list[Path]:
+    def reserve(self) -> None:
+        """Stand in for `create` in an empty folder, with an extended attribute if the filesystem has those.
+
+        Many scripts refuse to start in a folder that has files and no checkpoint. A directory would make it such a one,
+        if the job were killed before its first save.
+        """
+        with contextlib.suppress(OSError):
+            self.root.mkdir(parents=True, exist_ok=True)
+            os.setxattr(self.root, _ATTRIBUTE, self.path.name.encode())
+            self._is_reserved = True
+
+    def has_rival(self) -> bool:
+        """Return whether another job has a claim here, or has reserved the folder after this one did."""
+        with contextlib.suppress(OSError):
+            if self._is_reserved and os.getxattr(self.root, _ATTRIBUTE) != self.path.name.encode():
+                return True
+        return bool(self._others())
+
+    def _others(self) -> list[Path]:
         """Return the claims of other jobs, dead or alive."""
         return [path for path in folders.hidden_in(self.root, Purpose.CLAIM).values() if path != self.path]
 
     def revoke_others(self) -> bool:
         """Turn the other claims into trash, for recovery to delete. Returns whether there were any."""
-        others = self.others()
+        others = self._others()
         for path in others:
             with contextlib.suppress(FileNotFoundError):
                 os.rename(path, folders.hidden(self.root, Purpose.TRASH, folders.new_id()))

@@ -35,11 +35,12 @@ class Destination(ABC):
     """A place to save to. Every rank must call each method that takes `ranks`.
 
     Attributes:
+        root: The folder in which the checkpoints lie.
         claim: This job's claim, on the rank that keeps it for its disk.
     """
 
-    def __init__(self, path: Path, topology: DiskTopology) -> None:
-        self.path, self.topology = path, topology
+    def __init__(self, path: Path, root: Path, topology: DiskTopology) -> None:
+        self.path, self.root, self.topology = path, root, topology
         self.claim: Claim | None = None
 
     @abstractmethod
@@ -71,34 +72,34 @@ class OutputFolder(Destination):
     """
 
     def __init__(self, path: Path, naming: Naming, ranks: Ranks, copy_count: int = 1) -> None:
-        super().__init__(path, detect_topology(path, ranks, must_write=False))
+        super().__init__(path, path, detect_topology(path, ranks, must_write=False))
         self.catalog = Catalog.on_disks(path, naming, self.topology, copy_count)
-        self.naming = naming
         self._claim = Claim(path, ranks.broadcast("claim id", folders.new_id()))
         self.claim = self._claim if self.topology.is_first_on_disk else None
         self._holders: set[object] = set()
         self.is_taken = False
-        self._must_leave_claim = False
+        self._has_revoked = self._must_leave_claim = False
 
     def take_over(self, ranks: Ranks) -> None:
         """Claim the folder, and finish or remove what other jobs have left unfinished. Call it inside `held`."""
-        if self.claim:
+        is_used = any(ranks.gather("folder in use", bool(self.claim and folders.children(self.path))))
+        if self.claim and is_used:
             self.claim.create()
-            self._must_leave_claim |= self.claim.revoke_others()
+            self._has_revoked = self.claim.revoke_others()
+        elif self.claim:
+            self.claim.reserve()
         ranks.barrier("claimed")
         recovery.recover_root(self.path, self.catalog, self.topology, ranks)
         self.is_taken = True
 
     def enter(self, job: Job, ranks: Ranks) -> None:
-        """Let a job begin in the folder, which has been taken over. Warns if it ignores what is there."""
+        """Let a job begin in the folder, which has been taken over."""
         entries = self.catalog.scan(ranks).values()
         for entry in entries:
             entry.require_readable()
         job.enter(self.path, entries)
-        usable = [entry for entry in History.of(entries).entries if entry.has_weights]
-        origin = job.origin
-        if usable and ranks.is_main and not (origin and any(_are_related(origin, entry) for entry in usable)):
-            _warn_of_earlier_run(self.path, self.naming, usable)
+        # Only now, so that a job which fails to open its checkpoint lets an older one go on.
+        self._must_leave_claim |= self._has_revoked
 
     @override
     def prepare(self, job: Job, ranks: Ranks) -> None:
@@ -113,7 +114,7 @@ class OutputFolder(Destination):
 
     def require_claim(self, job: Job, ranks: Ranks) -> None:
         """Raise `TakenOverError` unless the job holds its claim on every disk, or no other job has started since."""
-        # A job has no claim between the saves of a custom loop, or if the script has emptied the folder.
+        # A job has no claim in a folder that was or has been made empty, nor between the saves of a custom loop.
         if not all(ranks.gather("claim held", not self.claim or self.claim.is_held())):
             self._refuse_if_superseded(job, ranks)
             if self.claim:
@@ -124,8 +125,8 @@ class OutputFolder(Destination):
     def seems_taken_over(self, job: Job) -> bool:
         with contextlib.suppress(OSError, CheckpointError):
             if not self._claim.is_held():
-                entries = Catalog({"here": self.path}, self.naming).scan(Ranks())
-                return bool(self._claim.others()) or job.is_superseded(self.path, entries.values())
+                entries = Catalog({"here": self.path}, self.catalog.naming).scan(Ranks())
+                return self._claim.has_rival() or job.is_superseded(self.path, entries.values())
         return False
 
     @override
@@ -136,11 +137,11 @@ class OutputFolder(Destination):
         afterwards = {**entries, new.name: new, displaced.name: displaced}
         return displaced.name in decide(History.of(afterwards.values(), new), retention).kept
 
-    def prune(self, newest: str, retention: Retention, ranks: Ranks) -> None:
-        """Apply `retention` to the line that ends at the checkpoint `newest`, which this job has committed."""
-        self._must_leave_claim = False
+    def prune(self, newest: str, save_id: str, retention: Retention, ranks: Ranks) -> None:
+        """Apply `retention` to the line that ends at the checkpoint `newest`, this job's save `save_id`."""
+        self._has_revoked = self._must_leave_claim = False
         with ranks.together("delete old checkpoints"):
-            entries = self.catalog.refresh([newest], ranks)
+            entries = self.catalog.refresh([newest, earlier_name(newest, save_id)], ranks)
             if retention.keeps_all and not any(entry.is_displaced for entry in entries.values()):
                 return
             decision = self._decide(entries, newest, retention, ranks)
@@ -188,13 +189,21 @@ class OutputFolder(Destination):
                     self.claim.remove()
 
     def _refuse_if_superseded(self, job: Job, ranks: Ranks) -> None:
-        has_rival = any(ranks.gather("other claims", bool(self.claim and self.claim.others())))
+        has_rival = any(ranks.gather("other claims", bool(self.claim and self.claim.has_rival())))
         if has_rival or job.is_superseded(self.path, self.catalog.scan(ranks).values()):
             raise taken_over(ranks.broadcast("root", self.path))
 
 
 class SingleFolder(Destination):
-    """A folder that holds one checkpoint, which each save replaces. It has no claim, since it may be the user's own."""
+    """A folder that holds one checkpoint, which each save replaces. It has no claim, since it may be the user's own.
+
+    Args:
+        neighbours: If it is named like one of a series, the catalog of the folder around it. That is only read.
+    """
+
+    def __init__(self, path: Path, topology: DiskTopology, neighbours: Catalog | None = None) -> None:
+        super().__init__(path, path.parent, topology)
+        self._neighbours = neighbours
 
     @override
     def prepare(self, job: Job, ranks: Ranks) -> None:
@@ -212,7 +221,7 @@ class SingleFolder(Destination):
         entries = self._entries(ranks)
         if has_rival or job.is_superseded(self.path, entries.values()):
             raise taken_over(ranks.broadcast("root", self.path))
-        return entries
+        return {**self._neighbours.scan(ranks), **entries} if self._neighbours else entries
 
     @override
     def seems_taken_over(self, job: Job) -> bool:
@@ -230,21 +239,3 @@ class SingleFolder(Destination):
     def _entries(self, ranks: Ranks) -> dict[str, Entry]:
         entry = examine_one(self.path, self.topology, ranks)
         return {entry.name: entry} if entry else {}
-
-
-def _are_related(origin: Entry, entry: Entry) -> bool:
-    return origin.lineage.run in entry.runs if origin.lineage else origin.name == entry.name
-
-
-def _warn_of_earlier_run(root: Path, naming: Naming, newest_first: list[Entry]) -> None:
-    newest = root / next((entry for entry in newest_first if entry.finite), newest_first[0]).name
-    how = "resume_from_checkpoint=" if naming is Naming.STEPS else "load_state the folder "
-    logger.warning(
-        "%s holds checkpoints of an earlier run (%s), and this run does not continue it. To do that instead, stop now "
-        "and give %s%r. That run's furthest checkpoint is kept until this one has passed it; its others may be "
-        "replaced or pruned.",
-        root,
-        listing((entry.name for entry in newest_first), 4),
-        how,
-        str(newest),
-    )

@@ -1,5 +1,6 @@
 """Chooses the checkpoint that `resume_from_checkpoint=True` means, and restores the lost copies of the others."""
 
+import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -7,9 +8,10 @@ from typing import NamedTuple
 from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
 from trainer_fsdp_fix.messages import listing, logger
 
 
@@ -68,9 +70,11 @@ def open_latest(
     """
     history = History.of(catalog.scan(ranks).values())
     history.require_certain()
-    # Without a manifest, it cannot be told which line a checkpoint was on.
-    off_line = (*history.branches, *history.other_runs)
-    passed_over = {e.name: f"{e.problem}." for e in off_line if e.status is Status.CORRUPT and e.save_id is None}
+    passed_over = {
+        entry.name: f"{entry.problem}. Without its manifest, it cannot be told whether a later run saved {entry.name}."
+        for entry in (*history.branches, *history.other_runs)
+        if entry.status is Status.CORRUPT and entry.save_id is None
+    }
     line = [entry for entry in history.line if entry.name not in skip]
     for entry in sorted(line, key=lambda entry: (not entry.finite, needs_optimizer and entry.lost_optimizer)):
         if entry.status is Status.INCOMPLETE:
@@ -87,6 +91,30 @@ def open_latest(
     return Latest(None, passed_over, history)
 
 
+def check_earlier_run(root: Path, catalog: Catalog, origin: Entry | None, ranks: Ranks) -> None:
+    """Warn if a job does not continue what its output folder holds. Every rank must call it.
+
+    It reads the checkpoint that a resume would have taken, since that is about to stand in for the run's others.
+    """
+    usable = [entry for entry in History.of(catalog.scan(ranks).values()).entries if entry.has_weights]
+    if not usable or (origin and any(_are_related(origin, entry) for entry in usable)):
+        return
+    newest = root / usable[0].name
+    with contextlib.suppress(CheckpointError):  # A resume would say why. The new run does not depend on it.
+        if checkpoint := open_latest(root, catalog, ranks).checkpoint:
+            newest = checkpoint.folder
+    if ranks.is_main:
+        logger.warning(
+            "%s holds checkpoints of an earlier run (%s), and this run does not continue it. To do that instead, stop "
+            "now and give %s%r. That run's furthest checkpoint is kept until this one has passed it; its others may be "
+            "replaced or pruned.",
+            root,
+            listing((entry.name for entry in usable), 4),
+            "resume_from_checkpoint=" if catalog.naming is Naming.STEPS else "load_state the folder ",
+            str(newest),
+        )
+
+
 def restore_other_copies(root: Path, catalog: Catalog, resumed: Entry, ranks: Ranks, copy_count: int) -> None:
     """Give the checkpoints beside the resumed one the copies that lost disks have cost. Every rank must call it."""
     lacking = [entry for entry in catalog.scan(ranks, again=[resumed.name]).values() if entry.lacks_copies]
@@ -101,6 +129,10 @@ def restore_other_copies(root: Path, catalog: Catalog, resumed: Entry, ranks: Ra
             if ranks.is_main:
                 logger.warning("The lost copies of %s cannot be restored: %s", entry.name, error)
     catalog.refresh([entry.name for entry in lacking], ranks)
+
+
+def _are_related(origin: Entry, entry: Entry) -> bool:
+    return origin.lineage.run in entry.runs if origin.lineage else origin.name == entry.name
 
 
 def _drawback(entry: Entry) -> str:

@@ -26,7 +26,7 @@ def commit_checkpoint(
     name, created, info, retention = ranks.broadcast("info", mine)
     not_finite = next(filter(None, ranks.gather("not finite", pending.not_finite)), None)
     entries = destination.confirm(job, name, transaction.id, ranks)
-    lineage = job.next_lineage(destination.path, entries.values(), ranks)
+    lineage = job.next_lineage(destination.path, destination.root, entries.values(), ranks)
     info = {**info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": pending.items}
     info |= {"writer": __version__, "retention": retention.recorded()}
     if old := entries.get(name):

@@ -26,16 +26,16 @@ def root_of(project: ProjectConfiguration) -> Path:
 
 def next_folder(project: ProjectConfiguration, manager: CheckpointManager) -> Path:
     """Return the folder for the next save under automatic naming. Every rank must call it."""
-    manager.prepare(root_of(project), Naming.SAVES)  # An interrupted commit may still add a number.
+    with manager.ranks.together("choose the checkpoint's name"):  # An interrupted commit may still add a number.
+        manager.folders.prepare(manager.folders.at(root_of(project), Naming.SAVES))
     skip_used_numbers(project, manager)
     return root_of(project) / f"{Naming.SAVES.value}{project.iteration}"
 
 
 def skip_used_numbers(project: ProjectConfiguration, manager: CheckpointManager) -> None:
     """Make the next save's number higher than any that a node has, so that it replaces nothing."""
-    with manager.ranks.together("list the checkpoints"):
-        entries = manager.catalog(root_of(project), Naming.SAVES).scan(manager.ranks)
-    project.iteration = max([project.iteration, *(entry.number + 1 for entry in entries.values())])
+    entries = manager.folders.history(root_of(project), Naming.SAVES).entries
+    project.iteration = max([project.iteration, *(entry.number + 1 for entry in entries)])
 
 
 def retention_of(project: ProjectConfiguration, config: FSDPSafeConfig) -> Retention:

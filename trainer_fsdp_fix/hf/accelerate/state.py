@@ -131,7 +131,7 @@ class _LoopAdapter:
         checkpoint = latest.require(root, self.manager.ranks)
         self.load(accelerator, checkpoint)
         if trains:
-            self.manager.restore_copies_beside(checkpoint, root, Naming.SAVES)
+            self.manager.folders.restore_copies_beside(checkpoint, root, Naming.SAVES)
 
     def load(self, accelerator: Accelerator, checkpoint: OpenCheckpoint) -> None:
         prepared, folder = compat.prepared_by(accelerator), checkpoint.folder
@@ -204,7 +204,7 @@ def _adapter_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _LoopAdapt
     if before is None or before.config != config:
         _adapters[accelerator] = _LoopAdapter(config)
         if before:
-            _adapters[accelerator].manager.job = before.manager.job
+            _adapters[accelerator].manager.folders.job = before.manager.folders.job
     return _adapters[accelerator]
 
 

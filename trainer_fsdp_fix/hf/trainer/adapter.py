@@ -52,12 +52,12 @@ class TrainerAdapter:
             # A trial's folder is not known yet. Its first save takes that over, as does any save that was not planned.
             owns_folder = trial is None and preflight.will_checkpoint(context)
             if owns_folder:
-                stack.enter_context(context.manager.owning(context.output_dir.root))
+                stack.enter_context(context.manager.folders.owning(context.output_dir.root))
             checkpoint = resume_argument.open_requested(context, resume_from)
             self.resume = Resume(context, checkpoint) if checkpoint else None
             context.manager.start(checkpoint)
             if checkpoint and owns_folder:
-                context.manager.restore_copies_beside(checkpoint, context.output_dir.root)
+                context.manager.folders.restore_copies_beside(checkpoint, context.output_dir.root)
             stack.enter_context(signals.restored_on_error(trainer.callback_handler.callbacks))
             stack.enter_context(patched_training_loop(trainer, resumes=bool(self.resume and self.resume.has_model)))
             stack.enter_context(wrapping_ties_together(trainer.accelerator))

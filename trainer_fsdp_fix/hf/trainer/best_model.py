@@ -1,5 +1,6 @@
 """Finds and loads the best checkpoint. Every rank must call each function, and all get the same answer."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
 from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
-from trainer_fsdp_fix.errors import NoCheckpointError
+from trainer_fsdp_fix.errors import NoCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.weights.state_items import weights_to_load
 from trainer_fsdp_fix.sharding.names import MODEL
@@ -55,13 +56,19 @@ def load_weights_from(context: TrainerContext, folder: Path, subject: str = "the
 
 def _on_the_line(context: TrainerContext, root: Path, step: int, resumed: Entry | None) -> Path | None:
     """Return the checkpoint of a step in `root`, unless it is known to be of another run or branch than `resumed`."""
-    entries = [entry for entry in context.manager.catalog(root).scan(context.ranks).values() if entry.number == step]
-    for entry in sorted(entries, key=lambda entry: entry.age_key, reverse=True):
-        if resumed is None or entry.lineage is None or resumed.continues(entry):
+    try:
+        history = context.manager.folders.history(root)
+    except UnreadableCheckpointError:  # A folder may be usable, although it cannot be listed.
+        return _first_on_any_disk([root / f"checkpoint-{step}"], context)
+    # Stock Trainer may have continued from one of our checkpoints.
+    origins = [resumed, history.tip] if resumed and history.tip and history.tip.was_continued_by(resumed) else [resumed]
+    for entry in history.entries:
+        is_related = entry.lineage is None or any(origin is None or origin.continues(entry) for origin in origins)
+        if entry.number == step and is_related:
             return root / entry.name
     return None
 
 
 def _first_on_any_disk(candidates: Sequence[Path], context: TrainerContext) -> Path | None:
-    seen = context.ranks.gather("best", [path.is_dir() for path in candidates])
+    seen = context.ranks.gather("best", [os.path.isdir(path) for path in candidates])
     return next((path for index, path in enumerate(candidates) if any(report[index] for report in seen)), None)

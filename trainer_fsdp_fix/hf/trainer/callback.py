@@ -79,7 +79,7 @@ class FSDPSafeCallback(TrainerCallback):
     ) -> None:
         context = self._adapter.context
         context.manager.wait()
-        context.manager.require_ownership()
+        context.manager.folders.require_ownership()
         callbacks = context.trainer.callback_handler.callbacks
         to_be_resumed = any(isinstance(other, SaveOnSignalCallback) and other.stopped for other in callbacks)
         if args.save_total_limit == 1 and not to_be_resumed:  # Until now, the last was kept beside the best.

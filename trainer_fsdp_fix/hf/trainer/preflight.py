@@ -79,9 +79,9 @@ def _check_checkpoints(context: TrainerContext) -> None:
     model.remember_trained()
     refuse_keep_best_without_metric(context.config, context.trainer.args)
     _try_writing(root)
-    present = list(context.manager.catalog(root).scan(context.ranks).values())
+    present = context.manager.folders.history(root).entries
     topology = detect_topology(root, context.ranks, must_write=False)
-    if topology.is_first_on_disk and context.trainer.args.save_strategy == "steps":
+    if topology.is_first_on_disk and context.trainer.args.save_strategy in ("steps", "epoch"):
         _refuse_names_that_are_taken(context, present)
     model_files = _plan_weights(context, model, topology)
     context.base.encode(MODEL, model.left_out(model_files.sources), context.ranks)  # Before training can touch them.
@@ -109,11 +109,11 @@ def _plan_weights(context: TrainerContext, model: LiveModel, topology: DiskTopol
 def _refuse_names_that_are_taken(context: TrainerContext, present: Sequence[Entry]) -> None:
     """Raise now if a scheduled save would have to replace a checkpoint that is read-only, or of a later release."""
     state = context.trainer.state
+    interval = state.save_steps if context.trainer.args.save_strategy == "steps" else None
     for entry in present:
-        is_scheduled = state.global_step < entry.number <= state.max_steps and not entry.number % (
-            state.save_steps or 1
-        )
-        if is_scheduled and not entry.is_displaced and (entry.is_protected or entry.status is Status.NEWER):
+        is_due = entry.number == state.max_steps or (interval and entry.number % interval == 0)
+        is_to_come = is_due and state.global_step < entry.number <= state.max_steps and not entry.is_displaced
+        if is_to_come and (entry.is_protected or entry.status is Status.NEWER):
             require_replaceable(context.output_dir.root / entry.name)
 
 

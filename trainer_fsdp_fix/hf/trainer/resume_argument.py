@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.catalog.history import History
 from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import logger
 
@@ -63,8 +62,10 @@ def _warn_of_doubtful_choice(context: TrainerContext, checkpoint: OpenCheckpoint
         logger.warning("%s has values that are not finite. %s", checkpoint.folder, advice)
     if step_of(entry.name) is None:
         return
-    with context.ranks.together("list the checkpoints"):
-        history = History.of(context.manager.catalog(checkpoint.folder.parent).scan(context.ranks).values())
+    try:
+        history = context.manager.folders.history(checkpoint.folder.parent)
+    except UnreadableCheckpointError:  # The checkpoint itself has been read.
+        return
     if history.line and entry.name not in [other.name for other in history.line] and context.ranks.is_main:
         newest = history.line[0].name
         logger.warning("%s is not on the line that was trained last, which ends at %s. %s", entry.name, newest, advice)

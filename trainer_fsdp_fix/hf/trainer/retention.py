@@ -16,12 +16,13 @@ def retention_of(context: TrainerContext, *, is_finished: bool = False) -> Reten
     """Return what to keep at this point of the run."""
     args, state, config = context.trainer.args, context.trainer.state, context.config
     limit, metric = args.save_total_limit, args.metric_for_best_model
+    best = Path(state.best_model_checkpoint or "")  # After a resume from another folder, it may be there.
     return Retention(
         limit=int(limit) if limit and limit >= 1 else None,
         keep_every=config.keep_every,
         keep_best=config.keep_best,
         keep_resumable=config.keep_resumable,
-        best=step_of(Path(state.best_model_checkpoint or "").name),
+        best=step_of(best.name) if best.parent.resolve() == context.output_dir.root.resolve() else None,
         metric=metric,
         greater_is_better=bool(args.greater_is_better),
         scores=trainer_state.scores(state.log_history, metric) if metric and config.keep_best else {},
