@@ -150,9 +150,10 @@ class Histories(RuleBasedStateMachine):
             root.mkdir(parents=True)
         self.saves, self.runs, self.job, self.older_jobs = [], 0, None, []
         self.before, self.is_settled = {}, True
+        self.all_jobs = []  # A dead job that was collected as garbage would give up its claim.
 
     def teardown(self):
-        for job in filter(None, (self.job, *self.older_jobs)):
+        for job in self.all_jobs:
             job.stop()
         self.scratch.cleanup()
 
@@ -182,6 +183,7 @@ class Histories(RuleBasedStateMachine):
     def start(self, choose, fault=None):
         """Start a job beside whichever one is running. `choose` opens the checkpoint that it continues, if any."""
         job, opened = Job(self.roots), []
+        self.all_jobs.append(job)
 
         def action(manager, root, claim):
             claim.enter_context(manager.folders.owning(root))
