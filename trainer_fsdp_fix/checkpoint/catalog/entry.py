@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from trainer_fsdp_fix.checkpoint.catalog.naming import EARLIER_PREFIX, Naming
@@ -56,24 +57,24 @@ class Entry:
     retention: Mapping[str, Any] = field(default_factory=dict)
     """What `Retention.recorded` returned in the job that saved it."""
 
-    @property
+    @cached_property
     def has_weights(self) -> bool:
         """Whether its weights can be loaded, as far as is known."""
         return self.status in (Status.WHOLE, Status.WEIGHTS_ONLY)
 
-    @property
+    @cached_property
     def is_displaced(self) -> bool:
         """Whether it has given up its name to a later save."""
         return self.name.startswith(EARLIER_PREFIX)
 
-    @property
+    @cached_property
     def progress(self) -> int:
         """How far its run had come: the step, or the number of saves where names do not give the step."""
         if Naming.SAVES.value not in self.name:
             return self.number
         return self.lineage.count if self.lineage else self.number + 1
 
-    @property
+    @cached_property
     def age_key(self) -> tuple[tuple[int, int], int, bool, str]:
         """Sorts checkpoints from the oldest to the newest. The untracked come first, by number."""
         return self.lineage.order if self.lineage else (0, 0), self.number, not self.is_displaced, self.name

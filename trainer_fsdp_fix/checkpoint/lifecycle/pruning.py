@@ -25,16 +25,20 @@ def decide_on_proof(
 
     `suspects` are examined again in any case. Raises `UnreadableCheckpointError` if any checkpoint cannot be read.
     """
-    examined: set[str] = set()
+    examined, entries = set(suspects), _readable(catalog.refresh(suspects, ranks))
     while True:
-        entries = catalog.refresh(suspects, ranks)
-        for entry in entries.values():
-            entry.require_readable()
-        examined |= suspects
         decision = decide(entries)
         suspects = decision.rests_on - examined
-        if not suspects:
+        examined |= suspects
+        remembered, entries = entries, _readable(catalog.refresh(suspects, ranks))
+        if all(entries.get(name) == remembered[name] for name in suspects):
             return decision
+
+
+def _readable(entries: dict[str, Entry]) -> dict[str, Entry]:
+    for entry in entries.values():
+        entry.require_readable()
+    return entries
 
 
 def carry_out(decision: Decision, root: Path, trash_home: Path) -> list[Path]:
