@@ -1,5 +1,6 @@
 """Marks a hidden folder with the process that uses it, so that others can tell work in progress from a leftover."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -10,8 +11,11 @@ MARKER = ".fsdp_safe-owner"
 
 def mark(folder: Path) -> None:
     """Record this process as the owner of `folder`."""
+    identity = "unknown"
+    with contextlib.suppress(OSError):  # Some sandboxes have only a part of /proc.
+        identity = f"{_machine()} {os.getpid()} {_start_time(os.getpid())}"
     with working_on("writing", folder / MARKER):
-        (folder / MARKER).write_text(f"{_machine()} {os.getpid()} {_start_time(os.getpid())}")
+        (folder / MARKER).write_text(identity)
 
 
 def is_in_use(folder: Path) -> bool | None:

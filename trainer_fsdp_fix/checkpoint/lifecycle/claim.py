@@ -40,7 +40,7 @@ class Claim:
         Many scripts refuse to start in a folder that has files and no checkpoint. A directory would make it such a one,
         if the job were killed before its first save.
         """
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AttributeError):
             self.root.mkdir(parents=True, exist_ok=True)
             os.setxattr(self.root, _ATTRIBUTE, self.path.name.encode())
             self._is_reserved = True

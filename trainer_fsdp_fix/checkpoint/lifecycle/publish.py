@@ -131,6 +131,7 @@ class TempDir(NamedTuple):
         if self.target.is_dir() and not is_checkpoint and not stale:
             self._link_in()
             return None
+        self.path.stat()  # Raises if another job has taken the directory. The target may then be that job's.
         moved = trash = None
         if seen and (seen.is_corrupt or (record and record.info.get(DISPLACES) == Status.CORRUPT)):
             set_aside_as_damaged(self.target, self.save_id)
