@@ -80,7 +80,7 @@ class OutputFolders:
 
     def require_ownership(self) -> None:
         """Raise `TakenOverError` if another job has started in the folder that `owning` holds."""
-        with self._ranks.together("finish training"):
+        with self._ranks.together("go on"):
             for folder in self._owned():
                 folder.require_claim(self.job, self._ranks)
 

@@ -13,7 +13,7 @@ from tests.support.commands import cli, invoke
 from tests.support.loops import Loop
 from tests.support.pause import Pause
 from tests.support.ranks import failure, launch, rank, run
-from tests.support.training import At, assert_opens, names_in, train, trained
+from tests.support.training import At, assert_opens, names_in, reference, train, trained
 from trainer_fsdp_fix import load_state, save_state
 from trainer_fsdp_fix.checkpoint.lifecycle import recovery
 from trainer_fsdp_fix.storage import owner
@@ -26,20 +26,22 @@ OPTIONS = {"save_steps": 1, "save_total_limit": 1}
 @pytest.mark.parametrize(
     ("event", "path", "async_save"),
     [
+        ("open", "/config.json", False),
         ("open", "checkpoint-3/model.safetensors", True),
         ("open", "checkpoint-3/.fsdp_safe.json.new", False),
         ("os.rename", "/checkpoint-3", False),
         ("os.rename", "out/checkpoint-2", True),
     ],
-    ids=["writing", "before the manifest", "before the rename", "before pruning"],
+    ids=["before step 1", "writing", "before the manifest", "before the rename", "before pruning"],
 )
 def test_an_older_job_that_wakes_up_changes_nothing_and_stops(tmp_path, event, path, async_save):
     out, pause = tmp_path / "out", Pause(tmp_path)
+    reference(out, "fsdp2", max_steps=9, stop=1, **OPTIONS)
 
     def older():
         if rank() == 0:
             pause.before(event, path)
-        return train(out, "fsdp2", max_steps=9, safe={"async_save": async_save}, **OPTIONS)
+        return train(out, "fsdp2", resume=True, max_steps=9, safe={"async_save": async_save}, **OPTIONS)
 
     def newer():
         results = trained(out, "fsdp2", resume=True, max_steps=9, stop=5, **OPTIONS)
