@@ -7,12 +7,14 @@ from pathlib import Path
 from trainer_fsdp_fix.checkpoint.catalog.history import History
 from trainer_fsdp_fix.checkpoint.catalog.job import Job
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
+from trainer_fsdp_fix.checkpoint.lifecycle.claim import taken_over
 from trainer_fsdp_fix.checkpoint.lifecycle.destination import Destination, OutputFolder, SingleFolder
 from trainer_fsdp_fix.checkpoint.load.latest import check_earlier_run, restore_other_copies
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.save.background import wait_for_background_saves
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
+from trainer_fsdp_fix.errors import CheckpointError, TakenOverError
 
 
 class OutputFolders:
@@ -52,7 +54,13 @@ class OutputFolders:
                 folder = self._add(root, Naming.STEPS)
                 claim.enter_context(folder.held())
                 folder.take_over(self._ranks)
-            yield
+            try:
+                yield
+            except CheckpointError as error:
+                # A later job deletes this one's temporary files, and may prune the checkpoint that it is loading.
+                if not isinstance(error, TakenOverError) and folder.seems_taken_over(self.job):
+                    raise taken_over(root) from error
+                raise
 
     def start(self, checkpoint: OpenCheckpoint | None) -> None:
         """Begin a job that continues `checkpoint`, or with `None` a new run."""

@@ -26,13 +26,13 @@ OPTIONS = {"save_steps": 1, "save_total_limit": 1}
 @pytest.mark.parametrize(
     ("event", "path", "async_save"),
     [
-        ("open", "/config.json", False),
+        ("open", "checkpoint-1/config.json", False),
         ("open", "checkpoint-3/model.safetensors", True),
         ("open", "checkpoint-3/.fsdp_safe.json.new", False),
         ("os.rename", "/checkpoint-3", False),
         ("os.rename", "out/checkpoint-2", True),
     ],
-    ids=["before step 1", "writing", "before the manifest", "before the rename", "before pruning"],
+    ids=["loading", "writing", "before the manifest", "before the rename", "before pruning"],
 )
 def test_an_older_job_that_wakes_up_changes_nothing_and_stops(tmp_path, event, path, async_save):
     out, pause = tmp_path / "out", Pause(tmp_path)

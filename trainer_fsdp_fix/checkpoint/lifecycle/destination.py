@@ -78,12 +78,12 @@ class OutputFolder(Destination):
         self.claim = self._claim if self.topology.is_first_on_disk else None
         self._holders: set[object] = set()
         self.is_taken = False
-        self._has_revoked = self._must_leave_claim = False
+        self._was_in_use = self._has_revoked = self._must_leave_claim = False
 
     def take_over(self, ranks: Ranks) -> None:
         """Claim the folder, and finish or remove what other jobs have left unfinished. Call it inside `held`."""
-        is_used = any(ranks.gather("folder in use", bool(self.claim and folders.children(self.path))))
-        if self.claim and is_used:
+        self._was_in_use = any(ranks.gather("folder in use", bool(self.claim and folders.children(self.path))))
+        if self.claim and self._was_in_use:
             self.claim.create()
             self._has_revoked = self.claim.revoke_others()
         elif self.claim:
@@ -125,6 +125,8 @@ class OutputFolder(Destination):
     def seems_taken_over(self, job: Job) -> bool:
         with contextlib.suppress(OSError, CheckpointError):
             if not self._claim.is_held():
+                if not job.has_entered(self.path):  # It has only just made its claim, if the folder was in use.
+                    return self._was_in_use
                 entries = Catalog({"here": self.path}, self.catalog.naming).scan(Ranks())
                 return self._claim.has_rival() or job.is_superseded(self.path, entries.values())
         return False

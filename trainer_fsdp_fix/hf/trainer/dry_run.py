@@ -14,7 +14,7 @@ from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.module_state import extra_states
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
-from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.hf.trainer import save_checkpoint, save_model
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
@@ -43,10 +43,6 @@ def dry_run_save(context: TrainerContext) -> None:
                 safe_pickle.encode(extra_states(model.backend), "a module's extra state")
             if saves and ranks.is_main:
                 _write_trainer_state(context, pending)
-    except CheckpointError:
-        if ranks.in_contact:  # A job that has taken the output folder over has deleted `scratch`, and is the cause.
-            context.manager.folders.require_ownership()
-        raise
     finally:
         folders.remove(scratch)
         rng.restore(before, devices)
