@@ -10,6 +10,7 @@ import collections
 import errno
 import functools
 import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -34,11 +35,11 @@ SETUPS = [
     ("fsdp1-flat", (0, 1)),
     ("fsdp2", (0, 0)),
 ]
-KILLS_PER_RUN = 5
 # Rank 0 changes about 50 files and folders in each save, and another rank fewer.
 LATEST_KILL = 110
 LATEST_READ = 30
 STEPS = 16
+OPTIONS = {"model": functools.partial(models.llama, 0.3), "max_steps": STEPS}
 
 
 class OnTrainBegin(TrainerCallback):
@@ -49,7 +50,7 @@ class OnTrainBegin(TrainerCallback):
         self.action()
 
 
-def soak(folder, *, kills, seed):
+def soak(folder, *, kills, seed, per_run=20):
     """Returns how often each fault has struck, by set-up."""
     chance, done = random.Random(seed), collections.defaultdict(collections.Counter)
     while left := kills - sum(faults["kills"] for faults in done.values()):
@@ -60,8 +61,15 @@ def soak(folder, *, kills, seed):
         setup = (
             f"{backend}, {'private disks' if order[1] else 'shared disk'}, {'background' if background else 'blocking'}"
         )
-        done[setup] += Run(folder / str(number), backend, order, background, chance).go(min(left, KILLS_PER_RUN))
+        done[setup] += Run(folder / str(number), backend, order, background, chance).go(min(left, per_run))
+        print(f"{sum(done.values(), collections.Counter())}", file=sys.stderr, flush=True)
     return done
+
+
+@functools.cache
+def uninterrupted(backend):
+    with tempfile.TemporaryDirectory() as folder:
+        return run(lambda: train(folder, backend, save_strategy="no", **OPTIONS), **shape_of(backend))
 
 
 class Run:
@@ -70,13 +78,12 @@ class Run:
     def __init__(self, folder, backend, order, background, chance):
         self.folder, self.backend, self.chance, self.disks = folder, backend, chance, Disks(folder)
         self.roots, self.nodes = [self.disks[index] / "out" for index in order], self.disks.on(*order)
-        self.options = {"model": functools.partial(models.llama, 0.3), "max_steps": STEPS, "save_steps": 1}
-        self.options |= {"save_total_limit": 2, "safe": {"async_save": background, "timeout": 30}}
+        self.options = OPTIONS | {"save_steps": 1, "save_total_limit": 2}
+        self.options["safe"] = {"async_save": background, "timeout": 30}
         self.latest_change = LATEST_KILL if order[1] else LATEST_KILL // 3
         self.step, self.faults = 0, collections.Counter()
 
     def go(self, kills):
-        whole = run(lambda: train(self.folder / "whole", self.backend, **self.options), **shape_of(self.backend))
         while self.faults["kills"] < kills and self.step < STEPS - 5:
             others = [self.outage, self.second_job] if self.step else []
             self.chance.choice([self.kill] * 10 + others)()
@@ -86,7 +93,7 @@ class Run:
             assert max(steps, default=0) >= self.step, "the newest checkpoint is gone"
             self.step = max(steps, default=0)
         resumed = run(self.job, **self.nodes)
-        assert_same(resumed, whole, resumed_at=resumed[0].first_step)
+        assert_same(resumed, uninterrupted(self.backend), resumed_at=resumed[0].first_step)
         assert resumed[0].first_step >= self.step
         assert all(names_in(root) == ["checkpoint-15", "checkpoint-16"] for root in self.roots), names_in(self.roots[0])
         return self.faults
