@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.storage import folders
 from trainer_fsdp_fix.storage.activity import working_on
 
@@ -75,7 +76,9 @@ def detect_topology(folder: Path, ranks: Ranks, *, must_write: bool = True) -> D
         status, below_anchor = anchor.stat(), folder.relative_to(anchor).parts
         mine = _Probe(marker.name if marker else None, below_anchor, ranks.host, (status.st_dev, status.st_ino))
         probes = ranks.gather("probe", mine)
-        first_seen = next(rank for rank, probe in enumerate(probes) if _shares_disk(folder, mine, probe))
+        first_seen = next((rank for rank, probe in enumerate(probes) if _shares_disk(folder, mine, probe)), None)
+        if first_seen is None or not _shares_disk(folder, mine, mine):  # The others' markers may be gone too.
+            raise CheckpointError(f"{marker} was deleted while it was in use. Has another job just started there?")
         disk_of = ranks.gather("disks", first_seen)
     finally:
         if marker:
