@@ -14,7 +14,7 @@ from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.save.background import wait_for_background_saves
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
-from trainer_fsdp_fix.errors import CheckpointError, TakenOverError
+from trainer_fsdp_fix.errors import CheckpointError, TakenOverError, UnreadableCheckpointError
 
 
 class OutputFolders:
@@ -58,7 +58,8 @@ class OutputFolders:
                 yield
             except CheckpointError as error:
                 # A later job deletes this one's temporary files, and may prune the checkpoint that it is loading.
-                if not isinstance(error, TakenOverError) and folder.seems_taken_over(self.job):
+                is_explained = isinstance(error, TakenOverError | UnreadableCheckpointError)
+                if not is_explained and folder.seems_taken_over(self.job):
                     raise taken_over(root) from error
                 raise
 

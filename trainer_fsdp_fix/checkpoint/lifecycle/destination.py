@@ -78,18 +78,20 @@ class OutputFolder(Destination):
         self.claim = self._claim if self.topology.is_first_on_disk else None
         self._holders: set[object] = set()
         self.is_taken = False
-        self._was_in_use = self._has_revoked = self._must_leave_claim = False
+        self._has_revoked = self._must_leave_claim = False
+        self._at_takeover = Job()  # Stands for a job that is still opening its checkpoint.
 
     def take_over(self, ranks: Ranks) -> None:
         """Claim the folder, and finish or remove what other jobs have left unfinished. Call it inside `held`."""
-        self._was_in_use = any(ranks.gather("folder in use", bool(self.claim and folders.children(self.path))))
-        if self.claim and self._was_in_use:
+        is_used = any(ranks.gather("folder in use", bool(self.claim and folders.children(self.path))))
+        if self.claim and is_used:
             self.claim.create()
             self._has_revoked = self.claim.revoke_others()
         elif self.claim:
             self.claim.reserve()
         ranks.barrier("claimed")
         recovery.recover_root(self.path, self.catalog, self.topology, ranks)
+        self._at_takeover.enter(self.path, self.catalog.scan(ranks).values())
         self.is_taken = True
 
     def enter(self, job: Job, ranks: Ranks) -> None:
@@ -125,8 +127,7 @@ class OutputFolder(Destination):
     def seems_taken_over(self, job: Job) -> bool:
         with contextlib.suppress(OSError, CheckpointError):
             if not self._claim.is_held():
-                if not job.has_entered(self.path):  # It has only just made its claim, if the folder was in use.
-                    return self._was_in_use
+                job = job if job.has_entered(self.path) else self._at_takeover
                 entries = Catalog({"here": self.path}, self.catalog.naming).scan(Ranks())
                 return self._claim.has_rival() or job.is_superseded(self.path, entries.values())
         return False
