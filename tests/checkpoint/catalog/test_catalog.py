@@ -203,3 +203,16 @@ def test_folders_that_a_loop_numbers_itself_are_ordered_too(tmp_path):
                 tmp_path / f"checkpoint-{step}", [ModelWeights("model", backend_of(nn.Linear(2, 2)))], IN_PLACE
             )
     assert [entry.number for entry in manager.folders.history(tmp_path).line] == [15, 10]
+
+
+def test_a_fresh_start_prunes_nothing_for_a_checkpoint_that_it_cannot_read(tmp_path, manager):
+    for step in (5, 6):
+        save(manager, tmp_path / f"checkpoint-{step}")
+
+    def job():
+        fail_to_open("checkpoint-6/model_state/rank-00000.safetensors", errno.EIO)
+        with pytest.raises(UnreadableCheckpointError, match="Input/output error"):
+            save(CheckpointManager(Ranks()), tmp_path / "checkpoint-1", limit=1)
+
+    run(job, 1)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-5", "checkpoint-6"]

@@ -1,6 +1,5 @@
 """Chooses the checkpoint that `resume_from_checkpoint=True` means, and restores the lost copies of the others."""
 
-import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,12 @@ from trainer_fsdp_fix.checkpoint.catalog.history import History
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    NoCheckpointError,
+    UnreadableCheckpointError,
+)
 from trainer_fsdp_fix.messages import listing, logger
 
 
@@ -100,9 +104,13 @@ def check_earlier_run(root: Path, catalog: Catalog, origin: Entry | None, ranks:
     if not usable or (origin and any(_are_related(origin, entry) for entry in usable)):
         return
     newest = root / usable[0].name
-    with contextlib.suppress(CheckpointError):  # A resume would say why. The new run does not depend on it.
+    try:
         if checkpoint := open_latest(root, catalog, ranks).checkpoint:
             newest = checkpoint.folder
+    except UnreadableCheckpointError:  # It is not known to be whole, so nothing may be pruned in its favour.
+        raise
+    except CheckpointError:  # A resume would say why. The new run does not depend on it.
+        pass
     if ranks.is_main:
         logger.warning(
             "%s holds checkpoints of an earlier run (%s), and this run does not continue it. To do that instead, stop "
