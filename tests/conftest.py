@@ -1,6 +1,5 @@
 import contextlib
 import os
-import shutil
 import sys
 
 # Set before torch is imported: ranks are forked from this process, which must not have started thread pools.
@@ -9,8 +8,10 @@ os.environ.update(
 )
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", HF_DEACTIVATE_ASYNC_LOAD="1")
 
-if not shutil.which("nvidia-smi"):
-    os.environ["DS_ACCELERATOR"] = "cpu"
+if os.environ.get("TEST_DEVICE") == "cuda":
+    os.environ.update(DS_ACCELERATOR="cuda", NVIDIA_TF32_OVERRIDE="0")  # Results are compared with the CPU's.
+else:
+    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # DeepSpeed calls ninja.
 
 # There are more ranks than cores. Under the default policy, gloo's socket thread preempts the thread that holds its

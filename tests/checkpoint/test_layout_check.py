@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import models
 from tests.support.backends import accelerator_options, live_backend, zero_config
+from tests.support.device import DEVICE, allow_sharding, join_ranks
 from tests.support.layout_faults import ignore_strides, trust_deepspeeds_table
 from tests.support.loops import Loop, resumed
 from tests.support.ranks import failure, rank, run
 from tests.support.training import CrashAfter, assert_opens, assert_same, make_trainer, names_in, train, trained
 from trainer_fsdp_fix import (
     UnsupportedSetupError,
-    enable_cpu_sharding,
     load_pretrained,
     load_state,
     save_state,
@@ -189,12 +189,12 @@ def test_a_model_can_still_change_its_type_after_load_pretrained(tmp_path, versi
     saved.save_pretrained(tmp_path)
 
     def job():
-        enable_cpu_sharding()
+        allow_sharding()
         accelerator = Accelerator(mixed_precision="bf16", **accelerator_options(f"fsdp{version}"))
         if version == 1:  # accelerate upcasts it.
             policy = MixedPrecision(torch.bfloat16)
             model = FullyShardedDataParallel(
-                models.llama().bfloat16(), device_id=torch.device("cpu"), mixed_precision=policy
+                models.llama().bfloat16(), device_id=torch.device(DEVICE), mixed_precision=policy
             )
             load_pretrained(model, tmp_path)
             model = accelerator.prepare(model)
@@ -247,7 +247,8 @@ def test_an_edit_of_a_parameter_that_zero_3_keeps_whole_is_saved_and_survives(tm
 
 def test_a_shard_that_no_unit_of_fsdp2_manages_is_checked_too():
     def job():
-        model, mesh = models.llama(), torch.distributed.init_device_mesh("cpu", (2,))
+        join_ranks()
+        model, mesh = models.llama(), torch.distributed.init_device_mesh(DEVICE, (2,))
         model.own = torch.nn.Parameter(distribute_tensor(torch.zeros(6, 2), mesh, [Shard(0)]))
         view = backend_of(fully_shard(model, mesh=mesh, ignored_params={model.own}))
         check_layout(view, job_ranks(30))

@@ -6,9 +6,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 from tests.support import models
+from tests.support.device import allow_sharding
 from tests.support.ranks import failure, rank, run
 from tests.support.training import At, CrashAfter, assert_opens, make_trainer, names_in, reference, train, trained
-from trainer_fsdp_fix import CheckpointError, enable_cpu_sharding
+from trainer_fsdp_fix import CheckpointError
 
 pytestmark = pytest.mark.training
 
@@ -47,7 +48,7 @@ def test_a_model_of_another_shape(tmp_path, changes, named):
 
 def test_tensors_cut_along_another_dimension_are_refused_before_step_1(tmp_path):
     def by_columns():
-        enable_cpu_sharding()
+        allow_sharding()
         return fully_shard(models.llama(intermediate_size=20), shard_placement_fn=lambda param: Shard(param.ndim - 1))
 
     error = failure(lambda: train(tmp_path, "fsdp2", model=by_columns, given={"callbacks": [CrashAfter(0)]}))

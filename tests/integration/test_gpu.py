@@ -1,14 +1,15 @@
-"""The paths that need CUDA. One GPU is enough for all but the last test, which alone shards anything."""
+"""What only CUDA has. `make test-gpu` runs these, and with them the other tests that are marked `gpu`."""
 
-import os
+import functools
 
 import pytest
 import torch
-from accelerate import FullyShardedDataParallelPlugin
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import TrainerCallback
 
 from tests.support import models
-from tests.support.ranks import failure, free_port, run
+from tests.support.device import ON_GPU, join_ranks
+from tests.support.ranks import failure, run
 from tests.support.training import (
     CrashError,
     assert_close,
@@ -19,108 +20,89 @@ from tests.support.training import (
     trained,
 )
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
-from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective, run_smoke_test
+from trainer_fsdp_fix.distributed.registry import job_ranks
+from trainer_fsdp_fix.hf.fallback.smoke_test import check_collective
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
+pytestmark = [pytest.mark.gpu, pytest.mark.training, pytest.mark.skipif(not ON_GPU, reason="needs TEST_DEVICE=cuda")]
 
-
-def as_the_only_rank():
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+WITH_DROPOUT = functools.partial(models.llama, dropout=0.3)
+OFFLOAD = {"fsdp_config": {"offload_params": True, "cpu_offload": True}}
+CYCLES_A_SECOND = 2_000_000_000
 
 
 def test_a_snapshot_is_pinned_and_waits_for_queued_work():
     def job():
         tensor, snapshots = torch.zeros(1 << 26, device="cuda"), SnapshotBuffers()
-        for _ in range(200):
-            tensor.add_(1)
-        (copy,) = snapshots.take(
-            "model", [LocalShard(TensorKey("model", "w"), TensorSpec.of(tensor), Region.whole(tensor.numel()), tensor)]
-        )
+        shard = LocalShard(TensorKey("model", "w"), TensorSpec.of(tensor), Region.whole(tensor.numel()), tensor)
+        snapshots.take("model", [shard])  # Pinning the buffer may itself wait for the GPU.
+        tensor.add_(1)
+        torch.cuda._sleep(CYCLES_A_SECOND // 4)
+        tensor.add_(1)
+        (copy,) = snapshots.take("model", [shard])
         tensor.zero_()
-        return copy.data.is_pinned(), bool(copy.data.eq(200).all())
+        return copy.data.is_pinned(), bool(copy.data.eq(2).all())
 
     assert run(job, 1) == [(True, True)]
 
 
-@pytest.mark.parametrize("async_save", [False, True])
-@pytest.mark.parametrize(("backend", "precision"), [("fsdp2", "bf16"), ("no-shard", "fp16"), ("zero3", "fp16")])
-def test_exact_resume_with_fused_adamw_and_a_loss_scaler(tmp_path, backend, precision, async_save):
-    def job(resume):
-        as_the_only_rank()
-        options = {"use_cpu": False, "optim": "adamw_torch_fused", "full_determinism": True, precision: True}
-        safe = {"async_save": async_save}
-        return train(tmp_path, backend, resume=resume, model=lambda: models.llama(0.3), safe=safe, **options)
-
-    whole = run(lambda: job(None), 1)
-    assert_same(run(lambda: job(tmp_path / "checkpoint-3"), 1), whole, resumed_at=3)
+@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2", "zero2", "zero3"])
+def test_fp16_resumes_exactly_with_its_loss_scale(tmp_path, backend):
+    whole = check_exact_resume(tmp_path, backend, model=WITH_DROPOUT, fp16=True)
+    assert whole[0].state["scaler"] or whole[0].state["loss scaler"]["cur_scale"]
+    assert_opens(tmp_path / "whole/checkpoint-6", whole[0].logits, tolerance=0.01)
 
 
 @pytest.mark.parametrize(
-    ("backend", "options"),
-    [
-        ("no-shard", {"fsdp_config": {"offload_params": True, "cpu_offload": True}, "bf16": True}),
-        ("fsdp2", {"fsdp_config": {"offload_params": True, "cpu_offload": True}, "bf16": True}),
-        ("zero2_offload", {"fp16": True}),
-        ("zero3_offload", {"bf16": True}),
-    ],
+    ("backend", "options"), [("fsdp1", OFFLOAD), ("fsdp2", OFFLOAD), ("zero2_offload", {}), ("zero3_offload", {})]
 )
-def test_the_layout_check_passes_and_changes_nothing_with_offload_and_mixed_precision(tmp_path, backend, options):
-    def job(check):
-        as_the_only_rank()
-        settings = {"use_cpu": False, "full_determinism": True, "safe": {"check_layout": check}}
-        return train(tmp_path / str(check), backend, **settings, **options)
+def test_offloaded_state_resumes_exactly_and_the_layout_check_changes_nothing(tmp_path, backend, options):
+    class AssertsOffload(TrainerCallback):
+        def on_train_end(self, args, state, control, optimizer, **kwargs):
+            by_param = optimizer.state.values()
+            assert {slots["exp_avg"].device.type for slots in by_param if slots} == {"cpu"}
 
-    assert_same(run(lambda: job(True), 1), run(lambda: job(False), 1), resumed_at=0)
+    options = {"model": WITH_DROPOUT, "bf16": True, "given": {"callbacks": [AssertsOffload()]}, **options}
+    whole = check_exact_resume(tmp_path, backend, **options)
+    assert_opens(tmp_path / "whole/checkpoint-6", whole[0].logits, tolerance=0.03)
+    assert_same(trained(tmp_path / "unchecked", backend, safe={"check_layout": False}, **options), whole, resumed_at=0)
+
+
+@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2", "zero2", "zero3"])
+def test_a_save_waits_for_an_update_that_is_still_queued(tmp_path, backend):
+    """The CPU runs ahead of the GPU, so a save may begin before the kernels of its step have."""
+
+    def delay_updates(trainer):
+        def delay(optimizer, args, kwargs):
+            torch.cuda._sleep(CYCLES_A_SECOND // 4)
+
+        register_optimizer_step_pre_hook(delay)
+
+    options = {"before": delay_updates, "logging_strategy": "no", "safe": {"async_save": True}}
+    whole = trained(tmp_path / "whole", backend, **options)
+    assert_opens(tmp_path / "whole/checkpoint-6", whole[0].logits)
+    assert_close(trained(tmp_path / "moved", "single", resume=tmp_path / "whole/checkpoint-3"), whole, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
-def test_a_save_after_an_error_goes_ahead_beside_a_busy_stream(tmp_path, backend):
+def test_a_first_save_after_an_error_goes_ahead_beside_a_busy_stream(tmp_path, backend):
     class FailsBehindAKernel(TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
-            if state.global_step == 4:
-                torch.cuda._sleep(20_000_000_000)  # About ten seconds, as a stuck collective would.
+            if state.global_step == 2:
+                torch.cuda._sleep(100 * CYCLES_A_SECOND)  # Longer than `timeout`, as a stuck collective would be.
                 raise CrashError
 
-    def job(folder, **options):
-        as_the_only_rank()
-        return train(tmp_path / folder, backend, use_cpu=False, full_determinism=True, **options)
-
-    failing = {"safe": {"save_on_error": True}, "given": {"callbacks": [FailsBehindAKernel()]}}
-    assert failure(lambda: job("out", **failing), 1).startswith("CrashError")
-    assert_same(run(lambda: job("out", resume=True), 1), run(lambda: job("whole"), 1), resumed_at=4)
+    failing = {"safe": {"save_on_error": True, "timeout": 20}, "given": {"callbacks": [FailsBehindAKernel()]}}
+    assert failure(lambda: train(tmp_path / "out", backend, **failing)).startswith("CrashError")
+    assert_same(trained(tmp_path / "out", backend, resume=True), trained(tmp_path / "whole", backend), resumed_at=2)
 
 
-def test_nccl_beside_our_gloo_group():
+def test_training_talks_over_nccl_and_checkpoints_beside_it():
     def job():
-        as_the_only_rank()
-        torch.distributed.init_process_group("nccl")
-        ranks, value = Ranks(store=torch.distributed.HashStore()), torch.ones(1)
-        with ranks.connection() as group:
-            seconds = check_collective(torch.device("cuda", 0), ranks)
-            group.allreduce([value]).wait()
-        return seconds > 0, value.item()
+        join_ranks()
+        ranks = job_ranks(60)
+        check_collective(torch.device("cuda", torch.cuda.current_device()), ranks)
+        return torch.distributed.get_backend(), ranks.gather("rank", ranks.rank)
 
-    assert run(job, 1) == [(True, 1)]
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_the_smoke_test(version):
-    def job():
-        as_the_only_rank()
-        torch.distributed.init_process_group("nccl")
-        return run_smoke_test(FullyShardedDataParallelPlugin(fsdp_version=version), torch.device("cuda", 0), Ranks())
-
-    assert run(job, 1) == [None]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize(("backend", "other"), [("fsdp2", "zero3"), ("fsdp1", "fsdp2"), ("zero3", "fsdp1")])
-def test_shards_on_two_gpus_resume_exactly_and_move_to_another_backend(tmp_path, backend, other):
-    options = {"use_cpu": False, "full_determinism": True}
-    whole = check_exact_resume(tmp_path, backend, **options)
-    assert_opens(tmp_path / "whole/checkpoint-6", whole[0].logits, tolerance=1e-4)
-    moved = trained(tmp_path / "moved", other, resume=tmp_path / "whole/checkpoint-3", **options)
-    assert_close(moved, whole, tolerance=1e-4)
+    assert run(job) == [("nccl", [0, 1])] * 2

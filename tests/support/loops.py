@@ -7,7 +7,8 @@ from transformers import default_data_collator
 
 from tests.support import models
 from tests.support.backends import BACKENDS, accelerator_options, live_backend
-from trainer_fsdp_fix import enable_cpu_sharding, load_state, save_state
+from tests.support.device import allow_sharding
+from trainer_fsdp_fix import load_state, save_state
 
 
 class History:
@@ -27,7 +28,7 @@ class Loop:
     """Two models, each with its optimizer and scheduler. An epoch is two steps."""
 
     def __init__(self, backend, builders=(models.llama, models.Plain), shuffle=True, **options):
-        enable_cpu_sharding()
+        allow_sharding()
         self.accelerator = accelerator = Accelerator(**accelerator_options(backend), **options)
         set_seed(0)
         self.parts, self.history = [], History()

@@ -47,7 +47,7 @@ class ConvNextForImageClassification(transformers.ConvNextForImageClassification
     """Draws its image from the tokens, so that it takes the same data as the language models."""
 
     def forward(self, input_ids, labels=None):
-        image = (input_ids[:, None, :, None] * torch.arange(1.0, 25).view(3, 1, LENGTH)).sin()
+        image = (input_ids[:, None, :, None] * torch.arange(1.0, 25, device=input_ids.device).view(3, 1, LENGTH)).sin()
         return super().forward(pixel_values=image, labels=None if labels is None else labels[:, 0] % 5)
 
 

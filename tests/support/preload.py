@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.metadata
-import os
 
 import cpuinfo
 import deepspeed.runtime.zero.muon.muon_optimizer
@@ -11,6 +10,7 @@ import transformers
 from deepspeed.comm.torch import build_shm_op
 from deepspeed.ops.op_builder import CPUAdamBuilder
 
+from tests.support.device import ON_GPU
 from trainer_fsdp_fix.hf.compat import IS_V5
 from trainer_fsdp_fix.hf.patches import version_check
 
@@ -28,12 +28,13 @@ IMPORTED_LATE = (
     "torchdata.stateful_dataloader",
 )
 
-if os.environ.get("DS_ACCELERATOR") == "cpu":  # With a GPU, some might initialise CUDA, which a fork cannot inherit.
+if not ON_GPU:  # With a GPU, these might initialise CUDA, which a fork cannot inherit.
     for module in IMPORTED_LATE:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-build_shm_op()
-CPUAdamBuilder().load(verbose=False)
+if not ON_GPU or __name__ == "__main__":
+    build_shm_op()
+    CPUAdamBuilder().load(verbose=False)
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # py-cpuinfo takes a second.
 cpuinfo.get_cpu_info()
 # accelerate and transformers parse these packages' metadata at every question, which takes a tenth of a rank's time.

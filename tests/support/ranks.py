@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import io
 import logging
 import os
 import pickle
@@ -18,6 +19,9 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch
+
+from tests.support.device import ON_GPU, take_a_gpu
 
 _CLONE_NEWNS, _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 0x20000, 1, 0x20, 0x1000, 0x4000, 0x40000
 libc = ctypes.CDLL(None, use_errno=True)
@@ -65,7 +69,10 @@ def launch(job, ranks=2, *, nodes=1, enter=None, address="127.0.0.1", timeout=15
             settings |= {"LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": address, "MASTER_PORT": port}
             if ranks > 1:
                 os.environ.update({name: str(value) for name, value in settings.items()})
-            _be_rank(job, enter and functools.partial(enter, node), Path(mailbox, str(rank)))
+            first = [functools.partial(enter, node)] if enter else []
+            if ON_GPU:
+                first.append(functools.partial(take_a_gpu, rank, ranks, per_node))
+            _be_rank(job, first, Path(mailbox, str(rank)))
         deadline = time.monotonic() + timeout
         return [_collect(pid, Path(mailbox, str(rank)), deadline) for rank, pid in enumerate(pids)]
 
@@ -144,7 +151,22 @@ def make_read_only(mount_point):
     mount("none", mount_point, flags=_MS_REMOUNT | _MS_BIND | _MS_RDONLY)
 
 
-def _be_rank(job, enter, box):
+class _HostPickler(pickle.Pickler):
+    """Moves tensors off the GPU. Once the test process has used CUDA, the ranks that it forks cannot."""
+
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(outcome):
+    stream = io.BytesIO()
+    _HostPickler(stream).dump(outcome)
+    return stream.getvalue()
+
+
+def _be_rank(job, first, box):
     try:
         os.setsid()
         log = os.open(box.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -152,12 +174,12 @@ def _be_rank(job, enter, box):
         os.dup2(log, 2)
         sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
         logging.getLogger("transformers").handlers = [logging.StreamHandler(sys.stderr)]
-        if enter:
-            enter()
-        report = pickle.dumps(Outcome(job()))
+        for prepare in first:
+            prepare()
+        report = _pickled(Outcome(job()))
     except BaseException as error:
         traceback.print_exc(limit=-5)
-        report = pickle.dumps(Outcome(error=f"{type(error).__name__}: {error}"))
+        report = _pickled(Outcome(error=f"{type(error).__name__}: {error}"))
     finally:
         with contextlib.suppress(BaseException):
             box.write_bytes(report)

@@ -1,22 +1,20 @@
 """Shards a model without a trainer."""
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
 from torch.distributed.fsdp import fully_shard
 from transformers import set_seed
 
 from tests.support.backends import BACKENDS, accelerator_options, live_backend
+from tests.support.device import allow_sharding, join_ranks
 from tests.support.ranks import rank
-from trainer_fsdp_fix import enable_cpu_sharding
 
 
 def sharded(build, backend="meta"):
     """Each rank starts from other random weights, so that whatever is not loaded shows."""
-    enable_cpu_sharding()
+    allow_sharding()
     if backend == "meta":
-        if not dist.is_initialized():
-            dist.init_process_group("gloo")
+        join_ranks()
         with torch.device("meta"):
             model = build()
         for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:

@@ -19,6 +19,7 @@ from transformers.trainer_callback import ExportableState
 
 from tests.support import models
 from tests.support.backends import BACKENDS, arguments_for, live_backend, shape_of
+from tests.support.device import DEVICE, ON_GPU
 from tests.support.ranks import rank, run
 from trainer_fsdp_fix import FSDPSafeConfig, FSDPSafeMixin, FSDPSafeTrainer
 
@@ -87,7 +88,7 @@ def make_trainer(
 ):
     """`given` goes to the trainer, `safe` to its config and the rest to `TrainingArguments`."""
     defaults = {
-        "use_cpu": True,
+        "use_cpu": not ON_GPU,
         "max_steps": 6,
         "save_steps": 3,
         "logging_steps": 1,
@@ -144,7 +145,7 @@ def result_of(trainer, backend, first_step=0, warnings=()):
         "rates": [group["lr"] for group in optimizer.param_groups],
         "scheduler": trainer.lr_scheduler.state_dict(),
         "scaler": trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
-        "random": (random.random(), np.random.rand(), torch.rand(()).item()),
+        "random": (random.random(), np.random.rand(), torch.rand(()).item(), torch.rand((), device=DEVICE).item()),
         "tally": next(one.steps for one in trainer.callback_handler.callbacks if isinstance(one, Tally)),
         "epoch": trainer.state.epoch,
     }

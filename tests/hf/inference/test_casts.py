@@ -11,9 +11,10 @@ from transformers import set_seed
 
 from tests.support import models
 from tests.support.backends import BACKENDS, accelerator_options, live_backend
+from tests.support.device import DEVICE, allow_sharding, join_ranks
 from tests.support.ranks import run
 from tests.support.training import make_trainer
-from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer, enable_cpu_sharding, sharded_inference
+from trainer_fsdp_fix import FSDPSafeSeq2SeqTrainer, sharded_inference
 
 pytestmark = pytest.mark.training
 
@@ -75,24 +76,25 @@ def test_whisper_predicts_one_row_for_each_input(tmp_path, backend):
 )
 def test_the_model_the_copy_and_its_parts_take_fp32_inputs(build, backend):
     def job():
-        enable_cpu_sharding()
+        allow_sharding()
         accelerator = Accelerator(mixed_precision="bf16", **accelerator_options(backend))
         set_seed(0)
         model = build()
         model = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0]
         assert live_backend(model) == BACKENDS[backend].live
         model.eval()
-        inputs = {"input_features": FEATURES, "decoder_input_ids": models.PROBE[:1].expand(5, -1)}
+        features = FEATURES.to(DEVICE)
+        inputs = {"input_features": features, "decoder_input_ids": models.PROBE[:1].expand(5, -1).to(DEVICE)}
         with sharded_inference(model) as unwrapped:
             logits = [one(**inputs).logits for one in (model, unwrapped)]
-            encoded = unwrapped.get_encoder()(FEATURES)
+            encoded = unwrapped.get_encoder()(features)
             encoded.last_hidden_state = encoded.last_hidden_state.float()
             logits.append(unwrapped(encoder_outputs=encoded, decoder_input_ids=inputs["decoder_input_ids"]).logits)
-            tokens = [one.generate(FEATURES, max_length=5).tolist() for one in (model, unwrapped)]
+            tokens = [one.generate(features, max_length=5).tolist() for one in (model, unwrapped)]
         assert len(tokens[0]) == len(FEATURES)
         assert tokens[0] == tokens[1]
         with torch.no_grad():  # ZeRO leaves the casting to its caller.
-            expected = model(**inputs | {"input_features": FEATURES.bfloat16()}).logits
+            expected = model(**inputs | {"input_features": features.bfloat16()}).logits
         torch.testing.assert_close(logits, [expected] * 3)
 
     run(job)
@@ -122,7 +124,7 @@ class Regressor(nn.Module):
 
 def fsdp1_with_batch_norms():
     policy = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
-    options = {"auto_wrap_policy": ModuleWrapPolicy({Block}), "device_id": torch.device("cpu")}
+    options = {"auto_wrap_policy": ModuleWrapPolicy({Block}), "device_id": torch.device(DEVICE)}
     return FullyShardedDataParallel(Regressor(nn.BatchNorm1d), mixed_precision=policy, **options)
 
 
@@ -138,10 +140,9 @@ def fsdp2_with_a_policy_for_each_unit():
 )
 def test_without_autocast_the_result_has_the_bits_of_the_live_model(build, live):
     def job():
-        enable_cpu_sharding()
-        torch.distributed.init_process_group("gloo")
+        join_ranks()
         set_seed(0)
-        model, batch = build().eval(), {"values": torch.randn(4, 7)}
+        model, batch = build().eval(), {"values": torch.randn(4, 7, device=DEVICE)}
         assert live_backend(model) == live
         with sharded_inference(model) as unwrapped:
             results = [model(batch), unwrapped(batch)]

@@ -7,8 +7,9 @@ from transformers import set_seed
 
 from tests.support import models
 from tests.support.backends import BACKENDS, accelerator_options, live_backend
+from tests.support.device import allow_sharding
 from tests.support.ranks import run
-from trainer_fsdp_fix import enable_cpu_sharding, sharded_copy
+from trainer_fsdp_fix import sharded_copy
 
 pytestmark = pytest.mark.training
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.training
 @pytest.mark.parametrize("backend", ["fsdp1", "fsdp2", "zero3"])
 def test_evaluate_extend_and_train_in_a_custom_loop(backend):
     def job(backend):
-        enable_cpu_sharding()
+        allow_sharding()
         accelerator = Accelerator(**accelerator_options(backend))
         set_seed(0)
         model = models.llama()
@@ -27,7 +28,8 @@ def test_evaluate_extend_and_train_in_a_custom_loop(backend):
         model, optimizer = accelerator.prepare(
             model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=5)
         )
-        accelerator.backward(model(input_ids=models.PROBE, labels=models.PROBE).loss)
+        probe = models.PROBE.to(accelerator.device)
+        accelerator.backward(model(input_ids=probe, labels=probe).loss)
         optimizer.step()
         return before, models.logits_of(model)
 

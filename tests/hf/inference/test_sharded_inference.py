@@ -10,12 +10,13 @@ from transformers import set_seed
 
 from tests.support import models
 from tests.support.backends import BACKENDS, accelerator_options, live_backend, shape_of
+from tests.support.device import DEVICE, allow_sharding
 from tests.support.ranks import launch, rank, run
-from trainer_fsdp_fix import enable_cpu_sharding, sharded_inference
+from trainer_fsdp_fix import sharded_inference
 
 
 def prepared(backend, policy="TRANSFORMER_BASED_WRAP"):
-    enable_cpu_sharding()
+    allow_sharding()
     os.environ["FSDP_MIN_NUM_PARAMS"] = "100"
     accelerator = Accelerator(**accelerator_options(backend, policy))
     set_seed(0)
@@ -30,11 +31,11 @@ def prepared(backend, policy="TRANSFORMER_BASED_WRAP"):
     return model
 
 
-def uneven_work(model, worker):
+def uneven_work(model, worker, probe=models.PROBE):
     """Worker 2 does nothing."""
-    logits = [model(input_ids=models.PROBE[:, : 2 + call]).logits.detach() for call in range([3, 1, 0, 2][worker])]
+    logits = [model(input_ids=probe[:, : 2 + call]).logits.detach() for call in range([3, 1, 0, 2][worker])]
     lengths = [[2], [5, 1], [], []][worker]
-    return logits, [model.generate(models.PROBE[:1], max_new_tokens=length).tolist() for length in lengths]
+    return logits, [model.generate(probe[:1], max_new_tokens=length).tolist() for length in lengths]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_uneven_work(backend, policy):
         model = prepared(backend, policy)
         before = models.logits_of(model)
         with sharded_inference(model) as unwrapped:
-            results = uneven_work(model, rank())
+            results = uneven_work(model, rank(), models.PROBE.to(DEVICE))
             assert unwrapped.model.layers[0].mlp.up_proj.weight.untyped_storage().nbytes() == 4, (
                 "a block stayed gathered"
             )
