@@ -8,17 +8,27 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers
 
 from tests.support import models
+from tests.support.device import DEVICE, ON_GPU
 from tests.support.training import make_trainer
 
 SMOLLM2_135M = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def warm_trainer(folder, backend, device, build=lambda: models.llama(**SMOLLM2_135M), **options):
+def describe_setup():
+    """Runs in a rank, because the process that forks them must not touch CUDA."""
+    setup = {"device": DEVICE, "ranks": int(os.environ["WORLD_SIZE"]), "cores": os.cpu_count()}
+    if ON_GPU:
+        setup["gpus"] = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return setup | {"torch": str(torch.__version__), "transformers": transformers.__version__}
+
+
+def warm_trainer(folder, backend, build=lambda: models.llama(**SMOLLM2_135M), **options):
     """It has taken one step, so its optimizer has state."""
-    settings = {"use_cpu": device == "cpu", "per_device_train_batch_size": 1, "max_steps": 1, "save_strategy": "no"}
+    settings = {"per_device_train_batch_size": 1, "max_steps": 1, "save_strategy": "no"}
     trainer = make_trainer(folder, backend, model=build, **settings, **options)
     trainer.train()
     return trainer
@@ -40,6 +50,7 @@ def stall_and_total(start, finish=lambda: None):
     """Seconds on the slowest rank."""
     os.sync()
     dist.barrier()
+    synchronise()
     began = time.perf_counter()
     start()
     stall = time.perf_counter() - began

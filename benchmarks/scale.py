@@ -37,8 +37,8 @@ from trainer_fsdp_fix.sharding.coverage import solve
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 
 
-def save_memory(root, device):
-    trainer = warm_trainer(root, "fsdp2", device, safe={"async_save": True}, save_total_limit=1)
+def save_memory(root):
+    trainer = warm_trainer(root, "fsdp2", safe={"async_save": True}, save_total_limit=1)
     added = {"this rank's state": sum(tensor.nbytes for tensor in local_state(trainer))}
     for name, background in (("blocking", False), ("background", True)):
         with peak_memory() as peak:
@@ -47,14 +47,14 @@ def save_memory(root, device):
     return added
 
 
-def growth(root, device):
+def growth(root):
     """Memory added between the 5th and the 50th save of a smaller model."""
-    trainer = warm_trainer(root, "fsdp2", device, lambda: _sized(256, 4), safe={"async_save": True}, save_total_limit=1)
+    trainer = warm_trainer(root, "fsdp2", lambda: _sized(256, 4), safe={"async_save": True}, save_total_limit=1)
     sizes = [save(trainer, background=True) and anonymous_memory() for _ in range(50)]
     return sizes[-1] - sizes[4]
 
 
-def frozen(root, device):
+def frozen(root):
     """Bytes in new files of a second checkpoint, over the trainable state. Three of 30 layers are trained."""
 
     def build():
@@ -62,7 +62,7 @@ def frozen(root, device):
         model.model.layers[-3:].requires_grad_(True)
         return model
 
-    trainer = warm_trainer(root, "fsdp2", device, build)
+    trainer = warm_trainer(root, "fsdp2", build)
     save(trainer)
     save(trainer)
     written = sum(
@@ -71,16 +71,16 @@ def frozen(root, device):
     return written / (3 * sum(weight.spec.nbytes for weight in context_of(trainer).model().weights if weight.trainable))
 
 
-def seconds_for(root, device, width, layers):
-    trainer = warm_trainer(root, "fsdp2", device, lambda: _sized(width, layers))
+def seconds_for(root, width, layers):
+    trainer = warm_trainer(root, "fsdp2", lambda: _sized(width, layers))
     return statistics.median([save(trainer)["total"] for _ in range(4)][1:])
 
 
-def beside_checkpoints(root, device):
+def beside_checkpoints(root):
     """Seconds for a small model's blocking save and pruning, in a folder with 1 milestone and in one with 1,000."""
     trainers, options = {}, {"safe": {"keep_every": 1000}, "save_total_limit": 1}
     for count in (1, 1000):
-        trainers[count] = warm_trainer(root / str(count), "fsdp2", device, lambda: _sized(16, 10), **options)
+        trainers[count] = warm_trainer(root / str(count), "fsdp2", lambda: _sized(16, 10), **options)
         save(trainers[count])
         for step in range(1000, 1000 * count + 1, 1000) if dist.get_rank() == 0 else ():
             folder = root / str(count)
@@ -92,21 +92,19 @@ def beside_checkpoints(root, device):
     return {str(count): statistics.median(one[count] for one in rounds[1:]) for count in trainers}
 
 
-def stall_with_large_tensors(root, device):
+def stall_with_large_tensors(root):
     """Over one copy, for a model with twice the benchmark's bytes in a seventh of its tensors."""
-    trainer = warm_trainer(
-        root, "fsdp2", device, lambda: _sized(2048, 4), safe={"async_save": True}, save_total_limit=1
-    )
+    trainer = warm_trainer(root, "fsdp2", lambda: _sized(2048, 4), safe={"async_save": True}, save_total_limit=1)
     copy = copier(trainer)[0]
     rounds = [(save(trainer, background=True)["stall"], stall_and_total(copy)["total"]) for _ in range(6)]
     stalls, copies = zip(*rounds[1:], strict=True)
     return statistics.median(stalls) / statistics.median(copies)
 
 
-def layout_check(root, device, backend):
+def layout_check(root, backend):
     """Seconds for the check before step 1, and for a forward pass of one token, which does little but gather."""
     options = {"deepspeed": bundled_config(backend)} if backend.startswith("zero") else {}
-    trainer = warm_trainer(root, backend, device, **options)
+    trainer = warm_trainer(root, backend, **options)
     token = models.PROBE[:1, :1].to(trainer.args.device)
 
     def check():
@@ -125,10 +123,10 @@ def layout_check(root, device, backend):
     return {"seconds": statistics.median(checks), "forward pass": statistics.median(forwards), "memory": peak[0]}
 
 
-def between_steps(root, device, backend):
+def between_steps(root, backend):
     """Seconds that each step spends on the exchange, and with `save_on_error` on holding its state."""
     options = {"deepspeed": bundled_config(backend)} if backend.startswith("zero") else {}
-    context = context_of(warm_trainer(root, backend, device, **options))
+    context = context_of(warm_trainer(root, backend, **options))
     exchange = StepExchange(context, seconds_left=1e6)
 
     def exchanges():

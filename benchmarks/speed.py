@@ -15,19 +15,20 @@ from transformers import Trainer
 
 from benchmarks.measure import context_of, copier, forget, save, stall_and_total, synchronise, warm_trainer
 from tests.support import models
+from tests.support.device import ON_GPU, allow_sharding
 from tests.support.ranks import rank
-from trainer_fsdp_fix import bundled_config, enable_cpu_sharding
+from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 
 
-def saves(root, device, rounds):
+def saves(root, rounds):
     """Leaves `ours` and `dcp` behind for `loads`."""
-    trainer = warm_trainer(root / "work", "fsdp2", device, safe={"async_save": True})
+    trainer = warm_trainer(root / "work", "fsdp2", safe={"async_save": True})
     (copy, host), results = copier(trainer), collections.defaultdict(list)
     group, state = dist.new_group(backend="gloo"), functools.partial(_dcp_state, trainer)
     cached = dcp.FileSystemWriter(root / "work/dcp", cache_staged_state_dict=True)
-    cached.state_dict_cache = _create_cpu_state_dict(state(), pin_memory=device == "cuda")  # It would pin on a CPU too.
+    cached.state_dict_cache = _create_cpu_state_dict(state(), pin_memory=ON_GPU)  # It would pin on a CPU too.
 
     def write():
         with (root / f"work/bare-{rank()}").open("wb", buffering=0) as file:
@@ -68,19 +69,18 @@ def saves(root, device, rounds):
     return dict(results), overlap
 
 
-def zero_saves(root, device, backend, rounds):
-    if device == "cpu":
-        enable_cpu_sharding()
-    trainer, timings = warm_trainer(root / "work", backend, device, cls=Trainer, deepspeed=bundled_config(backend)), []
+def zero_saves(root, backend, rounds):
+    allow_sharding()
+    trainer, timings = warm_trainer(root / "work", backend, cls=Trainer, deepspeed=bundled_config(backend)), []
     for _ in range(rounds):
         _empty(root / "work")
         timings.append(stall_and_total(lambda: trainer._save_checkpoint(trainer.model_wrapped, None), os.sync))
     return timings
 
 
-def loads(root, device, rounds):
+def loads(root, rounds):
     """From a cold page cache."""
-    trainer = warm_trainer(root / "work", "fsdp2", device)
+    trainer = warm_trainer(root / "work", "fsdp2")
     context, results = context_of(trainer), collections.defaultdict(list)
     paths = sorted((root / "ours").rglob("*.safetensors"))
     shares = [path.stat().st_size // context.ranks.size for path in paths]
