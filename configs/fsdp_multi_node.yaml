@@ -15,4 +15,4 @@ fsdp_config:
   fsdp_cpu_ram_efficient_loading: true
   fsdp_activation_checkpointing: false
   fsdp_offload_params: false
-  fsdp_state_dict_type: FULL_STATE_DICT
+  fsdp_state_dict_type: SHARDED_STATE_DICT

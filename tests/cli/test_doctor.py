@@ -1,6 +1,7 @@
 """The `doctor` command."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ def test_doctor_on_two_nodes(disks):
     results = {finding["check"]: finding["result"] for finding in report["findings"]}
     assert (statuses, report["verdict"]) == ([0, 0], "ready")
     assert results["disks"].startswith("2 separate disks")
+    assert re.match(r"checkpoints cross lo at [\d.]+ .B/s", results["transfer"])
     assert "with the right values" in results["collective"]
     assert "went on exactly" in results["drill"]
 

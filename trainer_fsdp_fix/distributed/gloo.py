@@ -1,16 +1,14 @@
 """Opens a gloo connection between the ranks, apart from the one that training uses."""
 
-import contextlib
-import ipaddress
 import os
 import secrets
-import socket
 import time
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch.distributed as dist
+
+from trainer_fsdp_fix.distributed.interfaces import choose_interface
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _POLL_SECONDS = 0.005
@@ -42,55 +40,14 @@ def agree_on_session(store: dist.Store, rank: int, size: int, timeout: float) ->
     return session
 
 
-def connect(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
-    """Return a new gloo group of all ranks. Every rank must call it, with the same `store`."""
+def connect(store: dist.Store, rank: int, size: int, timeout: float) -> tuple[Any, str | None]:
+    """Return a new gloo group of all ranks, and this rank's interface. Every rank must call it, with one `store`."""
     limit = timedelta(seconds=timeout)
-    address = _own_address(store, rank, size, limit)
-    interface = None if _INTERFACE in os.environ else _interface_of(address)
-    if interface:
-        os.environ[_INTERFACE] = interface
+    chosen = choose_interface(store, rank, size, limit)
+    is_ours = chosen is not None and _INTERFACE not in os.environ
+    interface = os.environ.setdefault(_INTERFACE, chosen) if chosen else os.environ.get(_INTERFACE)
     try:
-        return dist.ProcessGroupGloo(store, rank, size, limit)  # type: ignore[attr-defined]
+        return dist.ProcessGroupGloo(store, rank, size, limit), interface  # type: ignore[attr-defined]
     finally:
-        if interface:
+        if is_ours:
             del os.environ[_INTERFACE]
-
-
-def _own_address(store: dist.Store, rank: int, size: int, limit: timedelta) -> str | None:
-    """Return the address at which the other ranks can reach this one.
-
-    Left alone, gloo listens on whatever the host name resolves to. That is a loopback address on many clusters, where
-    NCCL works all the same. So use the local address of the route to the main node. On the main node that may be a
-    loopback address too, so there use the route to any other node.
-    """
-    address = _route_to(os.environ.get("MASTER_ADDR", ""))
-    store.set(f"address/{rank}", address or "")
-    keys = [f"address/{other}" for other in range(size)]
-    store.wait(keys, limit)
-    if _is_external(address):
-        return address
-    other = next(filter(_is_external, (store.get(key).decode() for key in keys)), None)
-    return _route_to(other) if other else address
-
-
-def _route_to(host: str) -> str | None:
-    """Return the local address of the route to `host`, or `None`. Connecting a datagram socket sends no packet."""
-    with contextlib.suppress(OSError):
-        family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
-    return None
-
-
-def _is_external(address: str | None) -> bool:
-    if not address:
-        return False
-    return not ipaddress.ip_address(address).is_loopback
-
-
-def _interface_of(address: str | None) -> str | None:
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return str(name)
-    return None

@@ -52,6 +52,8 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1, store: dist.Store | None = None, timeout: float = 1800) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.host = socket.gethostname()
+        self.interface: str | None = None
+        """The network interface of this rank's connection, once it is made. `None` if gloo chose by itself."""
         self._store = store
         self._watchdog = DiskWatchdog(rank, store, timeout)
         weakref.finalize(self, self._watchdog.close)  # Also runs at exit.
@@ -193,7 +195,8 @@ class Ranks:
         self._connections += 1
         store = dist.PrefixStore(str(self._connections), self._store)
         self._session = gloo.agree_on_session(store, self.rank, self.size, self.timeout)
-        self._group = gloo.connect(dist.PrefixStore(self._session, store), self.rank, self.size, self.timeout)
+        store = dist.PrefixStore(self._session, store)
+        self._group, self.interface = gloo.connect(store, self.rank, self.size, self.timeout)
         _connected.add(self)
 
     def _handshake(self, label: str, length: int = 0, failure: _Failure | None = None) -> list[int]:

@@ -1,4 +1,4 @@
-"""The checks behind `doctor`: versions, GPUs, disks, an all-reduce and the FSDP smoke test."""
+"""The checks behind `doctor`: versions, GPUs, disks, a transfer, an all-reduce and the FSDP smoke test."""
 
 import importlib.metadata
 import os
@@ -17,6 +17,7 @@ from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import detect_topology
+from trainer_fsdp_fix.distributed.transfer import WINDOW, ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf.fallback import smoke_test
 from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware
@@ -24,9 +25,10 @@ from trainer_fsdp_fix.hf.fallback.policy import decide
 from trainer_fsdp_fix.hf.patches import version_check
 from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.messages import listing, readable_size
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.storage import files, folders
 
-# The size of the timed write: more than a drive takes in its first burst, and still quick on a slow one.
+# The size of the timed write and transfer: more than a drive takes in its first burst, and still quick on a slow one.
 _SAMPLE_BYTES = 64 << 20
 _PACKAGES = ("torch", "transformers", "accelerate", "deepspeed")
 
@@ -58,6 +60,7 @@ def diagnose(output_dir: Path, timeout: float) -> Diagnosis:
         _run_check("versions", lambda: _check_versions(ranks), ranks),
         _run_check("GPUs", lambda: _check_gpus(device, ranks), ranks),
         _run_check("disks", lambda: _check_disks(output_dir, ranks), ranks),
+        _run_check("transfer", lambda: _check_transfer(ranks), ranks),
     ]
     # A failure of either of the last two may leave a collective hanging, so the process group is not touched again.
     findings.append(all_reduce := _run_check("collective", lambda: _check_all_reduce(device, ranks), ranks))
@@ -153,6 +156,29 @@ def _measure_write_speed(folder: Path) -> float:
         return _SAMPLE_BYTES / (time.perf_counter() - began)
     finally:
         folders.remove(path)
+
+
+def _check_transfer(ranks: Ranks) -> str:
+    """Time the path of a checkpoint's bytes: the first rank of each host fetches a sample from the next host's."""
+    if ranks.size == 1:
+        return "one rank, so nothing is sent"
+    hosts = ranks.gather("hosts", ranks.host)
+    ring = [hosts.index(host) for host in dict.fromkeys(hosts)]
+    if len(ring) == 1:
+        ring = [0, 1]
+    requests = []
+    if ranks.rank in ring:
+        source = ring[(ring.index(ranks.rank) + 1) % len(ring)]
+        requests.append(ReadRequest(source, None, Region(0, _SAMPLE_BYTES)))
+    plan, sample = TransferPlan(ranks, requests), torch.zeros(WINDOW, dtype=torch.uint8)
+    ranks.barrier("transfer planned")
+    began = time.perf_counter()
+    plan.run(ranks, read=lambda _, region: sample[: region.numel], deliver=lambda *_: None)
+    seconds = ranks.gather("transfer time", time.perf_counter() - began)
+    interfaces = dict.fromkeys(ranks.gather("interface", ranks.interface or "the host name's interface"))
+    slowest = max(ring, key=lambda rank: seconds[rank])
+    speed = readable_size(_SAMPLE_BYTES / seconds[slowest])
+    return f"checkpoints cross {listing(interfaces)} at {speed}/s or more; {hosts[slowest]} is the slowest"
 
 
 def _check_all_reduce(device: torch.device, ranks: Ranks) -> str:
