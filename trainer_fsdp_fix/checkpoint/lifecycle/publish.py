@@ -230,6 +230,17 @@ def require_replaceable(target: Path) -> None:
         )
 
 
+def refresh_listing(folder: Path) -> None:
+    """Make this node see a folder, and the files in it, that another node has just renamed into place.
+
+    An NFS client that has looked for a name in vain may go on answering "no such file" for a minute. It asks the server
+    again when the parent is listed. One entry is enough for that, however many checkpoints there are.
+    """
+    for listed in (folder.parent, folder):
+        with contextlib.suppress(OSError), os.scandir(listed) as entries:
+            next(entries, None)
+
+
 def unfinished_saves(home: Path) -> list[TempDir]:
     """Return the temporary directories of checkpoints that lie in `home`: those of its subfolders, and its own."""
     found = []

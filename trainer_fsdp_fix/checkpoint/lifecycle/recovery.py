@@ -10,7 +10,13 @@ from pathlib import Path
 from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
 from trainer_fsdp_fix.checkpoint.catalog.entry import Status
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import read_if_valid
-from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir, unfinished_saves, unfinished_saves_of
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import (
+    Mode,
+    TempDir,
+    refresh_listing,
+    unfinished_saves,
+    unfinished_saves_of,
+)
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
 from trainer_fsdp_fix.errors import DamagedCheckpointError, NewerFormatError, UnreadableCheckpointError
@@ -75,7 +81,10 @@ def _finish_or_discard(found: Sequence[TempDir], target_of: _TargetOf, topology:
             manifest.write(record, temp_dir.path)
             replaced.append(temp_dir.publish(record))
             logger.warning("Finished the save of %s, which was interrupted while being committed.", temp_dir.target)
-    ranks.barrier("recovered")  # Until here, another disk may need these manifests as proof of the commit.
+    # Until all ranks are here, another disk may need these manifests as proof of the commit.
+    names = set().union(*ranks.gather("recovered", {temp_dir.target.name for temp_dir in unfinished}))
+    for name in names:
+        refresh_listing(target_of(name))
     for temp_dir in unfinished:
         temp_dir.discard()
     for trash in filter(None, replaced):

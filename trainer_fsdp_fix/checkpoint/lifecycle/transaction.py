@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.lifecycle.claim import Claim
-from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir
+from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, TempDir, refresh_listing
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import CheckpointError
@@ -103,6 +103,8 @@ class Transaction:
         ranks.barrier("published")  # Nothing old is deleted until the new folder has its name everywhere.
         if self._is_publisher:
             self._temp_dir.discard()
+        elif self._on_this_disk:
+            refresh_listing(self.target)
         if replaced:
             folders.remove(replaced)
 
