@@ -1,6 +1,5 @@
 """The checks behind `doctor`: versions, GPUs, disks, a transfer, an all-reduce and the FSDP smoke test."""
 
-import importlib.metadata
 import os
 import shutil
 import time
@@ -20,8 +19,8 @@ from trainer_fsdp_fix.distributed.topology import detect_topology
 from trainer_fsdp_fix.distributed.transfer import WINDOW, ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf.fallback import smoke_test
-from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware
-from trainer_fsdp_fix.hf.fallback.policy import decide
+from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware, installed_version
+from trainer_fsdp_fix.hf.fallback.policy import deepspeed_objection, first_listed_gpu
 from trainer_fsdp_fix.hf.patches import version_check
 from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.messages import listing, readable_size
@@ -97,15 +96,8 @@ def _start_process_group(timeout: float) -> torch.device:
     return device
 
 
-def _installed_version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "absent"
-
-
 def _check_versions(ranks: Ranks) -> str:
-    mine = ", ".join(f"{package} {_installed_version(package)}" for package in _PACKAGES)
+    mine = ", ".join(f"{package} {installed_version(package) or 'absent'}" for package in _PACKAGES)
     distinct = ranks.gather_distinct("versions", mine)
     if len(distinct) > 1:
         differences = listing((f"rank {rank} has {versions}" for rank, versions in distinct.items()), 3, "; ")
@@ -122,12 +114,11 @@ def _check_gpus(device: torch.device, ranks: Ranks) -> str:
     else:
         devices = "the CPU"
     report = f"{ranks.size} ranks on {devices}; {readable_size(hardware.host_memory)} on the smallest host."
-    decision = decide(FSDPSafeConfig(), hardware, size=None)
-    if decision.choice:
-        return f"{report} A run that asks for FSDP falls back to DeepSpeed if a config fits."
-    if decision.message:
-        return f"{report} {decision.message}"
-    return report
+    if not first_listed_gpu(hardware.gpu_names, FSDPSafeConfig().fallback_gpus):
+        return report
+    if objection := deepspeed_objection(hardware):
+        return f"{report} Runs stay on FSDP, because {objection}."
+    return f"{report} A run that asks for FSDP falls back to DeepSpeed if a config needs about as little memory."
 
 
 def _check_disks(output_dir: Path, ranks: Ranks) -> str:
@@ -191,5 +182,5 @@ def _check_fsdp(device: torch.device, ranks: Ranks) -> str:
     """Run the smoke test. Under `accelerate launch`, it uses the FSDP settings of the launcher's config file."""
     plugin = FullyShardedDataParallelPlugin(fsdp_version=int(os.environ.get("FSDP_VERSION", 2)))
     if failure := smoke_test.run_smoke_test(plugin, device, ranks):
-        raise CheckpointError(failure)
+        raise CheckpointError(failure.cause)
     return f"a tiny model took a step under FSDP{plugin.fsdp_version}, saved, loaded and went on exactly"

@@ -1,7 +1,11 @@
 """The smoke test and the switch, on real ranks."""
 
+import dataclasses
+import importlib.metadata
 import json
 import os
+import sys
+import tempfile
 
 import pytest
 import torch
@@ -10,14 +14,26 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.support import models
 from tests.support.backends import live_backend, zero_config
-from tests.support.ranks import failure, rank, run
+from tests.support.ranks import can_mount, failure, mount, own_mounts, rank, run
 from tests.support.training import assert_close, assert_same, make_trainer, reference, train, trained
+from trainer_fsdp_fix import FSDPSafeTrainer, enable_cpu_sharding
 from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.fallback import apply
 from trainer_fsdp_fix.hf.fallback.smoke_test import COLLECTIVE_LENGTH, run_smoke_test
 
 pytestmark = pytest.mark.training
 
 AUTO = {"fallback": "auto"}
+ONE_STEP = {"max_steps": 1, "save_strategy": "no"}
+TWO_STEPS = {"max_steps": 2, "warmup_steps": 0, "save_strategy": "no"}
+
+
+def be_on_a40s(gpu_memory=48 * 10**9):
+    """Call it in a rank. Everything but the GPUs' name and size is still found out."""
+    describe = apply.describe_hardware
+    apply.describe_hardware = lambda *args: dataclasses.replace(
+        describe(*args), gpu_names=("NVIDIA A40",), gpu_memory=gpu_memory
+    )
 
 
 @pytest.mark.parametrize("backend", [pytest.param("fsdp1", marks=pytest.mark.core), "fsdp2", "hybrid"])
@@ -40,10 +56,102 @@ def test_the_smoke_test_draws_no_random_number(tmp_path):
 
 def test_a_smoke_test_that_fails_switches_to_zero(tmp_path):
     """FSDP2 cannot offload without an accelerator to pin memory for."""
-    results = trained(tmp_path, "fsdp2", live="zero2", safe=AUTO, fsdp_config={"cpu_offload": True})
+    options = {"live": "zero2", "safe": AUTO, "fsdp_config": {"cpu_offload": True}}
+    results = run(lambda: be_on_a40s() or train(tmp_path, "fsdp2", **options))
     (line,) = (text for result in results for text in result.warnings if "DeepSpeed" in text)
     assert "Training with DeepSpeed (zero2) because FSDP failed the start-up drill" in line
     assert_close(results, reference(tmp_path / "alone", "single"), resumed_at=0)
+
+
+@pytest.mark.parametrize(
+    ("gpu_memory", "live", "said"),
+    [(48 * 10**9, "zero2", "(zero2) because the GPUs are NVIDIA A40"), (10**9, "fsdp2", "more of each GPU than FSDP")],
+)
+def test_on_a40s_it_switches_unless_that_takes_memory(tmp_path, gpu_memory, live, said):
+    """Beside a card of 1 GB, ZeRO's buckets are not small."""
+    results = run(lambda: be_on_a40s(gpu_memory) or train(tmp_path, "fsdp2", live=live, safe=AUTO, save_strategy="no"))
+    assert said in results[0].warnings[0]
+    assert_close(results, reference(tmp_path / "alone", "single"), resumed_at=0)
+
+
+def test_an_old_deepspeed_on_one_node_is_used_only_by_choice(tmp_path):
+    record = tmp_path / "site/deepspeed-0.16.9.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Name: deepspeed\nVersion: 0.16.9\n")
+
+    def job(fallback, live):
+        be_on_a40s()
+        if rank() == 1:
+            sys.path.insert(0, str(record.parent))
+            importlib.metadata.version.cache_clear()
+        return train(tmp_path, "fsdp2", live=live, safe={"fallback": fallback}, **ONE_STEP)
+
+    assert "needs DeepSpeed 0.20 on every node, and one has 0.16.9" in run(lambda: job("auto", "fsdp2"))[0].warnings[0]
+    assert "Training with DeepSpeed" in run(lambda: job("zero2", "zero2"))[0].warnings[0]
+
+
+def test_auto_find_batch_size_keeps_a_run_off_zero3(tmp_path):
+    results = trained(tmp_path, "fsdp2", safe={"fallback": "zero3"}, auto_find_batch_size=True, **ONE_STEP)
+    assert "Staying on FSDP: fallback is zero3, but ZeRO-3 does not support auto_find" in results[0].warnings[0]
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs mount namespaces")
+@pytest.mark.parametrize("limit", ["size=4k", "nr_inodes=1"])
+def test_a_full_temporary_folder_is_no_failure_of_fsdp(tmp_path, limit):
+    full = tmp_path / "tmp"
+    full.mkdir()
+
+    def job():
+        if rank() == 1:
+            own_mounts()
+            mount("none", full, "tmpfs", data=limit)
+            tempfile.tempdir = str(full)
+        return train(tmp_path / "out", "fsdp2", safe=AUTO, **ONE_STEP)
+
+    (warning,) = (text for text in run(job)[0].warnings if "drill" in text)
+    assert "no fault of FSDP: rank 1" in warning
+    assert f"the temporary folder {full} cannot be used" in warning
+    assert "No space left" in warning
+
+
+class BuildsItsModel(FSDPSafeTrainer):
+    def __init__(self, model, **options):
+        super().__init__(model_init=model, **options)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_switched", [False, True])
+def test_zero3_partitions_a_model_before_any_engine_exists(tmp_path, is_switched):
+    """After a switch that is `model_init`'s model, or a reference model. Otherwise it is the script's own."""
+    models.llama().save_pretrained(tmp_path / "base")
+
+    def load():
+        return AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+
+    def job():
+        if is_switched:
+            options = {"model": lambda: load, "cls": BuildsItsModel, "safe": {"fallback": "zero3"}, "live": "zero3"}
+            return train(tmp_path, "fsdp2", **TWO_STEPS, **options)
+        enable_cpu_sharding()
+        return train(tmp_path, "zero3", model=load, **TWO_STEPS)
+
+    assert_close(run(job), trained(tmp_path, "single", model=load, **TWO_STEPS), resumed_at=0)
+
+
+@pytest.mark.core
+def test_adapters_still_learn_when_activation_checkpointing_carries_over(tmp_path):
+    options = {"model": models.lora, **TWO_STEPS}
+    recompute = {"activation_checkpointing": True}
+    switched = trained(tmp_path, "fsdp2", live="zero3", safe={"fallback": "zero3"}, fsdp_config=recompute, **options)
+    assert_close(switched, trained(tmp_path, "single", **options), resumed_at=0)
+
+
+@pytest.mark.parametrize("section", [None, {"stage": "3"}, {}])
+def test_a_config_without_a_stage_is_refused(tmp_path, section):
+    (tmp_path / "own.json").write_text(json.dumps({"zero_optimization": section}))
+    error = failure(lambda: make_trainer(tmp_path, "fsdp2", safe={"fallback": tmp_path / "own.json"}))
+    assert error.startswith("CheckpointError")
+    assert "zero_optimization" in error
 
 
 @pytest.mark.core

@@ -1,5 +1,6 @@
 """Tests FSDP before training: an all-reduce with known sums, then a tiny model that steps, saves and loads."""
 
+import contextlib
 import functools
 import tempfile
 import threading
@@ -39,9 +40,17 @@ _ADVICE = (
 )
 
 
+class Failure(NamedTuple):
+    """What went wrong in a test."""
+
+    cause: str
+    is_fsdps: bool
+    """False if the machine ran out of disk space or memory, or gave an I/O error. ZeRO would fare no better."""
+
+
 class _Attempt(NamedTuple):
     hung: bool
-    failure: str | None
+    failure: Failure | None
     host: str
 
 
@@ -59,11 +68,11 @@ def check_collective(device: torch.device, ranks: Ranks) -> float:
             seconds.append(time.perf_counter() - began)
 
     if failure := _with_time_limit(reduce, "an all-reduce", device, ranks):
-        raise UnsupportedSetupError(f"an all-reduce failed: {failure}. {_ADVICE}")
+        raise UnsupportedSetupError(f"an all-reduce failed: {failure.cause}. {_ADVICE}")
     return seconds[-1]
 
 
-def run_smoke_test(plugin: Any, device: torch.device, ranks: Ranks) -> str | None:
+def run_smoke_test(plugin: Any, device: torch.device, ranks: Ranks) -> Failure | None:
     """Train, save and load a tiny model, and return what failed, if anything. Every rank must call it.
 
     `plugin` is accelerate's, with the user's FSDP settings.
@@ -78,7 +87,7 @@ def _time_limit(ranks: Ranks) -> float:
     return min(ranks.timeout / 2, _MAX_SECONDS)
 
 
-def _with_time_limit(work: Callable[[], None], what: str, device: torch.device, ranks: Ranks) -> str | None:
+def _with_time_limit(work: Callable[[], None], what: str, device: torch.device, ranks: Ranks) -> Failure | None:
     """Run `work`, and return the first rank's failure, if any. Raises if it hangs on any rank.
 
     It runs in a thread, because a collective that hangs cannot be interrupted.
@@ -91,18 +100,36 @@ def _with_time_limit(work: Callable[[], None], what: str, device: torch.device, 
                 torch.cuda.set_device(device)
             work()
         except Exception as error:
-            failures.append(f"{type(error).__name__}: {error}".splitlines()[0])
+            failures.append(_failure_from(error))
 
     ranks.barrier(what)
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(_time_limit(ranks))
     attempts = list(enumerate(ranks.gather(what, _Attempt(thread.is_alive(), next(iter(failures), None), ranks.host))))
-    failed = listing((f"rank {rank} on {one.host}: {one.failure}" for rank, one in attempts if one.failure), 1)
+    found = [
+        one.failure._replace(cause=f"rank {rank} on {one.host}: {one.failure.cause}")
+        for rank, one in attempts
+        if one.failure
+    ]
+    # A rank with a full disk makes the others fail too, so its failure is the one to report.
+    first = min(found, key=lambda failure: failure.is_fsdps, default=None)
     if hung := listing(f"{rank} on {one.host}" for rank, one in attempts if one.hung):
-        beside = f" ({failed})" if failed else ""
+        beside = f" ({first.cause})" if first else ""
         raise UnsupportedSetupError(f"{what} hung for {_time_limit(ranks):g} s on rank {hung}{beside}. {_ADVICE}")
-    return failed or None
+    return first
+
+
+def _failure_from(error: Exception) -> Failure:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError):
+            folder = tempfile.tempdir or "of this node"
+            return Failure(f"the temporary folder {folder} cannot be used ({cause}). Free it, or set TMPDIR.", False)
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError):
+            return Failure("there is no memory even for a tiny model. Look for other processes there.", False)
+        cause = cause.__cause__
+    return Failure(f"{type(error).__name__}: {error}".splitlines()[0], True)
 
 
 def _train_save_and_load(plugin: Any, device: torch.device, timeout: float) -> None:
@@ -122,9 +149,10 @@ def _train_save_and_load(plugin: Any, device: torch.device, timeout: float) -> N
         return [ModelWeights(MODEL, backend_of(model)), OptimizerState(OPTIMIZER, live)]
 
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, "checkpoint")
-            step()
+        step()
+        with contextlib.ExitStack() as stack:
+            with manager.ranks.together("make a temporary folder"):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
             manager.save(folder, items())
             expected = (step(), step())
             manager.load(open_checkpoint(folder, manager.ranks), items())

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ STATE_INIT = Patch(
 PARTIAL_STATE = Patch(
     "accelerate.state:PartialState._shared_state",
     reason="Gets the same distributed type and device as `AcceleratorState`.",
+    lifetime=Lifetime.PROCESS,
+)
+PROCESS_CONFIG = Patch(
+    "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process",
+    reason="Connects DeepSpeed to the CPU ranks as `TrainingArguments` are made, which accelerate does on GPUs only. "
+    "ZeRO-3 needs that in `from_pretrained`, before any trainer exists, so `install()` sets this one off too.",
     lifetime=Lifetime.PROCESS,
 )
 PLUGIN_POST_INIT = Patch(
@@ -103,10 +110,32 @@ def enable_cpu_sharding() -> None:
     os.environ.update(_VARIABLES)
 
 
+def connect_deepspeed() -> None:
+    """Tell DeepSpeed about the process group. Until then it counts one rank, and refuses a config for several."""
+    import deepspeed
+
+    deepspeed.init_distributed(deepspeed.get_accelerator().communication_backend_name())
+
+
+def connect_deepspeed_with_arguments(is_wanted: Callable[[], bool]) -> None:
+    """Make `TrainingArguments` for DeepSpeed on CPU ranks connect it, if `is_wanted()` at the time they are made."""
+    upstream_process = PROCESS_CONFIG.get()
+
+    @functools.wraps(upstream_process)
+    def process(config: Any, args: Any, *others: Any, **kwargs: Any) -> None:
+        upstream_process(config, args, *others, **kwargs)
+        if is_wanted() and args.device.type == "cpu" and dist.is_initialized():
+            os.environ["DS_ACCELERATOR"] = _VARIABLES["DS_ACCELERATOR"]
+            connect_deepspeed()
+
+    PROCESS_CONFIG.set(process)
+
+
 @functools.cache
 def _patch_once() -> None:
     check_all(declared_in(__name__))
     _keep_plugins()
+    connect_deepspeed_with_arguments(lambda: True)
     _sync_module_states_by_broadcast()
     _patch_fsdp1()
     _patch_fsdp2()

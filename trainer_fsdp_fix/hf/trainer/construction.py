@@ -1,7 +1,7 @@
 """Checks the set-up, chooses the backend and adds our callbacks while a safe trainer is constructed."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
@@ -16,7 +16,7 @@ from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback.apply import fall_back_if_needed
 from trainer_fsdp_fix.hf.patches import hub, version_check
-from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
+from trainer_fsdp_fix.hf.patches.cpu_sharding import connect_deepspeed, enable_cpu_sharding
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
 from trainer_fsdp_fix.hf.patches.scoped import replaced
 from trainer_fsdp_fix.hf.trainer.callback import FSDPSafeCallback
@@ -34,15 +34,20 @@ def resolve_config(given: object) -> FSDPSafeConfig:
 
 
 @contextlib.contextmanager
-def constructing(context: TrainerContext, model: Any, args: TrainingArguments | None) -> Iterator[None]:
-    """Surround stock's constructor: choose the backend, lift its refusals of what we can save, add our callbacks."""
+def constructing(
+    context: TrainerContext, model: Any, args: TrainingArguments | None, given: Mapping[str, Any] | None = None
+) -> Iterator[None]:
+    """Surround stock's constructor: choose the backend, lift its refusals of what we can save, add our callbacks.
+
+    `given` has the constructor's keyword arguments.
+    """
     version_check.check()
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
     on_signal = context.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
     with contextlib.ExitStack() as patches:
         if args is not None:
-            _choose_backend(context, model, args)
+            _choose_backend(context, model, args, given or {})
             if hasattr(args, "enable_jit_checkpoint"):  # Stock's callback would let each rank decide alone.
                 patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
             if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
@@ -60,7 +65,7 @@ def constructing(context: TrainerContext, model: Any, args: TrainingArguments | 
         )
 
 
-def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments) -> None:
+def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments, given: Mapping[str, Any]) -> None:
     shards = (
         compat.asks_for_fsdp(args)
         or compat.asks_for_deepspeed(args)
@@ -68,11 +73,13 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
     )
     if shards and args.device.type == "cpu" and registry.is_distributed():
         enable_cpu_sharding()
-    fall_back_if_needed(context.config, model, args, context.ranks)
+    fall_back_if_needed(context.config, model, args, given, context.ranks)
     if compat.asks_for_deepspeed(args):
         keep_triton_cache_local()
         assert args.deepspeed_plugin
         zero.refuse_unsupported(args.deepspeed_plugin.deepspeed_config)
+        if registry.is_distributed():
+            connect_deepspeed()  # `model_init` and a reference model meet ZeRO-3 before any engine has done so.
 
 
 def _refuse_parallelism(trainer: Trainer) -> None:

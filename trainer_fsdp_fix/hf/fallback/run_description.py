@@ -1,0 +1,143 @@
+"""Reads from a trainer's arguments and model what the fallback's policy needs to know."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import accelerate
+import torch
+from packaging.version import Version
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, ShardingStrategy
+from transformers import TrainerCallback, TrainingArguments
+
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.fallback.memory_estimate import FP32_BYTES, Hardware, Setup
+from trainer_fsdp_fix.hf.fallback.model_size import describe_model, expert_lists
+from trainer_fsdp_fix.hf.fallback.policy import Conflict, Run
+
+# The values of `optim` that update each element by itself, and so work on ZeRO's flat partitions as on whole tensors.
+_ELEMENT_WISE_OPTIMIZERS = ("adamw", "ademamix", "sgd", "adagrad", "lion", "paged_", "rmsprop")
+_ELEMENT_WISE_CLASSES = ("Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "AdamW8bit", "AdamW4bit")
+# Before this release, accelerate's `no_sync` leaves FSDP2 alone.
+_ACCELERATE_DEFERS_FSDP2 = Version("1.11")
+
+
+def describe_run(
+    model: nn.Module | None, args: TrainingArguments, plugin: Any, given: Mapping[str, Any], hardware: Hardware
+) -> Run:
+    """Describe a run before its model is wrapped.
+
+    Args:
+        model: The model, or `None` if `model_init` is yet to build it.
+        args: The run's arguments.
+        plugin: accelerate's FSDP settings, or `None` if the run does not ask for FSDP.
+        given: The other arguments of the trainer's constructor, by name.
+        hardware: The machines of the job.
+    """
+    return Run(
+        size=None if model is None else describe_model(model),
+        setup=_setup(model, args, plugin, hardware),
+        asks_for_fsdp=plugin is not None,
+        obstacle=_obstacle(model, args),
+        conflicts=(*_argument_conflicts(model, args, plugin, given), *_model_conflicts(model, plugin)),
+    )
+
+
+def deepspeed_precision(model: nn.Module | None, args: TrainingArguments) -> str:
+    """Return the `mixed_precision` setting to give DeepSpeed.
+
+    DeepSpeed has no pure bf16, so a model that was loaded in bf16 trains in mixed precision, with fp32 master weights.
+    """
+    asked = compat.mixed_precision_of(args)
+    is_bf16 = model is not None and any(param.dtype == torch.bfloat16 for param in model.parameters())
+    return "bf16" if asked == "no" and is_bf16 else asked
+
+
+def optimizer_name(args: TrainingArguments) -> str:
+    """Return `args.optim` as text."""
+    return str(getattr(args.optim, "value", args.optim))
+
+
+def _setup(model: nn.Module | None, args: Any, plugin: Any, hardware: Hardware) -> Setup:
+    master_bytes = FP32_BYTES
+    if model is not None and compat.mixed_precision_of(args) == "no":  # With mixed precision, accelerate upcasts them.
+        master_bytes = min((one.element_size() for one in model.parameters() if one.requires_grad), default=FP32_BYTES)
+    accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
+    never_defers = plugin and plugin.fsdp_version == 2 and Version(accelerate.__version__) < _ACCELERATE_DEFERS_FSDP2
+    return Setup(
+        compute_bytes=FP32_BYTES if deepspeed_precision(model, args) == "no" else 2,
+        master_bytes=master_bytes,
+        low_bit_optimizer=optimizer_name(args).endswith(("8bit", "4bit")),
+        accumulates=max(args.gradient_accumulation_steps, accumulation.get("num_steps", 1)) > 1,
+        sync_each_batch=bool(never_defers or accumulation.get("sync_each_batch")),
+        **_fsdp_settings(plugin, args, hardware) if plugin else {},
+    )
+
+
+def _fsdp_settings(plugin: Any, args: TrainingArguments, hardware: Hardware) -> dict[str, Any]:
+    if plugin.fsdp_version == 2:
+        shards = max(1, hardware.ranks // _parallel_size(args, "dp_replicate_size"))
+        reshards, offloads = bool(plugin.reshard_after_forward), isinstance(plugin.cpu_offload, CPUOffloadPolicy)
+    else:
+        strategy = plugin.sharding_strategy or plugin.reshard_after_forward
+        shards = hardware.ranks_per_node if "HYBRID" in strategy.name else hardware.ranks
+        if strategy is ShardingStrategy.NO_SHARD:
+            shards = 1
+        reshards = strategy in (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD, ShardingStrategy.NO_SHARD)
+        offloads = bool(plugin.cpu_offload and plugin.cpu_offload.offload_params)
+    return {"fsdp_shards": shards, "fsdp_reshards": reshards, "fsdp_offloads": offloads}
+
+
+def _parallel_size(args: TrainingArguments, setting: str) -> int:
+    """Return one of the sizes of `ParallelismConfig`, from the arguments or the launcher."""
+    size = getattr(getattr(args, "parallelism_config", None), setting, None)
+    return int(size or os.environ.get(f"PARALLELISM_CONFIG_{setting.upper()}", 1))
+
+
+def _obstacle(model: nn.Module | None, args: TrainingArguments) -> str | None:
+    if model is not None and (backend_of(model).sharded or any(param.is_meta for param in model.parameters())):
+        return "the model is sharded already, or on the meta device"
+    splits_sequences = _parallel_size(args, "cp_size") > 1 or _parallel_size(args, "sp_size") > 1
+    if splits_sequences or compat.mixed_precision_of(args) == "fp8":
+        return "context parallelism and fp8 do not carry over to DeepSpeed"
+    if compat.has_accelerator():
+        return "the script has made an Accelerator already"
+    return None
+
+
+def _argument_conflicts(
+    model: nn.Module | None, args: TrainingArguments, plugin: Any, given: Mapping[str, Any]
+) -> Iterator[Conflict]:
+    if args.auto_find_batch_size:
+        yield Conflict("ZeRO-3 does not support auto_find_batch_size", stage=3, is_fatal=True)
+    if (given.get("optimizers") or (None,))[0] is not None:
+        yield Conflict("under DeepSpeed, Trainer would discard the optimizer in `optimizers`", is_fatal=True)
+    name = optimizer_name(args)
+    if optimizer_class := (given.get("optimizer_cls_and_kwargs") or (None,))[0]:
+        name = getattr(optimizer_class, "__name__", str(optimizer_class))
+    if not name.startswith(_ELEMENT_WISE_OPTIMIZERS) and name not in _ELEMENT_WISE_CLASSES:
+        yield Conflict(f"the optimizer {name} may work differently on ZeRO's flat copy of the weights")
+    precision = deepspeed_precision(model, args)
+    for half in ("bf16", "fp16"):
+        if getattr(args, f"{half}_full_eval") and precision != half:
+            yield Conflict(f"under DeepSpeed, {half}_full_eval would set the precision of training too")
+    for callback in given.get("callbacks") or ():
+        kind = callback if isinstance(callback, type) else type(callback)
+        if getattr(kind, "on_pre_optimizer_step", None) not in (None, TrainerCallback.on_pre_optimizer_step):
+            yield Conflict(f"DeepSpeed would take its step before {kind.__name__}.on_pre_optimizer_step is called")
+    if plugin and plugin.ignored_modules:
+        yield Conflict("ZeRO-3 would shard FSDP's ignored_modules too", stage=3)
+
+
+def _model_conflicts(model: nn.Module | None, plugin: Any) -> Iterator[Conflict]:
+    if model is None:
+        return
+    can_recompute = getattr(model, "supports_gradient_checkpointing", hasattr(model, "gradient_checkpointing_enable"))
+    if plugin and plugin.activation_checkpointing and not can_recompute:
+        yield Conflict(f"{type(model).__name__} has activation checkpointing only through FSDP", is_fatal=True)
+    if any(getattr(module, "is_quantized", False) for module in model.modules()):
+        yield Conflict("DeepSpeed may cast or partition the quantized weights")
+    if expert_lists(model):
+        yield Conflict("ZeRO-3 can hang when ranks route their tokens to different experts", stage=3)
