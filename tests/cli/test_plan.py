@@ -6,7 +6,7 @@ import shlex
 import pytest
 from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import parse_args
-from transformers import HfArgumentParser, LlamaConfig, TrainingArguments
+from transformers import AutoConfig, HfArgumentParser, LlamaConfig, TrainingArguments
 
 from tests.support import models
 from tests.support.commands import cli, invoke
@@ -84,6 +84,13 @@ def test_smaller_types(llama_8b):
     low_bit = uses(llama_8b, "--optimizer-8bit", "--gpus", 1, "--gpu", "H200")["full tuning"]
     assert round(low_bit["ways"]["ddp"]["gpu"] / 8.03e9) == 10
     assert training_arguments(low_bit["launch"]).optim == "adamw_bnb_8bit"
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "zamba", "wav2vec2-bert", "vit", "mamba"])
+def test_models_with_sizes_by_layer_tied_layers_or_no_vocabulary(tmp_path, model_type):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    for use in uses(tmp_path).values():
+        assert all(0 < needed["gpu"] <= needed["peak"] and needed["activations"] for needed in use["ways"].values())
 
 
 @pytest.mark.core

@@ -11,9 +11,8 @@ from trainer_fsdp_fix.errors import NoCheckpointError
 from trainer_fsdp_fix.hf.weights.from_config import meta_model
 from trainer_fsdp_fix.messages import listing
 
-# Even without data, each layer and each expert takes a millisecond to build.
-MAX_MODULES = 2048
-_COUNTS_MODULES = re.compile(r"(\w+_)?(layers?|experts)")
+# By the last word of an entry's name. Even without data, each of these takes time to build.
+_LIMITS = {"layer": 2048, "layers": 2048, "experts": 65536}
 _IS_A_SIZE = re.compile(r"num_\w+|[nd]_\w+|\w+_(size|dim|layers|embeddings)")
 # Any other size may be 0 or -1, for a part that a model does without.
 _MUST_BE_POSITIVE = ("num_hidden_layers", "n_layer", "hidden_size", "vocab_size", "num_attention_heads")
@@ -55,5 +54,6 @@ def _check_size(path: str, value: object) -> None:
         raise ValueError(f"{found}. Write a number, without quotes.")
     if key in _MUST_BE_POSITIVE and isinstance(value, int | float) and (type(value) is not int or value < 1):
         raise ValueError(f"{found}. Write a whole number from 1 up.")
-    if _COUNTS_MODULES.fullmatch(key) and isinstance(value, int) and value > MAX_MODULES:
-        raise ValueError(f"{found}, and the limit is {MAX_MODULES}.")
+    limit = _LIMITS.get(key.rpartition("_")[2])
+    if limit and isinstance(value, int) and value > limit:
+        raise ValueError(f"{found}, and the limit is {limit}.")

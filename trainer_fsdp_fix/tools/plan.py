@@ -135,21 +135,20 @@ class WorkloadPlan:
 
 def measure(model: Any, lora_rank: int = 16) -> Model:
     """Measure a transformers model, which may be on the meta device, as each workload uses it."""
-    from trainer_fsdp_fix.hf.fallback.model_size import describe_model, describe_widths
+    from trainer_fsdp_fix.hf.fallback.model_size import config_size, describe_model, describe_widths
 
     size = dataclasses.replace(describe_model(model), frozen_value_bytes=_BF16_BYTES)
     adapter_size = lora_parameters(model, lora_rank)
     lora = dataclasses.replace(size, total=size.total + adapter_size, trainable=adapter_size)
+    quantized = sum(weight.numel() for weight in {layer.weight for layer in _linears(model)})  # Some may be tied.
     sizes = {
         Workload.FULL_TUNING: dataclasses.replace(size, trainable=size.total),
         Workload.LORA: lora,
-        Workload.QLORA: dataclasses.replace(lora, quantized=sum(layer.weight.numel() for layer in _linears(model))),
+        Workload.QLORA: dataclasses.replace(lora, quantized=quantized),
         Workload.INFERENCE: dataclasses.replace(size, trainable=0),
     }
-    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return Model(
-        sizes, describe_widths(model), longest if 0 < longest < USUAL_SEQUENCE_LENGTH else USUAL_SEQUENCE_LENGTH
-    )
+    longest = config_size(model.config.get_text_config(), "max_position_embeddings") or USUAL_SEQUENCE_LENGTH
+    return Model(sizes, describe_widths(model), min(longest, USUAL_SEQUENCE_LENGTH))
 
 
 def lora_parameters(model: "nn.Module", rank: int) -> int:
@@ -205,9 +204,10 @@ def _rank_of(plan: WorkloadPlan, strategy: Strategy) -> tuple[object, ...]:
 
 def advice(plan: WorkloadPlan) -> list[str]:
     """Return what the user should know beside the launch line."""
-    recipe, choice, notes = plan.recipe, plan.choice, []
     if not plan.size.trainable:
-        return notes
+        return []
+    recipe, choice = plan.recipe, plan.choice
+    notes = []
     if choice is None or choice.offloads or plan.fit(choice) is Fit.TIGHT:
         remedies = ["more GPUs", "a smaller --batch-size or --seq-length"]
         if plan.workload is Workload.FULL_TUNING and not recipe.optimizer_8bit:

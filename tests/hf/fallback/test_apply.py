@@ -10,6 +10,8 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
 
 from tests.support import models
@@ -140,10 +142,24 @@ def test_zero3_partitions_a_model_before_any_engine_exists(tmp_path, is_switched
 
 @pytest.mark.core
 def test_adapters_still_learn_when_activation_checkpointing_carries_over(tmp_path):
-    options = {"model": models.lora, **TWO_STEPS}
+    def build():
+        model = models.lora()
+        model.base_model.model.model.norm.requires_grad_()  # So that the loss has a gradient even if they get none.
+        return model
+
+    options = {"model": build, **TWO_STEPS}
     recompute = {"activation_checkpointing": True}
     switched = trained(tmp_path, "fsdp2", live="zero3", safe={"fallback": "zero3"}, fsdp_config=recompute, **options)
     assert_close(switched, trained(tmp_path, "single", **options), resumed_at=0)
+
+
+@pytest.mark.core
+def test_plain_lora_trains_on_every_version(tmp_path):
+    """Its group of parameters without weight decay is empty, and DeepSpeed drops that behind an early scheduler."""
+    is_broken = Version(transformers.__version__).release < (5, 2) and Version(torch.__version__).release >= (2, 10)
+    options = {"live": "fsdp2" if is_broken else "zero2", "model": models.lora, "safe": AUTO, **TWO_STEPS}
+    results = run(lambda: be_on_a40s() or train(tmp_path, "fsdp2", **options))
+    assert ("empty parameter group" in results[0].warnings[0]) == is_broken
 
 
 @pytest.mark.parametrize("section", [None, {"stage": "3"}, {}])

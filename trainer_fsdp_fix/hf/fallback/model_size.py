@@ -29,24 +29,30 @@ def describe_model(model: nn.Module) -> ModelSize:
 def describe_widths(model: Any) -> TokenWidths:
     """Return how wide one token is in each part of a transformers model. Of a mixture's experts, it meets a few."""
     config, layers = model.config.get_text_config(), layers_of(model)
-    features = 0.0
+    features, active = 0.0, config_size(config, "num_experts_per_tok") or 1
     for layer in layers:
-        active = getattr(config, "num_experts_per_tok", None) or 1
         separate_experts = max(map(len, expert_lists(layer)), default=active)
         for name, param in layer.named_parameters():
             if "experts" not in name.split("."):
                 features += sum(param.shape[:2]) if param.dim() > 1 else 0
             elif param.dim() > 1:  # Each expert has its own matrices, or one tensor stacks those of all.
                 features += sum(param.shape[-2:]) * active / (separate_experts if param.dim() == 2 else 1)
-    hidden = getattr(config, "hidden_size", None) or 0
-    heads = getattr(config, "num_attention_heads", None)
-    keys = 0
-    if isinstance(heads, int):
-        head_width = getattr(config, "head_dim", None) or hidden // heads
-        keys = head_width * (getattr(config, "num_key_value_heads", None) or heads)
-    has_logits = model.get_output_embeddings() is not None or not config.architectures
-    logits = getattr(config, "vocab_size", 0) if has_logits else 0
+    hidden, heads = config_size(config, "hidden_size"), config_size(config, "num_attention_heads")
+    head_width = config_size(config, "head_dim") or hidden // max(1, heads)
+    keys = head_width * (config_size(config, "num_key_value_heads") or heads)
+    # A config that names no class gives a model without its head.
+    has_logits = model.get_output_embeddings() is not None or not model.config.architectures
+    logits = config_size(config, "vocab_size") if has_logits else 0
     return TokenWidths(max(1, len(layers)), hidden, features, keys, logits)
+
+
+def config_size(config: Any, name: str) -> int:
+    """Return a size from a transformers config, or 0 if it has no single one of that name."""
+    try:
+        value = getattr(config, name, None)
+    except RuntimeError:  # Some layers override it. The others have the stored value.
+        value = config.to_dict().get(name)
+    return value if isinstance(value, int) and value > 0 else 0
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import accelerate
 import torch
-from packaging.version import Version
+import transformers
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, ShardingStrategy
 from transformers import TrainerCallback, TrainingArguments
@@ -16,12 +16,15 @@ from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback.memory_estimate import FP32_BYTES, Hardware, Setup
 from trainer_fsdp_fix.hf.fallback.model_size import describe_model, expert_lists
 from trainer_fsdp_fix.hf.fallback.policy import Conflict, Run
+from trainer_fsdp_fix.hf.patches.declaration import Versions
 
 # The values of `optim` that update each element by itself, and so work on ZeRO's flat partitions as on whole tensors.
 _ELEMENT_WISE_OPTIMIZERS = ("adamw", "ademamix", "sgd", "adagrad", "lion", "paged_", "rmsprop")
 _ELEMENT_WISE_CLASSES = ("Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "AdamW8bit", "AdamW4bit")
-# Before this release, accelerate's `no_sync` leaves FSDP2 alone.
-_ACCELERATE_DEFERS_FSDP2 = Version("1.11")
+_NO_SYNC_IGNORES_FSDP2 = Versions("accelerate", before="1.11")
+# DeepSpeed drops empty parameter groups. A scheduler that was made before that then fails, if torch counts its groups.
+_SCHEDULER_COMES_FIRST = Versions("transformers", before="5.2")
+_SCHEDULER_COUNTS_GROUPS = Versions("torch", since="2.10.dev0")
 
 
 def describe_run(
@@ -65,7 +68,7 @@ def _setup(model: nn.Module | None, args: Any, plugin: Any, hardware: Hardware) 
     if model is not None and compat.mixed_precision_of(args) == "no":  # With mixed precision, accelerate upcasts them.
         master_bytes = min((one.element_size() for one in model.parameters() if one.requires_grad), default=FP32_BYTES)
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
-    never_defers = plugin and plugin.fsdp_version == 2 and Version(accelerate.__version__) < _ACCELERATE_DEFERS_FSDP2
+    never_defers = plugin and plugin.fsdp_version == 2 and accelerate.__version__ in _NO_SYNC_IGNORES_FSDP2
     return Setup(
         compute_bytes=FP32_BYTES if deepspeed_precision(model, args) == "no" else 2,
         master_bytes=master_bytes,
@@ -137,6 +140,10 @@ def _model_conflicts(model: nn.Module | None, plugin: Any) -> Iterator[Conflict]
     can_recompute = getattr(model, "supports_gradient_checkpointing", hasattr(model, "gradient_checkpointing_enable"))
     if plugin and plugin.activation_checkpointing and not can_recompute:
         yield Conflict(f"{type(model).__name__} has activation checkpointing only through FSDP", is_fatal=True)
+    is_strict = transformers.__version__ in _SCHEDULER_COMES_FIRST and torch.__version__ in _SCHEDULER_COUNTS_GROUPS
+    if is_strict and not all(compat.decay_groups(model)):
+        reason = "under DeepSpeed, transformers before 5.2 fails on an empty parameter group, such as LoRA leaves"
+        yield Conflict(reason, is_fatal=True)
     if any(getattr(module, "is_quantized", False) for module in model.modules()):
         yield Conflict("DeepSpeed may cast or partition the quantized weights")
     if expert_lists(model):
