@@ -108,6 +108,7 @@ def test_a_full_temporary_folder_is_no_failure_of_fsdp(tmp_path, limit):
             own_mounts()
             mount("none", full, "tmpfs", data=limit)
             tempfile.tempdir = str(full)
+        be_on_a40s()
         return train(tmp_path / "out", "fsdp2", safe=AUTO, **ONE_STEP)
 
     (warning,) = (text for text in run(job)[0].warnings if "drill" in text)

@@ -1,7 +1,7 @@
 """Decides on the fallback on all ranks, and rewrites `TrainingArguments` for DeepSpeed before `Trainer` reads them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback import smoke_test
 from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware
-from trainer_fsdp_fix.hf.fallback.policy import decide_as_named, decide_automatically, reason_to_switch
+from trainer_fsdp_fix.hf.fallback.memory_estimate import Hardware
+from trainer_fsdp_fix.hf.fallback.policy import Decision, Run, decide_as_named, decide_automatically, reason_to_switch
 from trainer_fsdp_fix.hf.fallback.run_description import deepspeed_precision, describe_run, optimizer_name
 from trainer_fsdp_fix.hf.patches.environment import clear_fsdp_variables
 from trainer_fsdp_fix.messages import logger
@@ -51,18 +52,18 @@ def fall_back_if_needed(
     with ranks.together("choose between FSDP and DeepSpeed"):
         hardware = describe_hardware(args.device, ranks)
         smoke_test.check_collective(args.device, ranks)
-        failure = _failure_of_fsdp(plugin, args, ranks) if config.fallback == "auto" else None
-        reason = reason_to_switch(config, hardware, failure)
-        if config.fallback == "auto" and reason is None:
-            return
-        # All ranks decide from rank 0's view of the model, so that they decide alike.
-        run = ranks.broadcast("run", describe_run(model, args, plugin, given, hardware))
-        if config.fallback == "auto" and reason:
-            decision = decide_automatically(reason, hardware, run, fsdp_works=failure is None)
+
+        def describe() -> Run:
+            # All ranks decide from rank 0's view of the model, so that they decide alike.
+            return ranks.broadcast("run", describe_run(model, args, plugin, given, hardware))
+
+        if config.fallback == "auto":
+            failure = smoke_test.run_smoke_test(plugin, args.device, ranks)
+            decision = _decide_after_smoke_test(config, hardware, failure, describe)
         else:
             choice = str(config.fallback)
             stage = ranks.broadcast("stage", _read_zero_config(choice)["zero_optimization"]["stage"])
-            decision = decide_as_named(choice, stage, hardware, run)
+            decision = decide_as_named(choice, stage, hardware, describe())
         if decision.choice:
             settings, precision = _read_zero_config(decision.choice), deepspeed_precision(model, args)
             recompute = bool(plugin and plugin.activation_checkpointing)
@@ -75,16 +76,15 @@ def fall_back_if_needed(
         logger.warning(decision.message)
 
 
-def _failure_of_fsdp(plugin: Any, args: TrainingArguments, ranks: Ranks) -> str | None:
-    """Run the smoke test, and return what went wrong in it if FSDP is to blame. Every rank must call it."""
-    failure = smoke_test.run_smoke_test(plugin, args.device, ranks)
-    if failure is None:
-        return None
-    if failure.is_fsdps:
-        return failure.cause
-    if ranks.is_main:
-        logger.warning("The start-up drill was left unfinished, through no fault of FSDP: %s", failure.cause)
-    return None
+def _decide_after_smoke_test(
+    config: FSDPSafeConfig, hardware: Hardware, failure: smoke_test.Failure | None, describe: Callable[[], Run]
+) -> Decision:
+    if failure and not failure.is_fsdps:  # DeepSpeed needs a temporary folder and memory too.
+        return Decision(message=f"Staying on FSDP. The start-up drill failed through no fault of FSDP: {failure.cause}")
+    reason = reason_to_switch(config, hardware, failure.cause if failure else None)
+    if reason is None:
+        return Decision()
+    return decide_automatically(reason, hardware, describe(), fsdp_works=failure is None)
 
 
 def _read_zero_config(choice: str) -> dict[str, Any]:
