@@ -46,6 +46,7 @@ def _register_hooks_once() -> None:
     wrapt.register_post_import_hook(lambda _: command_line.patch_trl_parser(), command_line.TRL_PARSER.module)
     wrapt.register_post_import_hook(_patch_harness, lm_eval.INIT.module)
     wrapt.register_post_import_hook(lambda _: restarts.separate_attempts(), restarts.CREATE_STORE.module)
+    wrapt.register_post_import_hook(_patch_deepspeed_config, "transformers.integrations.deepspeed")
     atexit.register(_warn_if_unused, os.getpid())
 
 
@@ -59,6 +60,12 @@ def _safe_class_if_on(trainer_class: type) -> type:
     from trainer_fsdp_fix.hf.trainer.overrides import layered
 
     return layered(trainer_class)
+
+
+def _patch_deepspeed_config(module: ModuleType) -> None:
+    from trainer_fsdp_fix.hf.patches.cpu_sharding import connect_deepspeed_with_arguments
+
+    connect_deepspeed_with_arguments(flags.is_on)
 
 
 def _patch_harness(module: ModuleType) -> None:

@@ -18,7 +18,7 @@ from tests.support import models
 from tests.support.backends import live_backend, zero_config
 from tests.support.ranks import can_mount, failure, mount, own_mounts, rank, run
 from tests.support.training import assert_close, assert_same, make_trainer, reference, train, trained
-from trainer_fsdp_fix import FSDPSafeTrainer, enable_cpu_sharding
+from trainer_fsdp_fix import FSDPSafeTrainer, enable_cpu_sharding, install
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback import apply
 from trainer_fsdp_fix.hf.fallback.smoke_test import COLLECTIVE_LENGTH, run_smoke_test
@@ -92,6 +92,16 @@ def test_an_old_deepspeed_on_one_node_is_used_only_by_choice(tmp_path):
     assert "Training with DeepSpeed" in run(lambda: job("zero2", "zero2"))[0].warnings[0]
 
 
+def test_the_constructors_arguments_can_keep_a_run_on_fsdp(tmp_path):
+    options = {"safe": AUTO, "given": {"optimizer_cls_and_kwargs": (torch.optim.Adafactor, {})}}
+
+    def job():
+        be_on_a40s()
+        return make_trainer(tmp_path, "fsdp2", **options).is_fsdp_enabled
+
+    assert run(job) == [True, True]
+
+
 def test_auto_find_batch_size_keeps_a_run_off_zero3(tmp_path):
     results = trained(tmp_path, "fsdp2", safe={"fallback": "zero3"}, auto_find_batch_size=True, **ONE_STEP)
     assert "Staying on FSDP: fallback is zero3, but ZeRO-3 does not support auto_find" in results[0].warnings[0]
@@ -123,8 +133,8 @@ class BuildsItsModel(FSDPSafeTrainer):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("is_switched", [False, True])
-def test_zero3_partitions_a_model_before_any_engine_exists(tmp_path, is_switched):
+@pytest.mark.parametrize("way", ["switch", "flag", "call"])
+def test_zero3_partitions_a_model_before_any_engine_exists(tmp_path, way):
     """After a switch that is `model_init`'s model, or a reference model. Otherwise it is the script's own."""
     models.llama().save_pretrained(tmp_path / "base")
 
@@ -132,10 +142,14 @@ def test_zero3_partitions_a_model_before_any_engine_exists(tmp_path, is_switched
         return AutoModelForCausalLM.from_pretrained(tmp_path / "base")
 
     def job():
-        if is_switched:
+        if way == "switch":
             options = {"model": lambda: load, "cls": BuildsItsModel, "safe": {"fallback": "zero3"}, "live": "zero3"}
             return train(tmp_path, "fsdp2", **TWO_STEPS, **options)
-        enable_cpu_sharding()
+        if way == "flag":
+            sys.argv[1:] = ["--fsdp_safe"]
+            install()
+        else:
+            enable_cpu_sharding()
         return train(tmp_path, "zero3", model=load, **TWO_STEPS)
 
     assert_close(run(job), trained(tmp_path, "single", model=load, **TWO_STEPS), resumed_at=0)

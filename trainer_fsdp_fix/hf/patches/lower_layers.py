@@ -20,8 +20,8 @@ COPYREG = SideEffect(
 )
 GLOO_INTERFACE = SideEffect(
     "`GLOO_SOCKET_IFNAME`",
-    reason="If it is unset, the interface that reaches the other nodes, while the package connects its ranks. On many "
-    "clusters gloo would listen on a loopback address.",
+    reason="If it is unset, the interface in `NCCL_SOCKET_IFNAME` or else one that reaches the other nodes, while the "
+    "package connects its ranks. On many clusters gloo would listen on a loopback address.",
     lifetime=Lifetime.BLOCK,
 )
 SAFE_GLOBALS = SideEffect(

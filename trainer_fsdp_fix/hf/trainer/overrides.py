@@ -182,7 +182,7 @@ class Inner(Trainer):
         given = kwargs.pop("safe_config", None) or getattr(self, "safe_config", None)
         self.safe_config: FSDPSafeConfig = construction.resolve_config(given)
         adapter = attach_adapter(self, self._user_class, self.safe_config)
-        with construction.constructing(adapter.context, model, args):
+        with construction.constructing(adapter.context, model, args, kwargs):
             super().__init__(model, args, *others, **kwargs)
 
     @override
