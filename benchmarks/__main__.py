@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-PART_NAMES = ("speed", "memory", "scaling", "checks")
+PART_NAMES = ("speed", "memory", "scaling", "checks", "plan")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

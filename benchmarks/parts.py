@@ -3,7 +3,8 @@
 import functools
 import statistics
 
-from benchmarks import scale, speed
+from benchmarks import gpu_memory, scale, speed
+from tests.support.device import ON_GPU
 from tests.support.ranks import run
 
 MB = 1e6
@@ -88,4 +89,14 @@ def checks(root, ranks, rounds):
     return {"layout check": layout, "between steps": between}, targets
 
 
-PARTS = {"speed": saves_and_loads, "memory": memory, "scaling": scaling, "checks": checks}
+def plan(root, ranks, rounds):
+    """Only on GPUs. The tests compare the estimate with CPU ranks."""
+    peaks, targets = {}, []
+    for backend, accumulation, checkpointing in gpu_memory.CASES if ON_GPU else ():
+        name = f"{backend}, accumulation {accumulation}, checkpointing {'on' if checkpointing else 'off'}"
+        peaks[name] = found = on(ranks, gpu_memory.step_peak, root, backend, accumulation, checkpointing)[0]
+        targets.append((f"error of plan, {name}", abs(found["estimated"] / found["measured"] - 1), 0.1))
+    return {"peak of a step": peaks} if peaks else {}, targets
+
+
+PARTS = {"speed": saves_and_loads, "memory": memory, "scaling": scaling, "checks": checks, "plan": plan}
