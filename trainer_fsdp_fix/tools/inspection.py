@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from trainer_fsdp_fix.checkpoint.load.native import NativeSource
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointFiles, CheckpointSource
 from trainer_fsdp_fix.distributed.transfer import WINDOW
+from trainer_fsdp_fix.enums import StrEnum
 from trainer_fsdp_fix.errors import (
     CheckpointError,
     DamagedCheckpointError,

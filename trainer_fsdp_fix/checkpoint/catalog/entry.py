@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
 from trainer_fsdp_fix.checkpoint.catalog.naming import EARLIER_PREFIX, Naming
+from trainer_fsdp_fix.enums import StrEnum
 from trainer_fsdp_fix.errors import CheckpointError, NewerFormatError, UnreadableCheckpointError
 from trainer_fsdp_fix.formats.lineage import Lineage
 

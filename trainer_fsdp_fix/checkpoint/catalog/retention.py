@@ -4,11 +4,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.history import History
+from trainer_fsdp_fix.enums import StrEnum
 
 
 class Reason(StrEnum):
