@@ -3,9 +3,10 @@
 `overrides` has the methods of `Trainer` that are replaced, and `adapter` the parts that they call.
 """
 
-from typing import Any, Self
+from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer
+from typing_extensions import Self
 
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf.trainer.overrides import layered
