@@ -64,8 +64,8 @@ class StepExchange:
         mine = _Report(self._own_wish(received, is_saving=progress is Progress.RUNNING), received, progress)
         # Before a scheduled save, a late rank is waited for only as long as the save would wait.
         ranks = self._context.ranks if self._context.trainer.control.should_save else self._ranks
-        packed = ranks.gather_counts("end of step", int.from_bytes(bytes(mine)))
-        reports = [_Report(*number.to_bytes(len(mine))) for number in packed]
+        packed = ranks.gather_counts("end of step", int.from_bytes(bytes(mine), "big"))
+        reports = [_Report(*number.to_bytes(len(mine), "big")) for number in packed]
         background.settle({Progress(report.background) for report in reports})
         rank = max(range(len(reports)), key=lambda rank: reports[rank].wish)
         wish = Wish(reports[rank].wish)
