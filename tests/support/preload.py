@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 
 import cpuinfo
-import deepspeed.runtime.zero.muon.muon_optimizer
+import deepspeed
 import transformers
 from deepspeed.comm.torch import build_shm_op
 from deepspeed.ops.op_builder import CPUAdamBuilder
@@ -21,6 +21,7 @@ IMPORTED_LATE = (
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.quantization.quantizer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
     "encodings.idna",
     "torch.distributed.algorithms.ddp_comm_hooks",
     "torch.profiler._cupti_monitor",
