@@ -1,5 +1,7 @@
 """The start-up check of the installed libraries."""
 
+import importlib.metadata
+
 import pytest
 import transformers.trainer
 
@@ -18,6 +20,22 @@ def test_an_unsupported_version_is_refused_with_the_remedy(monkeypatch):
     monkeypatch.setattr(version_check, "SUPPORTED", {"torch": ">=99"})
     with pytest.raises(UnsupportedSetupError, match="pip install 'torch>=99'"):
         version_check.check.__wrapped__()
+
+
+def check_with_torch(version, monkeypatch):
+    installed = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == "torch" else installed(name))
+    version_check.check.__wrapped__()
+
+
+@pytest.mark.parametrize("version", ["2.6.0a0", "2.6.0a0+ecf3bae40a.nv25.1", "2.6.0.dev20241112+rocm6.2", "2.6.0rc1"])
+def test_a_pre_release_counts_as_its_release(monkeypatch, version):
+    check_with_torch(version, monkeypatch)
+
+
+def test_a_pre_release_of_an_older_version_is_refused(monkeypatch):
+    with pytest.raises(UnsupportedSetupError, match=r"torch 2\.5\.0a0\+872d972e41 is not supported"):
+        check_with_torch("2.5.0a0+872d972e41", monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf.patches import registry
@@ -21,7 +22,8 @@ def check() -> None:
     """
     for package, wanted in SUPPORTED.items():
         installed = importlib.metadata.version(package)
-        if not SpecifierSet(wanted).contains(installed, prereleases=True):
+        # Vendors ship their builds as pre-releases, such as 2.6.0a0, which sorts before 2.6.
+        if Version(installed).base_version not in SpecifierSet(wanted):
             raise UnsupportedSetupError(f"{package} {installed} is not supported. Run: pip install '{package}{wanted}'")
     for group in registry.GROUPS:
         if group.checked_at_startup:
