@@ -3,8 +3,8 @@
 `python -m tests.formats.test_stored_checkpoints` adds one.
 """
 
-import contextlib
 import json
+import os
 import shutil
 import socket
 import tempfile
@@ -33,6 +33,16 @@ def test_resumes(tmp_path, version):
     torch.testing.assert_close(resumed.logits[0, -1], torch.tensor(expected), atol=1e-5, rtol=0)
 
 
+@pytest.mark.core
+def test_optimizer_state_that_was_pickled_whole_resumes(tmp_path):
+    """Format 2 allows a rank's pickle to hold its tensors, in place of placeholders."""
+    shutil.copytree(FORMATS / "2-pickled-optimizer", tmp_path / "run")
+    expected = json.loads((FORMATS / "2-pickled-optimizer/logits.json").read_text())
+    resumed = trained(tmp_path / "run", "fsdp1", resume=True, data=counting, optim="adafactor")[0]
+    assert resumed.first_step == 3
+    torch.testing.assert_close(resumed.logits[0, -1], torch.tensor(expected), atol=1e-5, rtol=0)
+
+
 def counting():
     """Every batch is the same, so the result does not depend on how a version of torch shuffles."""
     return [{"input_ids": row, "labels": row} for row in models.PROBE[:1].tolist() * 48]
@@ -40,7 +50,8 @@ def counting():
 
 if __name__ == "__main__":
     socket.gethostname = lambda: "node-a"  # The fixture names no real host or path.
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
         logits = trained("run", "fsdp2", data=counting)[0].logits
         folder = FORMATS / str(manifest.FORMAT)
         shutil.copytree("run/checkpoint-3", folder / "checkpoint-3")

@@ -2,7 +2,7 @@
 
 A slot is a key in the optimizer's state for one parameter. It holds either a tensor with one value for each element of
 the parameter (`exp_avg`), which is presented as shards, or a counter (`step`), which is presented as a number. State
-of any other kind is saved for each rank, by `optimizer_state_dict`.
+of any other kind, such as quantised or factored moments, is saved for each rank, by `optimizer_state_dict`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.fsdp import FlatParameter
 
+from trainer_fsdp_fix.backends import optimizer_bitsandbytes
 from trainer_fsdp_fix.backends.base import Backend, OptimizerParam, Segment
 from trainer_fsdp_fix.backends.dtensor import local
 from trainer_fsdp_fix.errors import UnsupportedSetupError
@@ -23,6 +24,7 @@ _COUNTER_SLOTS = {"step", "mu_product", "eta", "mu"}
 # Optimizers whose state looks element-wise for a flat parameter, but has another form for a matrix.
 _SHAPE_DEPENDENT = {"Adafactor"}
 DEEPSPEED_ADAMS = {"FusedAdam", "DeepSpeedCPUAdam"}
+BITSANDBYTES = "bitsandbytes."
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -55,8 +57,9 @@ class LiveOptimizer:
 
     def __init__(self, optimizer: torch.optim.Optimizer, models: Mapping[str, Backend]) -> None:
         self.optimizer = optimizer
-        self.kind = type(optimizer).__name__
-        """The name of the optimizer's class."""
+        self.is_bitsandbytes = optimizer_bitsandbytes.is_bitsandbytes(optimizer)
+        self.kind = (BITSANDBYTES if self.is_bitsandbytes else "") + type(optimizer).__name__
+        """The name of the optimizer's class. bitsandbytes has torch's names for other slots, so it gets a prefix."""
         known = {
             id(optimized.param): _with_prefix(optimized, prefix)
             for prefix, backend in models.items()
@@ -107,25 +110,43 @@ class LiveOptimizer:
     def load_extra_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `extra_state` returned, possibly on another backend. What does not apply here is ignored."""
 
+    @property
+    def has_known_slots(self) -> bool:
+        """Whether its state dict consists of its slots as they lie in memory, each for some weights of a model."""
+        has_own_state_dict = type(self.optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        if has_own_state_dict and not self.is_bitsandbytes:  # That one only nests the slots.
+            return False
+        return not (self.params_outside_model or self.has_own_slot_layout)
+
+    def elementwise_slots(self, optimized: OptimizerParam) -> dict[str, torch.Tensor]:
+        """Return those of a parameter's slots that are tensors with one value for each of its elements."""
+        state, like = self.optimizer.state.get(optimized.param, {}), optimized.at_rest
+        return {
+            slot: value
+            for slot, value in state.items()
+            if isinstance(slot, str) and _is_elementwise(value, like) and not _is_counter(slot, value, like)
+            # The kernels of bitsandbytes ignore strides.
+            if not self.is_bitsandbytes or value.is_contiguous()
+        }
+
     def is_elementwise(self) -> bool:
         """Return whether this rank's state is nothing but counters and tensors with one value for each element.
 
         Only then do `shards` and `counters` describe all of it.
         """
-        has_own_state_dict = type(self.optimizer).state_dict is not torch.optim.Optimizer.state_dict
-        if self.params_outside_model or has_own_state_dict or self.kind in _SHAPE_DEPENDENT or self.has_own_slot_layout:
+        if not self.has_known_slots or self.kind in _SHAPE_DEPENDENT:
             return False
         if any(is_keyed_by_parameter(option) for group in self.groups for option in group.options.values()):
             return False
-        params = {id(optimized.param): optimized.at_rest for optimized in self.optimizer_params}
+        params = {id(optimized.param): optimized for optimized in self.optimizer_params}
         for param, state in self.optimizer.state.items():
             if isinstance(param, torch.Tensor) and id(param) not in self._in_models:
                 continue  # Adagrad makes its state at once, and keeps it for parameters that FSDP2 has since replaced.
             if id(param) not in params:
                 return False
-            like = params[id(param)]
-            for slot, value in state.items():
-                if not (isinstance(slot, str) and (_is_counter(slot, value, like) or _is_elementwise(value, like))):
+            optimized = params[id(param)]
+            for slot in state.keys() - self.elementwise_slots(optimized).keys():
+                if not (isinstance(slot, str) and _is_counter(slot, state[slot], optimized.at_rest)):
                     return False
         return True
 
@@ -175,7 +196,8 @@ class LiveOptimizer:
         param = optimized.param
         if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
             return
-        old = self.optimizer.state.pop(param, {})
+        old = self.elementwise_slots(optimized)
+        self.optimizer.state.pop(param, None)
         if not (slots or counters):
             return
         state: dict[str, Any] = {}
@@ -184,12 +206,27 @@ class LiveOptimizer:
             device = param.device if on_device else "cpu"
             state[slot] = value if dtype is None else torch.tensor(value, dtype=dtype, device=device)
         for slot, dtype in slots.items():
-            if _is_elementwise(old.get(slot), param) and old[slot].dtype == dtype:
+            if slot in old and old[slot].dtype == dtype:
                 state[slot] = old[slot]
                 local(state[slot]).zero_()
+            elif self.is_bitsandbytes:
+                state[slot] = optimizer_bitsandbytes.new_moment(self.optimizer, param, param.shape, dtype)
             else:
                 state[slot] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
         self.optimizer.state[param] = state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the optimizer's state dict. That of bitsandbytes is left flat, which it also accepts."""
+        if self.is_bitsandbytes:
+            return torch.optim.Optimizer.state_dict(self.optimizer)
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state dict of the optimizer, into the kind of memory that it would allocate itself."""
+        if self.is_bitsandbytes:
+            optimizer_bitsandbytes.load_state_dict(self.optimizer, state_dict)
+        else:
+            self.optimizer.load_state_dict(state_dict)
 
     def _as_step(self, step: ScalarState, group: Group) -> ScalarState:
         """Convert a saved `step` to the form in which this optimizer counts.

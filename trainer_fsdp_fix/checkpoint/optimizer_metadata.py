@@ -34,7 +34,7 @@ class PerRankFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class OptimizerMetadata:
-    """An optimizer's state is either in `per_rank` files, or it is `scalars` and tensors that the manifest lists."""
+    """An optimizer's state is the slots that the manifest lists, and either `scalars` or the `per_rank` files."""
 
     kind: str | None
     """The name of its class, which other programs do not record."""

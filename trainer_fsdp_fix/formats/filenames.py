@@ -83,3 +83,8 @@ def optimizer_shards(optimizer: str) -> str:
 def optimizer_per_rank(optimizer: str) -> str:
     """Return the pattern of the files for optimizer state that only the same layout can load."""
     return f"{optimizer}/rank-*.pt"
+
+
+def tensors_beside(path: str) -> str:
+    """Return the file with the tensors that one of the files of `optimizer_per_rank` has placeholders for."""
+    return f"{path.removesuffix('.pt')}.own.safetensors"

@@ -36,7 +36,7 @@ def encode(value: object, what: str, packages: Collection[str] = ()) -> bytes:
     `what` names the value in errors. It may hold instances of classes from the top-level packages in `packages`.
     """
     buffer = io.BytesIO()
-    with _pickling(what):
+    with pickling(what):
         torch.save(value, buffer)
     _allowed_classes(buffer, what, packages)
     return buffer.getvalue()
@@ -45,7 +45,7 @@ def encode(value: object, what: str, packages: Collection[str] = ()) -> bytes:
 def check(value: object, what: str) -> None:
     """Raise what `encode` would raise, without copying any tensor."""
     buffer = io.BytesIO()
-    with _pickling(what):
+    with pickling(what):
         _TensorDroppingPickler(buffer).dump(value)
     encode(pickle.loads(buffer.getvalue()), what)
 
@@ -54,7 +54,7 @@ def save(value: object, path: Path, what: str, packages: Collection[str] = ()) -
     """Serialise `value` like `encode`, but straight into a file, for state that is too large to copy in memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with working_on("writing", path):
-        with _pickling(what):
+        with pickling(what):
             torch.save(value, path)
         _allowed_classes(path, what, packages)
 
@@ -80,7 +80,7 @@ def fingerprint(value: object, what: str) -> str:
     buffer = io.BytesIO()
     pickler = _TensorHashingPickler(buffer)
     pickler.fast = True  # Otherwise the bytes would depend on which equal values are the same object.
-    with _pickling(what):
+    with pickling(what):
         pickler.dump(value)
     return str(xxhash.xxh3_128_hexdigest(buffer.getvalue()))
 
@@ -96,6 +96,8 @@ class _TensorHashingPickler(pickle.Pickler):
     """Pickles a plain tensor as its type, shape and hash, which leaves out its device and storage."""
 
     def persistent_id(self, value: object) -> object:
+        if isinstance(value, torch.device):  # A tensor subclass pickles its device, whose index differs by rank.
+            return value.type
         if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
             return None
         if value.layout != torch.strided or value.is_quantized or value.is_meta:  # These have no plain bytes.
@@ -120,7 +122,8 @@ def _allowing(classes: Iterable[Any]) -> AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _pickling(what: str) -> Iterator[None]:
+def pickling(what: str) -> Iterator[None]:
+    """Turn a failure to pickle in the block into an `UnsupportedSetupError` that names `what`."""
     try:
         yield
     except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from trainer_fsdp_fix.backends.optimizer import BITSANDBYTES
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource, SavedOptimizer
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile
 from trainer_fsdp_fix.checkpoint.state import param_groups, rng
@@ -96,9 +97,10 @@ def _state_by_index(
 ) -> dict[int, dict[str, Any]]:
     """Return the `state` of an optimizer's state dict. `tensors` are its slots, under the names `parameter/slot`."""
     state: dict[int, dict[str, Any]] = {}
+    in_tensors = () if str(saved.metadata.kind).startswith(BITSANDBYTES) else ("step",)
     for name, scalars in saved.metadata.scalars.items():
         state[index[name]] = {
-            slot: torch.tensor(float(value)) if value is not None and (slot == "step" or dtype) else value
+            slot: torch.tensor(float(value)) if value is not None and (slot in in_tensors or dtype) else value
             for slot, (value, dtype, _) in scalars.items()
         }
     for entry, tensor in tensors.items():

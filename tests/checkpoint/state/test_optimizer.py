@@ -159,7 +159,11 @@ def test_state_that_differs_between_replicas_returns_to_each_rank(tmp_path, kind
 
 def test_objects_of_the_optimizers_own_package_are_saved_once(tmp_path):
     check_exact_resume(tmp_path, "ddp", given=peculiar("object"))
-    assert names_in(tmp_path / "whole/checkpoint-3/optimizer") == ["rank-00000.pt", "state.pt"]
+    assert names_in(tmp_path / "whole/checkpoint-3/optimizer") == [
+        "rank-00000.own.safetensors",
+        "rank-00000.pt",
+        "state.pt",
+    ]
 
 
 def test_state_that_cannot_be_pickled_is_refused_as_soon_as_it_exists(tmp_path):

@@ -54,6 +54,17 @@ def test_the_choice_is_logged_once(tmp_path, monkeypatch, options, share, line):
     assert_all_whole(tmp_path)
 
 
+def test_the_snapshots_size_counts_state_that_is_not_elementwise(tmp_path):
+    def job():
+        trainer = make_trainer(tmp_path, "single", optim="adafactor", max_steps=1, save_strategy="no")
+        trainer.train()
+        slots = [value for state in trainer.optimizer.state.values() for value in state.values()]
+        tensors = [*trainer.model.parameters(), *(one for one in slots if getattr(one, "ndim", 0))]
+        assert async_policy._snapshot_size(trainer._fsdp_safe.context) == sum(tensor.nbytes for tensor in tensors)
+
+    run(job, 1)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("kind", "name", "off", "on"),

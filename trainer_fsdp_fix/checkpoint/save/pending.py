@@ -18,8 +18,9 @@ from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles, fingerprin
 from trainer_fsdp_fix.checkpoint.save.plan import PlannedTensors, Planner, Saveable, SavePlan
 from trainer_fsdp_fix.checkpoint.save.replica_check import check_replicas
 from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
+from trainer_fsdp_fix.checkpoint.save.tensor_plan import plan_tensors
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
-from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite, Write
+from trainer_fsdp_fix.checkpoint.save.writes import OwnTensorWrite, TensorWrite, Write
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats import safe_pickle
@@ -117,6 +118,8 @@ class PendingSave:
     def _write_plan(self, plan: SavePlan, ranks: Ranks) -> None:
         for tensors in plan.tensors:
             self._write_tensors(tensors, ranks)
+        for own in plan.own_tensors:
+            self._write_own_tensors(own)
         for small in plan.small_files:
             self._record(small.path, files.write_file(self.folder / small.path, small.data), Placement.ALL)
         for large in plan.pickles:  # `_carry_out` has written them.
@@ -133,10 +136,19 @@ class PendingSave:
             self._record(path, digest, self._model_placement if path in assembled else Placement.ANY)
         ranks.barrier("tensors written")  # What follows may read a file that another rank wrote.
 
+    def _write_own_tensors(self, write: OwnTensorWrite) -> None:
+        alone = Ranks()
+        tensors = PlannedTensors(write, plan_tensors(write, [0], alone))
+        with self._checking_values(write):
+            digests = write_files(tensors.plan, tensors.shards, self.folder, alone)
+        for path, digest in digests.items():
+            self._record(path, digest, Placement.ANY)
+
     @contextlib.contextmanager
     def _checking_values(self, write: TensorWrite) -> Iterator[None]:
         """Look for values that are not finite while the block waits for the disk and for the other ranks."""
-        check = functools.partial(first_not_finite, write.shards, write.may_be_infinite)
+        numbers = [shard for shard in write.shards if shard.key.name not in write.packed]
+        check = functools.partial(first_not_finite, numbers, write.may_be_infinite)
         # A background save holds nobody up. On a GPU, another thread would not follow this one's stream.
         is_exiting = not threading.main_thread().is_alive()  # An exit handler can start no thread.
         if self._snapshots or is_exiting or any(shard.data.is_cuda for shard in write.shards):
@@ -172,4 +184,6 @@ def _snapshot_of(plan: SavePlan, buffers: SnapshotBuffers) -> SavePlan:
         PlannedTensors(replace(write, shards=buffers.take(write.name, write.shards)), tensor_plan)
         for write, tensor_plan in plan.tensors
     ]
-    return replace(plan, tensors=tensors, pickles=[replace(large, value=None) for large in plan.pickles])
+    own_tensors = [replace(write, shards=buffers.take(write.name, write.shards)) for write in plan.own_tensors]
+    pickles = [replace(large, value=None) for large in plan.pickles]
+    return replace(plan, tensors=tensors, own_tensors=own_tensors, pickles=pickles)

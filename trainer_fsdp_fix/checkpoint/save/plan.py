@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from trainer_fsdp_fix.checkpoint.save.tensor_plan import TensorPlan, plan_tensors
-from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite, PickleWrite, TensorWrite, Write
+from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite, OwnTensorWrite, PickleWrite, TensorWrite, Write
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 
@@ -35,6 +35,7 @@ class SavePlan:
     tensors: Sequence[PlannedTensors] = ()
     small_files: Sequence[BytesWrite] = ()
     pickles: Sequence[PickleWrite] = ()
+    own_tensors: Sequence[OwnTensorWrite] = ()
 
 
 class Planner:
@@ -53,15 +54,17 @@ class Planner:
 
     def plan_writes(self, writes: Iterable[Write], writers: Sequence[int]) -> SavePlan:
         """Plan some writes, as `plan` does."""
-        tensors, small_files, pickles = [], [], []
+        tensors, small_files, pickles, own_tensors = [], [], [], []
         for write in writes:
-            if isinstance(write, TensorWrite):
+            if isinstance(write, OwnTensorWrite):
+                own_tensors.append(write)
+            elif isinstance(write, TensorWrite):
                 tensors.append(self.plan_tensors(write, writers))
             elif isinstance(write, BytesWrite):
                 small_files.append(write)
             else:
                 pickles.append(write)
-        return SavePlan(tensors, small_files, pickles)
+        return SavePlan(tensors, small_files, pickles, own_tensors)
 
     def plan_tensors(self, write: TensorWrite, writers: Sequence[int]) -> PlannedTensors:
         """Plan one write, or return the plan of the last save if it still holds. Every rank must call it."""

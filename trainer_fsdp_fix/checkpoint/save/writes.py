@@ -92,8 +92,22 @@ class TensorWrite:
     """Whether the tensors are only a part of an item, so that the manifest does not list `name` as an item."""
     may_be_infinite: Collection[str] = ()
     """The tensors in which an infinity is no sign that training has diverged, such as a mask."""
+    packed: Collection[str] = ()
+    """The tensors of quantised layers. Any bits are valid in them, including those of a NaN."""
     backend: str | None = None
     """For a model's weights, the label of its backend. The manifest records the first model's."""
+
+
+@dataclass(frozen=True)
+class OwnTensorWrite(TensorWrite):
+    """Whole tensors that this rank writes by itself to its own disk. The manifest lists only their file."""
+
+    @classmethod
+    def of(cls, item: str, path: str, tensors: Mapping[str, torch.Tensor]) -> "OwnTensorWrite":
+        """Return the write of one file with these tensors."""
+        shards = [whole_shard(TensorKey(item, name), tensor) for name, tensor in tensors.items()]
+        entries = [SliceEntry.whole(shard.key.name, shard.spec, shard.key) for shard in shards]
+        return cls(f"{item}, own", shards, [TensorFile.of(path, entries)])
 
 
 @dataclass(frozen=True)
@@ -125,3 +139,8 @@ class PickleWrite:
 
 
 Write = TensorWrite | BytesWrite | PickleWrite
+
+
+def whole_shard(key: TensorKey, tensor: torch.Tensor) -> LocalShard:
+    """Return all of a tensor as a shard."""
+    return LocalShard(key, TensorSpec.of(tensor), Region.whole(tensor.numel()), tensor)

@@ -1,4 +1,4 @@
-"""Saves and loads an optimizer: as shards if its state is element-wise, otherwise pickled rank by rank."""
+"""Saves and loads an optimizer: element-wise slots as shards, and any other state rank by rank."""
 
 import functools
 from collections import defaultdict
@@ -9,7 +9,7 @@ import torch
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import OptimizerParam
-from trainer_fsdp_fix.backends.optimizer import DEEPSPEED_ADAMS, LiveOptimizer
+from trainer_fsdp_fix.backends.optimizer import BITSANDBYTES, DEEPSPEED_ADAMS, LiveOptimizer
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource, LiveParameters, SavedOptimizer
 from trainer_fsdp_fix.checkpoint.optimizer_metadata import NOT_STATE, OptimizerMetadata
@@ -62,11 +62,10 @@ class OptimizerState(StatefulItem):
         if state := agree_on_state(self.name, live, ranks):
             dtypes = {segment.name: one.at_rest.dtype for one in live.optimizer_params for segment in one.segments}
             metadata = replace(metadata, dtypes=dtypes, scalars=state.scalars)
+            shards = state.shards
         else:
-            per_rank, pickles = optimizer_per_rank.writes(self.name, live, ranks)
+            per_rank, shards, writes = optimizer_per_rank.plan(self.name, live, ranks)
             metadata = replace(metadata, per_rank=per_rank)
-            writes += pickles
-        shards = state.shards if state else []
         writes.append(TensorWrite(self.name, shards, rank_files=filenames.optimizer_shards(self.name)))
         if ranks.is_main:
             writes.append(self._metadata_file(metadata))
@@ -110,7 +109,7 @@ class OptimizerState(StatefulItem):
             if not (self.may_load_whole_file and filenames.WHOLE_OPTIMIZER in source.files):
                 raise
             return list(range(len(live.groups))), functools.partial(optimizer_per_rank.load_whole_file, source, live)
-        kind = saved.metadata.kind or _guess_kind(saved, live)
+        kind = _saved_kind(saved, live)
         if live.kind != kind and not {live.kind, kind} <= _ADAMS:
             raise OptimizerMismatchError(
                 f"it was saved with {kind}, and this run uses {live.kind}. Use the same optimizer, or set "
@@ -119,7 +118,7 @@ class OptimizerState(StatefulItem):
         matches = param_groups.match_groups([group.names for group in live.groups], saved.metadata.groups)
         if saved.metadata.per_rank:
             path = optimizer_per_rank.file_for(source, saved.metadata.per_rank, live)
-            return matches, functools.partial(optimizer_per_rank.load, source, path, saved.metadata.extra, live)
+            return matches, functools.partial(optimizer_per_rank.load, self.name, source, path, saved, live)
         if saved.slots and live.has_own_slot_layout:
             raise optimizer_per_rank.mismatch(source, live, "is not element-wise at this stage of ZeRO")
         if dropped := sorted({key.name for key in saved.slots} - live.names):
@@ -174,13 +173,15 @@ def _allocate(live: LiveOptimizer, saved: SavedOptimizer) -> list[str]:
     stored_types: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
     for key, tensor in saved.slots.items():
         stored_types[key.name][key.slot] = tensor.spec.dtype
+    # bitsandbytes keeps its moments in fp32 whatever the weight's type, and does not step with any other.
+    weight_types = {} if live.is_bitsandbytes else saved.metadata.dtypes
     uneven = []
     for group in live.groups:
         for param in group.optimizer_params:
             scalars = {segment.name: saved.metadata.scalars.get(segment.name) or {} for segment in param.segments}
             latest = max(scalars.values(), key=lambda slots: step_of(slots) or 0)
             uneven += [name for name, slots in scalars.items() if step_of(slots) != step_of(latest)]
-            live.allocate(group, param, _slot_types(param, stored_types, saved.metadata.dtypes), dict(latest))
+            live.allocate(group, param, _slot_types(param, stored_types, weight_types), dict(latest))
     return uneven
 
 
@@ -189,10 +190,19 @@ def _slot_types(
 ) -> dict[str, torch.dtype]:
     """Return the type for each slot. One that had its weight's type follows it, if the precision has changed."""
     return {
-        slot: param.param.dtype if dtype == weight_types[segment.name] else dtype
+        slot: param.param.dtype if dtype == weight_types.get(segment.name) else dtype
         for segment in param.segments
         for slot, dtype in stored.get(segment.name, {}).items()
     }
+
+
+def _saved_kind(saved: SavedOptimizer, live: LiveOptimizer) -> str:
+    """Return the class of the optimizer that was saved, under the name that `LiveOptimizer.kind` would give it."""
+    kind = saved.metadata.kind or _guess_kind(saved, live)
+    is_torchs = saved.slots and not any(key.slot == "state1" for key in saved.slots)
+    if live.kind == BITSANDBYTES + kind and not is_torchs:  # Earlier releases recorded it without the prefix.
+        return live.kind
+    return kind
 
 
 def _guess_kind(saved: SavedOptimizer, live: LiveOptimizer) -> str:

@@ -1,4 +1,4 @@
-"""Finds out whether an optimizer's state can be saved as shards, which any layout can load."""
+"""Finds out which of an optimizer's slots can be saved as shards. If all can, any layout can load its state."""
 
 import weakref
 from collections import defaultdict
@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from trainer_fsdp_fix.backends.base import OptimizerParam
+from trainer_fsdp_fix.backends.dtensor import local
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer, ScalarState
+from trainer_fsdp_fix.backends.optimizer_state_dict import Slots
 from trainer_fsdp_fix.checkpoint.optimizer_metadata import Scalars
 from trainer_fsdp_fix.checkpoint.save.coverage import agree_on_coverage
 from trainer_fsdp_fix.checkpoint.save.replica_check import compare_replicas
@@ -64,6 +67,38 @@ def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> ElementwiseS
     if not scalars_agree or _differs_by_rank.get(live.optimizer):
         return None
     return ElementwiseState(shards, {name: state.scalars for name, state in states.items() if state.scalars})
+
+
+def agree_on_slots(live: LiveOptimizer, ranks: Ranks) -> Slots:
+    """Return the slots to save as shards, of an optimizer that has other state too. Every rank must call it.
+
+    They are those that are element-wise, and of one type, on every rank that has a part of their weights. The ranks
+    can differ in that: an 8-bit optimizer keeps the state of a small shard in fp32.
+    """
+    mine = {one.param: _exact_as_shards(live, one) for one in live.optimizer_params}
+    report = {
+        segment.name: {slot: value.dtype for slot, value in mine[one.param].items()}
+        for one in live.optimizer_params
+        for segment in one.segments
+        if not segment.region.is_empty
+    }
+    agreed: dict[str, set[tuple[str, torch.dtype]]] = {}
+    for theirs in ranks.gather_distinct("element-wise slots", report).values():
+        for name, types in theirs.items():
+            agreed[name] = agreed.get(name, set(types.items())) & set(types.items())
+    slots = {}
+    for one in live.optimizer_params:
+        wanted = [agreed[segment.name] for segment in one.segments if segment.name in agreed]
+        slots[one.param] = {
+            slot: value for slot, value in mine[one.param].items() if all((slot, value.dtype) in s for s in wanted)
+        }
+    return slots
+
+
+def _exact_as_shards(live: LiveOptimizer, one: OptimizerParam) -> dict[str, torch.Tensor]:
+    """Return no slots for a padded buffer. Shards leave the padding out, and here it may count in a mean or a norm."""
+    is_padded = sum(segment.region.numel for segment in one.segments) != local(one.at_rest).numel()
+    return live.elementwise_slots(one) if live.has_known_slots and not is_padded else {}
 
 
 def step_of(scalars: Mapping[str, ScalarState] | None) -> float | None:

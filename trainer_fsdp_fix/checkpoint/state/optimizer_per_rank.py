@@ -1,35 +1,70 @@
-"""Saves and loads optimizer state that cannot be cut by element. It is pickled, and loads only on the same layout."""
+"""Saves and loads an optimizer some of whose state cannot be cut by element. It loads only on the same layout.
+
+Each slot goes where it fits. An element-wise one is stored as shards, like Adam's. The tensors of any other, such as
+quantised moments and their scales, go into a file of the rank's own. What remains is small, and is pickled.
+"""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
-from trainer_fsdp_fix.backends.optimizer_state_dict import get_state, set_state
-from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.backends.optimizer_state_dict import add_sharded_slots, get_state, set_state
+from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
+from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource, SavedOptimizer
 from trainer_fsdp_fix.checkpoint.optimizer_metadata import PerRankFiles
-from trainer_fsdp_fix.checkpoint.save.writes import PickleWrite
+from trainer_fsdp_fix.checkpoint.save.writes import OwnTensorWrite, PickleWrite, Write, whole_shard
+from trainer_fsdp_fix.checkpoint.state.optimizer_elementwise import agree_on_slots
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
-from trainer_fsdp_fix.formats import filenames, safe_pickle
+from trainer_fsdp_fix.formats import filenames, placeholders, safe_pickle
+from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
+from trainer_fsdp_fix.sharding.series import ShardSeries
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 
 # Large libraries with classes that do more than hold values. Being an optimizer's base class earns them no trust.
 _FRAMEWORKS = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "deepspeed"}
 
 
-def writes(item: str, live: LiveOptimizer, ranks: Ranks) -> tuple[PerRankFiles, list[PickleWrite]]:
-    """Return the files of all ranks, and this rank's write. Every rank must call it.
+class PerRankState(NamedTuple):
+    """The files of all ranks, this rank's shards of the element-wise slots, and its writes of the rest."""
 
-    Of several ranks with the same state, only the first has a write.
-    """
-    state, pattern = get_state(live), filenames.optimizer_per_rank(item)
+    files: PerRankFiles
+    shards: list[LocalShard]
+    writes: list[Write]
+
+
+def plan(item: str, live: LiveOptimizer, ranks: Ranks) -> PerRankState:
+    """Decide where each slot is stored. Every rank must call it."""
+    pattern = filenames.optimizer_per_rank(item)
+    files, path = _assign_files(pattern, live, ranks), filenames.for_rank(pattern, ranks.rank)
+    sharded = {} if files.by_rank else agree_on_slots(live, ranks)  # Shards hold one value for all replicas.
+    shards = live.shards(item, lambda param: sharded.get(param, {}))
+    if path not in (*files.by_layout.values(), *files.by_rank.values()):
+        return PerRankState(files, shards, [])
+    with safe_pickle.pickling(_what(live)):
+        rest, tensors = placeholders.split(get_state(live, sharded))
+    writes: list[Write] = [PickleWrite(path, rest, _what(live), _packages_of(live))]
+    if tensors:
+        writes.append(OwnTensorWrite.of(item, filenames.tensors_beside(path), tensors))
+    return PerRankState(files, shards, writes)
+
+
+def tensors_of(live: LiveOptimizer) -> list[torch.Tensor]:
+    """Return the tensors that a snapshot of this rank's state would copy."""
+    with safe_pickle.pickling(_what(live)):
+        return list(placeholders.split(get_state(live))[1].values())
+
+
+def _assign_files(pattern: str, live: LiveOptimizer, ranks: Ranks) -> PerRankFiles:
+    """Give each rank a file. Ranks with the same state share that of the first. Every rank must call it."""
     layouts = ranks.gather("layouts", _layout_hash(live, ranks))
     has_replicas = layouts.count(layouts[ranks.rank]) > 1
-    digests = ranks.gather("state digests", safe_pickle.fingerprint(state, _what(live)) if has_replicas else None)
+    mine = safe_pickle.fingerprint(get_state(live), _what(live)) if has_replicas else None
+    digests = ranks.gather("state digests", mine)
     writers: dict[tuple[str, str | None], int] = {}
     by_layout: dict[str, str] = {}
     by_rank = {}
@@ -37,10 +72,7 @@ def writes(item: str, live: LiveOptimizer, ranks: Ranks) -> tuple[PerRankFiles, 
         path = filenames.for_rank(pattern, writers.setdefault((layout, digest), rank))
         if by_layout.setdefault(layout, path) != path:
             by_rank[rank] = path
-    files = PerRankFiles(by_layout, by_rank)
-    if ranks.rank not in writers.values():
-        return files, []
-    return files, [PickleWrite(filenames.for_rank(pattern, ranks.rank), state, _what(live), _packages_of(live))]
+    return PerRankFiles(by_layout, by_rank)
 
 
 def check_picklable(live: LiveOptimizer) -> None:
@@ -74,11 +106,25 @@ def mismatch(source: CheckpointSource, live: LiveOptimizer, reason: str) -> Opti
     )
 
 
-def load(source: CheckpointSource, path: str, extra: Mapping[str, Any], live: LiveOptimizer) -> None:
-    """Restore an optimizer from the file that `file_for` chose, and its `extra` state. Every rank must call it."""
-    live.load_extra_state(extra)
+def load(item: str, source: CheckpointSource, path: str, saved: SavedOptimizer, live: LiveOptimizer) -> None:
+    """Restore an optimizer, given the file that `file_for` chose. Every rank must call it."""
+    live.load_extra_state(saved.metadata.extra)
     source.fetch([path])
-    set_state(live, _unpickle(source.files.path_of(path), live))
+    reader = Reader(source.files)
+
+    def read_own(tensors: dict[str, torch.Tensor]) -> None:
+        loads = []
+        for name, tensor in tensors.items():
+            shard = whole_shard(TensorKey(item, name), tensor)
+            extent = Extent(ShardSeries(shard.region), filenames.tensors_beside(path), name)
+            loads.append(Load(shard, StoredTensor(shard.spec, (extent,))))
+        reader.load(loads)
+
+    state = placeholders.join(_unpickle(source.files.path_of(path), live), _device_of(live), read_own)
+    sharded = add_sharded_slots(live, state)
+    shards = live.shards(item, lambda param: sharded.get(param, {}))
+    reader.load(Load(shard, saved.slots[shard.key]) for shard in shards if not shard.region.is_empty)
+    set_state(live, state)
 
 
 def load_whole_file(source: CheckpointSource, live: LiveOptimizer) -> None:
@@ -86,11 +132,15 @@ def load_whole_file(source: CheckpointSource, live: LiveOptimizer) -> None:
     path = filenames.WHOLE_OPTIMIZER
     if not source.files.is_on_this_disk(path):
         raise CheckpointError(f"{path} is not element-wise, so every node needs it. Copy it to this one.")
-    live.optimizer.load_state_dict(_unpickle(source.files.path_of(path), live))
+    live.load_state_dict(_unpickle(source.files.path_of(path), live))
 
 
 def _unpickle(path: Path, live: LiveOptimizer) -> Any:
-    return safe_pickle.load(path, _packages_of(live), next(live.optimizer_params).param.device)
+    return safe_pickle.load(path, _packages_of(live), _device_of(live))
+
+
+def _device_of(live: LiveOptimizer) -> torch.device:
+    return next(live.optimizer_params).param.device
 
 
 def _layout_hash(live: LiveOptimizer, ranks: Ranks, source: CheckpointSource | None = None) -> str:

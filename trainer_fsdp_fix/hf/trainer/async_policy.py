@@ -3,6 +3,7 @@
 from collections import Counter
 
 from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.checkpoint.state import optimizer_per_rank
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.host_memory import host_memory
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -98,8 +99,10 @@ def _lack_of_memory(context: TrainerContext) -> str | None:
 def _snapshot_size(context: TrainerContext) -> int:
     model = context.model()
     tensors = [weight.data for weight in model.to_keep(context.files_cache.of(model, context.ranks).sources)]
-    if not context.trainer.args.save_only_model and (live := context.optimizer()).is_elementwise():
-        tensors += [shard.data for shard in live.shards(OPTIMIZER)]
     if not context.trainer.args.save_only_model:
+        if (live := context.optimizer()).is_elementwise():
+            tensors += [shard.data for shard in live.shards(OPTIMIZER)]
+        else:
+            tensors += optimizer_per_rank.tensors_of(live)
         tensors += [one.data for module in context.registry.models().values() for one in backend_of(module).weights()]
     return sum(tensor.nbytes for tensor in tensors)
