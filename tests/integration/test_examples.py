@@ -17,9 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from tests.support import models
 from tests.support.commands import ACCELERATE, ROOT, call, torchrun
-from tests.support.ranks import failure, free_port, run
+from tests.support.ranks import free_port, run
 from trainer_fsdp_fix import bundled_config
-from trainer_fsdp_fix.hf.inference import lm_eval
 
 pytestmark = pytest.mark.integration
 
@@ -223,15 +222,3 @@ def test_lm_evaluation_harness(tmp_path, base):
     assert len(texts) == 7
     assert texts == expected[1]
     assert scores == pytest.approx(expected[0], rel=1e-5)
-
-
-def test_the_harness_refuses_an_adapter_instead_of_scoring_the_base_model(base, monkeypatch):
-    monkeypatch.setenv("FSDP_SAFE", "1")
-
-    def job():
-        from lm_eval.models import huggingface
-
-        lm_eval.shard_harness_if_asked()
-        huggingface.HFLM(str(base), device="cpu", peft="adapter")
-
-    assert failure(job).startswith("UnsupportedSetupError: peft cannot be combined with --fsdp_safe")

@@ -12,6 +12,7 @@ from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.config import parse_dtype
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.inference.sharded_adapter import adapter_config, with_adapter
 from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
 from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.hf.patches.lm_eval import patch_harness
@@ -21,7 +22,6 @@ from trainer_fsdp_fix.messages import logger
 _UNSUPPORTED_OPTIONS = (
     "parallelize",
     "tp_plan",
-    "peft",
     "delta",
     "subfolder",
     "autogptq",
@@ -54,6 +54,8 @@ def _load_sharded_model(
             f"{', '.join(given)} cannot be combined with --fsdp_safe. Leave out one or the other."
         )
     flags.note_honoured()
+    adapter = options.get("peft")
+    config = adapter_config(adapter, revision) if adapter else None  # It may refuse, so it comes before the load.
     settings = {name: options[name] for name in ("trust_remote_code", "attn_implementation") if options.get(name)}
     dtype = harness.config.dtype if dtype in ("auto", None) else parse_dtype(dtype)
     with init_empty_weights(include_buffers=False):
@@ -64,6 +66,8 @@ def _load_sharded_model(
     fully_shard(model)
     load_pretrained(model, pretrained, revision=revision)
     compat.load_generation_config(model, pretrained, revision)
+    if adapter:
+        model = with_adapter(model, adapter, config, revision=revision, vocabulary=len(harness.tokenizer))
     if harness.accelerator.is_main_process:
         logger.warning(
             "%s is sharded over %d ranks, which split the documents.", pretrained, harness.accelerator.num_processes

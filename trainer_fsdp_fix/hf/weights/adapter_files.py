@@ -14,6 +14,8 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.weights.tracing import Provenance, trace
 
+HARMLESS_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+"""The values of LoRA's `init_lora_weights` that leave the base model's weights alone."""
 # `save_pretrained` names a native adapter's tensors as a `PeftModel` would, so that PEFT can load them.
 _WRAPPER_PREFIX = "base_model.model."
 

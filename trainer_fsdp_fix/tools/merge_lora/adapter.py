@@ -11,6 +11,7 @@ from trainer_fsdp_fix.checkpoint.state.frozen_base import SavedFingerprints
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.formats.filenames import ADAPTER_CONFIG, NON_ADAPTER_FILE, base_fingerprints
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
+from trainer_fsdp_fix.hf.weights.adapter_files import HARMLESS_INITIALISATIONS
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import MODEL
 from trainer_fsdp_fix.tools.export_model import public_weights
@@ -27,8 +28,6 @@ _KNOWN_SETTINGS = {
     *("bias", "lora_bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
     *("inference_mode", "lora_dropout", "init_lora_weights", "eva_config"),
 }
-# The values of `init_lora_weights` that leave the base model's weights alone.
-_HARMLESS_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 # Finds the adapter's name in a live name. PEFT's own files leave it out.
 _ADAPTER_IN_NAME = re.compile(r"\.lora_(?:embedding_)?A\.(?!weight$)([^.]+)")
 _WRAPPER_PREFIX = "base_model.model."
@@ -124,7 +123,7 @@ def _check_settings(settings: dict[str, Any]) -> None:
 
     if (kind := settings.get("peft_type")) != "LORA":
         raise CheckpointError(f"the adapter is of the type {kind}, and only LORA can be merged. {KEEP_THE_ADAPTER}")
-    if (initialisation := settings.get("init_lora_weights", True)) not in _HARMLESS_INITIALISATIONS:
+    if (initialisation := settings.get("init_lora_weights", True)) not in HARMLESS_INITIALISATIONS:
         raise CheckpointError(
             f"the adapter has init_lora_weights={initialisation!r}, which may have changed the base model's weights "
             "before training. Save it with PEFT's path_initial_model_for_weight_conversion, which makes it a plain "
