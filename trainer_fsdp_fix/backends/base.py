@@ -42,6 +42,8 @@ class Weight:
     is_buffer: bool = False
     dim_order: DimOrder = ()
     """The order in which `region` counts elements, if that is not row-major."""
+    is_packed: bool = False
+    """Whether it holds a quantised layer's codes or scales. Backends leave that to `with_packed_marked`."""
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ import posixpath
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import huggingface_hub
 import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
+from trainer_fsdp_fix.backends.quantization import packed_names
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.checkpoint.load.comparison import have_same_values
 from trainer_fsdp_fix.checkpoint.load.reader import Reader
@@ -32,7 +33,7 @@ from trainer_fsdp_fix.hf.weights.key_mapping import match
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, cast_spec
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import MODEL
-from trainer_fsdp_fix.sharding.shard import TensorKey
+from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.tools.inspection import Found
 from trainer_fsdp_fix.tools.streaming import stream
 
@@ -73,12 +74,14 @@ def write_model(found: Found, source: CheckpointSource, folder: Path, options: E
     copy_metadata(found, None if options.base is None else metadata_folder(options.base), folder)
     if ADAPTER_CONFIG_NAME in found.file_set.sizes or any("lora_" in name for name in saved.tensors):
         return _write_adapter(found, source, folder, options.dtype)
-    module = meta_model_or_none(folder)
+    # A config gives the model as it is before quantising, and only the public file has all of the scales.
+    public = public_weights(found) if source.has_manifest else saved
+    module = None if public and _packed(public.tensors) else meta_model_or_none(folder)
     if module is not None:
         untie_as_stored(module, saved, Reader(source.files, quiet=True))
     model = None if module is None else LiveModel(ReplicatedBackend(module))
-    if model is None and source.has_manifest:  # The public file has each name of a tied weight.
-        saved = public_weights(found) or saved
+    if model is None:  # The public file has each name of a tied weight.
+        saved = public or saved
     tensors = _by_live_name(saved, model, source) if model else saved.tensors
     write_weights(tensors, model, source, folder, options)
     return WrittenModel(saved.source, model)
@@ -98,7 +101,7 @@ def write_weights(
     """
     entries = _entries(tensors, model, source, options)
     files, indexes = split_into_files(entries, options.max_file_size)
-    _correct_config(folder, entries)
+    _correct_config(folder, entries, _packed(tensors))
     stream(source, _keyed(tensors), files, folder, reader)
     for name, text in indexes.items():
         (folder / name).write_bytes(text)
@@ -115,9 +118,18 @@ def _entries(
             entries = [entry for file in model_files.files for entry in file.entries]
             return [entry for entry in entries if not isinstance(entry, SliceEntry) or entry.key.name in tensors]
     return [
-        SliceEntry.whole(name, cast_spec(tensor.spec, options.dtype), TensorKey(MODEL, name))
-        for name, tensor in tensors.items()
+        SliceEntry.whole(name, spec, TensorKey(MODEL, name)) for name, spec in _cast(tensors, options.dtype).items()
     ]
+
+
+def _cast(tensors: _Tensors, dtype: torch.dtype | None) -> dict[str, TensorSpec]:
+    """Return each tensor's type and shape in an export to `dtype`. Quantised layers stay as they are."""
+    packed = _packed(tensors)
+    return {name: one.spec if name in packed else cast_spec(one.spec, dtype) for name, one in tensors.items()}
+
+
+def _packed(tensors: _Tensors) -> set[str]:
+    return packed_names({name: tensor.spec for name, tensor in tensors.items()})
 
 
 def _write_adapter(found: Found, source: CheckpointSource, folder: Path, dtype: torch.dtype | None) -> WrittenModel:
@@ -125,12 +137,13 @@ def _write_adapter(found: Found, source: CheckpointSource, folder: Path, dtype: 
     beside = _trained_beside_adapter(source, folder)
     saved = _adapter_weights(found, source.weights(MODEL), folder)
     tensors = {**saved.tensors, **beside}
+    specs = _cast(tensors, dtype)
     by_file: dict[str, list[FileEntry]] = defaultdict(list)
     for name, tensor in tensors.items():
         subfolder, stored_name = posixpath.split(name)
         is_beside = name in beside or any(extent.file == NON_ADAPTER_FILE for extent in tensor.extents)
         path = posixpath.join(subfolder, NON_ADAPTER_FILE if is_beside else ADAPTER_SAFE_WEIGHTS_NAME)
-        by_file[path].append(SliceEntry.whole(stored_name, cast_spec(tensor.spec, dtype), TensorKey(MODEL, name)))
+        by_file[path].append(SliceEntry.whole(stored_name, specs[name], TensorKey(MODEL, name)))
     stream(source, _keyed(tensors), [TensorFile.of(path, entries) for path, entries in by_file.items()], folder)
     return WrittenModel(saved.source, None)
 
@@ -232,13 +245,13 @@ def _adapter_weights(found: Found, saved: StoredWeights, folder: Path) -> Stored
     return public_weights(found) or dataclasses.replace(saved, tensors=tensors)
 
 
-def _correct_config(folder: Path, entries: Sequence[FileEntry]) -> None:
-    """Make the config agree with the widest weights, and drop the prefix that FSDP2 puts on the class."""
+def _correct_config(folder: Path, entries: Sequence[FileEntry], packed: Collection[str]) -> None:
+    """Make the config agree with the widest weights that are not `packed`, and drop FSDP2's prefix on the class."""
     specs = [
         spec
         for entry in entries
-        for spec in entry.outputs.values()
-        if spec.dtype.is_floating_point and len(spec.shape) > 1
+        for name, spec in entry.outputs.items()
+        if spec.dtype.is_floating_point and len(spec.shape) > 1 and name not in packed
     ]
     if not (specs and (folder / CONFIG_NAME).exists()):
         return

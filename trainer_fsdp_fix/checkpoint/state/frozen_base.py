@@ -2,7 +2,7 @@
 
 A fingerprint is the sum of the bit patterns of a tensor's elements. A sum does not depend on how the tensor is sharded.
 Floats are first rounded to bf16, so that a run may move between fp32 and bf16. A few values are stored
-with it, which tell rounding errors from another model.
+with it, which tell rounding errors from another model. A quantised layer's tensors are summed as bytes.
 """
 
 import json
@@ -94,7 +94,7 @@ class BaseFingerprints:
                 mine[weight.name, weight.region] = (known.total, known.values)
         reports = ranks.exchange("fingerprints", {0: mine})
         shards = {place: part for rank in sorted(reports, reverse=True) for place, part in reports[rank].items()}
-        types = {weight.name: [str(_rounded(weight.spec.dtype)), *weight.spec.shape] for weight in weights}
+        types = {weight.name: [str(_compared_as(weight)), *weight.spec.shape] for weight in weights}
         found: dict[str, dict[str, Any]] = {}
         for (name, _), (total, values) in sorted(shards.items()):
             entry = found.setdefault(name, {"type": types[name], "sum": 0, "values": []})
@@ -103,7 +103,7 @@ class BaseFingerprints:
         return found
 
     def _read(self, item: str, weight: Weight) -> _Known:
-        flat = weight.data.reshape(-1)
+        flat = as_bytes(weight.data) if _is_packed_in_floats(weight) else weight.data.reshape(-1)
         place = (item, weight.name, weight.spec, weight.region)
         step = len(flat) // _SAMPLE | 1  # Odd, so that it does not keep to one column of a matrix.
         sample, known = flat[::step].to("cpu", copy=True), self._known.get(place)
@@ -158,6 +158,14 @@ class SavedFingerprints:
             return True
         values = flat[:: len(flat) // _STORED | 1].to(dtype).tolist()
         return not self._as_loaded and _are_close({"values": values}, then)
+
+
+def _is_packed_in_floats(weight: Weight) -> bool:
+    return weight.is_packed and weight.spec.dtype.is_floating_point and weight.spec.dtype.itemsize > 1
+
+
+def _compared_as(weight: Weight) -> torch.dtype:
+    return torch.uint8 if _is_packed_in_floats(weight) else _rounded(weight.spec.dtype)
 
 
 def _rounded(dtype: torch.dtype) -> torch.dtype:

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import Backend, Weight
 from trainer_fsdp_fix.backends.modules import holds_data
+from trainer_fsdp_fix.backends.quantization import with_packed_marked
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.writes import TensorFile, TensorWrite
@@ -53,8 +54,17 @@ class ModelWeights(StatefulItem):
         changing = [weight for weight in weights if weight.name not in frozen]
         changing_files = [file for file in self.files if not frozen & file.sources]
         shards = shards_to_write(self.name, changing, ranks.rank)
-        untrained, label = {weight.name for weight in changing if not weight.trainable}, self.backend.label()
-        writes = [TensorWrite(self.name, shards, changing_files, rank_files, may_be_infinite=untrained, backend=label)]
+        writes = [
+            TensorWrite(
+                self.name,
+                shards,
+                changing_files,
+                rank_files,
+                may_be_infinite={weight.name for weight in changing if not weight.trainable},
+                packed={weight.name for weight in changing if weight.is_packed},
+                backend=self.backend.label(),
+            )
+        ]
         if frozen:
             shards = shards_to_write(self.name, [weight for weight in weights if weight.name in frozen], ranks.rank)
             files, rank_files = [f for f in self.files if frozen & f.sources], filenames.frozen_shards(self.name)
@@ -88,7 +98,7 @@ class ModelWeights(StatefulItem):
 
     def _all_weights(self) -> list[Weight]:
         self.backend.reshard()
-        return self.backend.weights()
+        return with_packed_marked(self.backend.model, self.backend.weights())
 
     def _by_live_names(self, source: CheckpointSource) -> WeightMapping:
         return WeightMapping(source.weights(self.name).tensors, {weight.name for weight in self._all_weights()})
@@ -123,6 +133,11 @@ def frozen_names(weights: Sequence[Weight]) -> set[str]:
     return {weight.name for weight in frozen} if sum(weight.spec.nbytes for weight in frozen) >= MIN_FROZEN else set()
 
 
+def fits(tensor: StoredTensor, weight: Weight) -> bool:
+    """Return whether a stored tensor can be loaded into a weight. A load casts, which a packed weight must not be."""
+    return tensor.spec == weight.spec if weight.is_packed else tensor.spec.shape == weight.spec.shape
+
+
 def pair_weights(
     weights: Sequence[Weight], mapping: WeightMapping
 ) -> tuple[list[tuple[Weight, StoredTensor]], list[str]]:
@@ -135,8 +150,10 @@ def pair_weights(
                 problems.append(f"{weight.name} is not in the checkpoint")
             continue
         tensor = unused.pop(name)
-        if tensor.spec.shape == weight.spec.shape:
+        if fits(tensor, weight):
             pairs.append((weight, tensor))
+        elif weight.is_packed:
+            problems.append(f"{name} is {tensor.spec} in the checkpoint, and quantised as {weight.spec} in the model")
         else:
             stored, live = list(tensor.spec.shape), list(weight.spec.shape)
             problems.append(f"{name} is {stored} in the checkpoint and {live} in the model")

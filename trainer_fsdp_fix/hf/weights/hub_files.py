@@ -132,6 +132,8 @@ class ModelFilesCache:
         sources = frozenset(source for provenance in provenances for source in provenance.sources)
         if model.has_adapters and any(provenance.region is None for provenance in provenances):
             return ModelFiles(sources=sources, streamable=False)  # Only PEFT can compute an adapter's tensors.
+        if model.has_adapters and any(weight.is_packed and weight.name in sources for weight in model.weights):
+            return ModelFiles(sources=sources, streamable=False)  # PEFT saves a quantised layer with its scales.
         if model.has_adapters or not isinstance(model.module, PreTrainedModel):
             # The code that loads an adapter or a plain module reads no index, so these files are never split.
             files = [

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from trainer_fsdp_fix.backends.base import Backend, Weight
 from trainer_fsdp_fix.backends.modules import unwrap
+from trainer_fsdp_fix.backends.quantization import attach_scales, scales_of, with_packed_marked
 from trainer_fsdp_fix.backends.unwrapped_copy import unwrapped_copy
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.sharding.shard import TensorSpec
@@ -40,7 +41,7 @@ class LiveModel:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.backend.reshard()
-        self.weights = self.backend.weights()
+        self.weights = with_packed_marked(backend.model, backend.weights())
         self.module = unwrap(backend.model)
 
     @property
@@ -96,19 +97,24 @@ class LiveModel:
         Args:
             dtype: The precision of an export, for the meta parameters and the sub-configs. `None` changes nothing.
             values: The whole tensor for each weight, by its first name. By default the tensors are on the meta device.
+                With values, the copy's tensors include the scales that bitsandbytes adds to a state dict.
         """
+        has_values = values is not None
         if values is None:
             specs = {weight.name: exported_spec(weight, dtype) for weight in self.weights}
             values = {name: torch.empty(spec.shape, dtype=spec.dtype, device="meta") for name, spec in specs.items()}
         unwrapped, tensors = unwrapped_copy(self.backend.model, self.weights, values)
+        attach_scales(self.backend.model, unwrapped)
+        if has_values:
+            tensors |= scales_of(unwrapped)
         if isinstance(unwrapped, PreTrainedModel):
             unwrapped.config = _config_for_saving(unwrapped.config, dtype)
         return UnwrappedCopy(unwrapped, tensors)
 
 
 def exported_spec(weight: Weight, dtype: torch.dtype | None) -> TensorSpec:
-    """Return a weight's type and shape in an export to `dtype`. As in `from_pretrained`, buffers keep their type."""
-    return weight.spec if weight.is_buffer else cast_spec(weight.spec, dtype)
+    """Return a weight's type and shape in an export to `dtype`. Buffers and quantised layers keep their types."""
+    return weight.spec if weight.is_buffer or weight.is_packed else cast_spec(weight.spec, dtype)
 
 
 def cast_spec(spec: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:

@@ -16,6 +16,7 @@ from trainer_fsdp_fix.checkpoint.load.comparison import have_same_values
 from trainer_fsdp_fix.checkpoint.load.opening import open_checkpoint
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.state.model_weights import fits
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -113,9 +114,15 @@ def _match(
             "changed. Give the model a separate parameter for it, or pass strict=False to drop those values."
         )
     unexpected += untied
-    shapes = {weight.name: weight.spec.shape for weight in model.weights}
+    weights = {weight.name: weight for weight in model.weights}
+    shapes = {name: weight.spec.shape for name, weight in weights.items()}
     missing = [name for name in shapes if name not in tensors and name not in optional]
-    misshapen = [name for name, tensor in tensors.items() if tensor.spec.shape != shapes[name]]
+    misshapen = [name for name, tensor in tensors.items() if not fits(tensor, weights[name])]
+    if packed := [name for name in misshapen if weights[name].is_packed]:
+        raise CheckpointError(
+            f"the model has quantised {listing(packed, 3)}, and they are stored in another form. Nothing was changed. "
+            "Load a quantised model with from_pretrained."
+        )
     if strict and (missing or unexpected or misshapen):
         wrong = [
             f"{n} is {list(tensors[n].spec.shape)} in the files and {list(shapes[n])} in the model" for n in misshapen
