@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 MODEL ?= EleutherAI/pythia-14m
 VENV := .venv
 OLDEST := .venv-oldest
+LOWBIT := .venv-lowbit
 OPTIMIZERS := .venv-optimizers
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
@@ -12,11 +13,11 @@ INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n 2 --dist worksteal --durations 10
 
-.PHONY: test test-fast test-newest test-slow test-oldest lint demo soak sweep bench
+.PHONY: test test-fast test-newest test-slow test-oldest test-lowbit lint demo soak sweep bench
 
 test: $(VENV)/tools
-	$(MAKE) -j 2 $(VENV)/ready lint $(OLDEST)/ready
-	$(MAKE) test-newest test-oldest
+	$(MAKE) -j 2 $(VENV)/ready lint $(OLDEST)/ready $(LOWBIT)/ready
+	$(MAKE) test-newest test-oldest test-lowbit
 
 test-fast: $(VENV)/ready
 	$(VENV)/bin/python $(PYTEST) -m "smoke or not (training or integration)"
@@ -29,6 +30,9 @@ test-slow: $(VENV)/ready
 
 test-oldest: $(VENV)/ready $(OLDEST)/ready
 	$(OLDEST)/bin/python $(PYTEST) -m core
+
+test-lowbit: $(VENV)/ready $(LOWBIT)/ready
+	PYTHONPATH=$(LOWBIT) $(VENV)/bin/python $(PYTEST) tests/quantization
 
 lint: $(VENV)/tools
 	$(VENV)/bin/ruff check .
@@ -46,9 +50,9 @@ soak: $(VENV)/ready
 	$(VENV)/bin/python -m tests.soak --kills 200
 	$(VENV)/bin/python -m tests.soak_errors --errors 200
 
-sweep: $(VENV)/ready $(OPTIMIZERS)/ready
+sweep: $(VENV)/ready $(LOWBIT)/ready $(OPTIMIZERS)/ready
 	$(VENV)/bin/python -m tests.sweeps.architectures
-	PYTHONPATH=$(OPTIMIZERS) $(VENV)/bin/python -m tests.sweeps.options
+	PYTHONPATH=$(LOWBIT):$(OPTIMIZERS) $(VENV)/bin/python -m tests.sweeps.options
 
 # The environment grows in three stages: the package, then what the tests and linters import, then DeepSpeed's CPU ops.
 $(VENV)/package: setup.cfg
@@ -65,16 +69,26 @@ $(VENV)/ready: $(VENV)/tools
 	$(VENV)/bin/python -m tests.support.preload
 	touch $@
 
-# The oldest transformers and accelerate, in front of everything else in the main environment.
+# The oldest transformers, accelerate and DeepSpeed, in front of everything else in the main environment.
+# This DeepSpeed compiles its ops into a folder of its own, or it would overwrite those of the newest.
 $(OLDEST)/ready: $(VENV)/tools
 	$(PYTHON) -m venv $(OLDEST)
 	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+	echo "import os, sys; os.environ['TORCH_EXTENSIONS_DIR'] = sys.prefix + '/ops'" \
+		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/ops.pth
 	$(OLDEST)/bin/pip $(INSTALL) --no-warn-conflicts 'transformers==4.57.*' 'accelerate==1.10.1' 'datasets<5' 'peft<0.19'
+	$(OLDEST)/bin/pip $(INSTALL) --no-deps 'deepspeed==0.16.0'
+	$(OLDEST)/bin/python -m tests.support.preload
 	touch $@
 
-# The optimizers that TrainingArguments can name. They stay apart, because PEFT and transformers import them if they can.
+# These two folders stay off the path of the other tests, because PEFT and transformers import what is in them if they can.
+$(LOWBIT)/ready: $(VENV)/tools
+	$(VENV)/bin/pip $(INSTALL) --no-deps --upgrade --target $(LOWBIT) bitsandbytes torchao
+	touch $@
+
+# The other optimizers that TrainingArguments can name.
 $(OPTIMIZERS)/ready: $(VENV)/tools
 	$(VENV)/bin/pip $(INSTALL) --no-deps --upgrade --target $(OPTIMIZERS) \
-		apollo-torch bitsandbytes galore-torch grokadamw lomo-optim tensorly torch-optimi torchao
+		apollo-torch galore-torch grokadamw lomo-optim tensorly torch-optimi
 	touch $@

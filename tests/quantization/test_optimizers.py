@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -15,10 +14,9 @@ from tests.formats.test_stored_checkpoints import counting
 from tests.support import low_bit, models
 from tests.support.backends import shape_of
 from tests.support.commands import cli
-from tests.support.faults import before_each_write
+from tests.support.held_writes import holding_back_writes
 from tests.support.ranks import failure, run
 from tests.support.training import (
-    At,
     assert_close,
     assert_opens,
     assert_same,
@@ -29,10 +27,7 @@ from tests.support.training import (
 )
 from trainer_fsdp_fix.formats import manifest
 
-bitsandbytes = pytest.importorskip("bitsandbytes")
-pytest.importorskip("torchao.optim")
-
-pytestmark = [pytest.mark.lowbit, pytest.mark.training]
+pytestmark = low_bit.MARKS
 
 PAGED_32 = {"model": low_bit.llama, "optim": "paged_adamw_32bit"}
 
@@ -50,20 +45,10 @@ PAGED_32 = {"model": low_bit.llama, "optim": "paged_adamw_32bit"}
 def test_quantised_state_is_written_in_the_background_and_resumes_exactly(tmp_path, optim, backend):
     options = {"model": low_bit.llama, "optim": optim}
 
-    def job():
-        go = threading.Event()
-        before_each_write(go.wait)
-
-        def release(_):
-            written = list(tmp_path.glob("**/*.safetensors"))
-            if torch.distributed.is_initialized():
-                torch.distributed.barrier()
-            go.set()
-            assert not written
-
-        return train(tmp_path, backend, given={"callbacks": [At(5, release)]}, **options)
-
-    whole = run(job, **shape_of(backend))
+    whole = run(
+        lambda: train(tmp_path, backend, given={"callbacks": [holding_back_writes(tmp_path, until=5)]}, **options),
+        **shape_of(backend),
+    )
     own = [load_file(path) for path in tmp_path.glob("checkpoint-3/optimizer/*.own.safetensors")]
     assert any(tensor.dtype == torch.uint8 for file in own for tensor in file.values())
     assert_same(trained(tmp_path, backend, resume=tmp_path / "checkpoint-3", **options), whole, resumed_at=3)
@@ -116,6 +101,8 @@ def test_a_paged_optimizer_allocates_the_moments_that_a_resume_fills(tmp_path, o
     whole = trained(tmp_path, "single", **options)
 
     def job():
+        import bitsandbytes
+
         allocate, allocated, optimizers = bitsandbytes.optim.AdamW.get_state_buffer, [], []
 
         def watched(optimizer, *args, **kwargs):
@@ -138,8 +125,14 @@ def test_a_paged_optimizer_allocates_the_moments_that_a_resume_fills(tmp_path, o
 def test_state_that_was_pickled_whole_still_resumes(tmp_path):
     stored = Path(__file__).parents[1] / "formats/2-pickled-bitsandbytes"
     shutil.copytree(stored / "checkpoint-3", tmp_path / "checkpoint-3")
-    given = {"optimizer_cls_and_kwargs": (bitsandbytes.optim.AdamW8bit, {"lr": 1e-2, "min_8bit_size": 200})}
-    (resumed,) = trained(tmp_path, "single", resume=True, data=counting, given=given)
+
+    def job():
+        import bitsandbytes
+
+        given = {"optimizer_cls_and_kwargs": (bitsandbytes.optim.AdamW8bit, {"lr": 1e-2, "min_8bit_size": 200})}
+        return train(tmp_path, "single", resume=True, data=counting, given=given)
+
+    (resumed,) = run(job, 1)
     assert resumed.first_step == 3
     assert {slots["state1"].dtype for slots in resumed.state["slots"]} == {torch.uint8, torch.float32}
     expected = torch.tensor(json.loads((stored / "logits.json").read_text()))

@@ -18,9 +18,7 @@ from trainer_fsdp_fix import FSDPSafeTrainer, load_pretrained, sharded_inference
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.sharding.tensors import as_bytes
 
-pytest.importorskip("bitsandbytes")
-
-pytestmark = [pytest.mark.lowbit, pytest.mark.training]
+pytestmark = low_bit.MARKS
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,10 @@
 """Models for the tests with bitsandbytes and torchao, which `make test-lowbit` puts on the path."""
 
+import importlib.util
+import os
+
 import peft
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
@@ -8,6 +12,14 @@ from tests.support import models
 
 # The libraries quantise the state of a tensor with at least 4,096 elements.
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+
+_ARE_INSTALLED = all(map(importlib.util.find_spec, ("bitsandbytes", "torchao")))
+MARKS = [pytest.mark.training, pytest.mark.skipif(not _ARE_INSTALLED, reason="runs in `make test-lowbit`")]
+
+# With a GPU they initialise CUDA, which a forked rank cannot inherit.
+if _ARE_INSTALLED and os.environ.get("DS_ACCELERATOR") == "cpu":
+    importlib.import_module("bitsandbytes")
+    importlib.import_module("torchao.optim")
 
 
 def llama(**changes):

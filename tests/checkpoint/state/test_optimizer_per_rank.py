@@ -1,12 +1,10 @@
 """Optimizers that have both element-wise slots and others."""
 
-import threading
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.faults import before_each_write
+from tests.support.held_writes import holding_back_writes
 from tests.support.ranks import rank, run
 from tests.support.training import At, assert_opens, assert_same, check_exact_resume, train, trained
 from trainer_fsdp_fix.backends.dtensor import local
@@ -49,19 +47,9 @@ def stored_as(checkpoint):
 
 @pytest.mark.parametrize("backend", [pytest.param("fsdp2", marks=pytest.mark.core), "fsdp1", "ddp"])
 def test_each_slot_is_stored_where_it_fits_from_a_snapshot(tmp_path, backend):
-    def job():
-        go = threading.Event()
-        before_each_write(go.wait)
-
-        def release(_):
-            written = list(tmp_path.glob("**/*.safetensors"))
-            torch.distributed.barrier()
-            go.set()
-            assert not written
-
-        return train(tmp_path, backend, given=mixed() | {"callbacks": [At(5, release)]})
-
-    whole = run(job)
+    whole = run(
+        lambda: train(tmp_path, backend, given=mixed() | {"callbacks": [holding_back_writes(tmp_path, until=5)]})
+    )
     assert stored_as(tmp_path / "checkpoint-3") == ({"momentum"}, {(1, 2, 3)})
     assert_same(trained(tmp_path, backend, resume=tmp_path / "checkpoint-3", given=mixed()), whole, resumed_at=3)
     assert_opens(tmp_path / "checkpoint-6", whole[0].logits)
