@@ -28,7 +28,7 @@ test-newest: $(VENV)/ready
 test-slow: $(VENV)/ready
 	$(VENV)/bin/python $(PYTEST) -m slow
 
-test-oldest: $(VENV)/ready $(OLDEST)/ready
+test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python $(PYTEST) -m core
 
 test-lowbit: $(VENV)/ready $(LOWBIT)/ready
@@ -70,7 +70,7 @@ $(VENV)/ready: $(VENV)/tools
 	touch $@
 
 # The oldest transformers, accelerate and DeepSpeed, in front of everything else in the main environment.
-# This DeepSpeed compiles its ops into a folder of its own, or it would overwrite those of the newest.
+# If this DeepSpeed compiles an op, that goes into a folder of its own. It would overwrite the op of the newest.
 $(OLDEST)/ready: $(VENV)/tools
 	$(PYTHON) -m venv $(OLDEST)
 	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
@@ -79,7 +79,6 @@ $(OLDEST)/ready: $(VENV)/tools
 		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/ops.pth
 	$(OLDEST)/bin/pip $(INSTALL) --no-warn-conflicts 'transformers==4.57.*' 'accelerate==1.10.1' 'datasets<5' 'peft<0.19'
 	$(OLDEST)/bin/pip $(INSTALL) --no-deps 'deepspeed==0.16.0'
-	$(OLDEST)/bin/python -m tests.support.preload
 	touch $@
 
 # These two folders stay off the path of the other tests, because PEFT and transformers import what is in them if they can.
