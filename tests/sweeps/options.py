@@ -225,6 +225,8 @@ def optimizer_cases():
             shared |= {"lr_scheduler_type": "constant"}
         build = functools.partial(uncompiled, hidden_size=64, intermediate_size=128)  # Large enough to be quantised.
         pairs = [("ddp", "single"), ("fsdp1", "fsdp2"), ("fsdp2", "ddp"), ("zero2", "fsdp1")]
+        if name.endswith(("32bit", "rmsprop_bnb")):  # Their state moves, but bitsandbytes cannot step under FSDP2.
+            pairs[1] = ("fsdp1", "zero2")
         if name.endswith(
             ("layerwise", "lomo")
         ):  # These step during the backward pass, which works in one process only.
