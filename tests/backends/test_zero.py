@@ -65,6 +65,7 @@ def test_optimizer_and_scheduler_from_the_deepspeed_config(tmp_path):
     assert "schedule is of another kind" in failure(lambda: train(tmp_path / "whole", "fsdp2", resume=True))
 
 
+@pytest.mark.core
 def test_model_partitioned_while_it_is_loaded(tmp_path):
     models.llama().save_pretrained(tmp_path / "base")
 

@@ -273,6 +273,9 @@ def release_engine(engine: Any) -> None:
     """Take a stage 3 engine for inference off its model, so that another can be built on it."""
     engine.optimizer.partition_all_parameters()
     engine.destroy()
+    hooks = engine.module._forward_pre_hooks  # DeepSpeed 0.16.0 leaves one behind, which fails under the next engine.
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
+        del hooks[key]
 
 
 def is_zero_optimizer(optimizer: object) -> bool:
