@@ -74,7 +74,8 @@ def test_32_bit_state_moves_to_other_backends_and_to_stock_trainer(tmp_path):
     cli("export", checkpoint, tmp_path / "exported", "--resumable")
 
     def stock():
-        trainer = make_trainer(tmp_path / "stock", "single", cls=Trainer, **PAGED_32)
+        options = PAGED_32 | {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}
+        trainer = make_trainer(tmp_path / "stock", "single", cls=Trainer, **options)
         trainer.train(str(tmp_path / "exported"))
         return models.logits_of(trainer.model)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import models
 from tests.support.held_writes import holding_back_writes
 from tests.support.ranks import rank, run
 from tests.support.training import At, assert_opens, assert_same, check_exact_resume, train, trained
@@ -39,13 +40,17 @@ def mixed(**settings):
     return {"optimizer_cls_and_kwargs": (Mixed, {"lr": 0.1, **settings})}
 
 
+def odd_llama():
+    return models.llama(hidden_size=13, head_dim=6, num_attention_heads=1)
+
+
 def stored_as(checkpoint):
     """The slots that are stored as shards, and the shapes of the tensors that rank 0 has in a file of its own."""
     own = load_file(checkpoint / "optimizer/rank-00000.own.safetensors")
     return {key.slot for key in manifest.read(checkpoint).tensors if key.slot}, {one.shape for one in own.values()}
 
 
-@pytest.mark.parametrize("backend", [pytest.param("fsdp2", marks=pytest.mark.core), "fsdp1", "ddp"])
+@pytest.mark.parametrize("backend", [pytest.param("fsdp2", marks=pytest.mark.core), "fsdp1", "ddp", "zero3"])
 def test_each_slot_is_stored_where_it_fits_from_a_snapshot(tmp_path, backend):
     whole = run(
         lambda: train(tmp_path, backend, given=mixed() | {"callbacks": [holding_back_writes(tmp_path, until=5)]})
@@ -60,9 +65,8 @@ def test_a_slot_whose_type_differs_by_rank_is_stored_per_rank(tmp_path):
     assert stored_as(tmp_path / "whole/checkpoint-3")[0] == set()
 
 
-@pytest.mark.parametrize("backend", ["fsdp1-flat", "zero3"])
-def test_the_padding_of_a_flat_buffer_is_kept(tmp_path, backend):
-    check_exact_resume(tmp_path, backend, ranks=3 if backend == "zero3" else 2, given=mixed())
+def test_the_padding_of_a_flat_buffer_is_kept(tmp_path):
+    check_exact_resume(tmp_path, "fsdp1-flat", model=odd_llama, given=mixed())
 
 
 def test_a_rank_reads_its_tensors_from_another_disk(disks):
