@@ -4,13 +4,15 @@
 values end up in `read`, which converts and checks them.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import click
 
@@ -138,6 +140,20 @@ def take_from(argv: Sequence[str]) -> tuple[Options, list[str]]:
     return read(found), rest
 
 
+def from_yaml_files(argv: Sequence[str]) -> Options:
+    """Return the options in the YAML files that a command line names, for tools that read those in their own way."""
+    options: Options = {}
+    for word in argv:
+        path = Path(word.partition("=")[2] if word.startswith("--") else word)
+        if path.suffix in (".yaml", ".yml") and os.path.isfile(path):
+            import yaml
+
+            with contextlib.suppress(OSError, yaml.YAMLError):  # The tool will say what is wrong with its file.
+                if isinstance(keys := yaml.safe_load(path.read_bytes()), dict):
+                    options |= read(keys)
+    return options
+
+
 def apply(options: Options, config: FSDPSafeConfig) -> FSDPSafeConfig:
     """Return `config` with the settings among `options` replaced."""
     settings = {name.removeprefix(_PREFIX): value for name, value in options.items() if name != MAIN_FLAG}
@@ -179,16 +195,32 @@ def _as_bool(text: str) -> bool | None:
         return None
 
 
+class Report(NamedTuple):
+    """How the first of several processes learns whether one below it has acted on the flag."""
+
+    pid: int
+    """That process, which says so at its exit if none has."""
+    receipt: str
+    """A path at which the others create an empty file."""
+
+
 @dataclass
-class _Request:
+class Request:
     """What the user has asked of this process, and whether anything has come of it."""
 
     command_line: Options = field(default_factory=dict)
     parsed: Options = field(default_factory=dict)
     honoured: bool = False
+    report: Report | None = None
+    """Set once the request has been passed on or inherited."""
 
 
-_request = _Request()
+_request = Request()
+
+
+def request() -> Request:
+    """Return the request of this process."""
+    return _request
 
 
 def record(given: Mapping[str, Any]) -> None:
@@ -227,8 +259,15 @@ def is_on() -> bool:
 def note_honoured() -> None:
     """Remember that something has acted on the flag."""
     _request.honoured = True
+    if _request.report and _request.report.pid != os.getpid():
+        with contextlib.suppress(OSError):
+            Path(_request.report.receipt).touch()
 
 
 def was_honoured() -> bool:
-    """Return whether anything has acted on the flag."""
+    """Return whether anything has acted on the flag, in this process or in one below it on this machine."""
+    if _request.report:
+        with contextlib.suppress(OSError):
+            os.remove(_request.report.receipt)
+            _request.honoured = True
     return _request.honoured

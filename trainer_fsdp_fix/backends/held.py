@@ -37,11 +37,16 @@ def hold(backend: Backend, keeper: Keeper) -> Backend:
     return held
 
 
+def is_held(backend: Backend) -> bool:
+    """Return whether `hold` has made a backend."""
+    return "weights" in vars(backend)
+
+
 def kept_state(states: Mapping[str, Any], keeper: Keeper) -> dict[str, Any]:
     """Return a deep copy of some Python states, by name. It shares the tensors that `keeper` has no room for."""
     shared: dict[int, Any] = {}
     for name, state in states.items():
-        for tensor in _tensors_in(state):
+        for tensor in tensors_in(state):
             if holds_data(local(tensor)):
                 is_copied = keeper.reserve(f"the state of {name!r}", local(tensor))
                 shared[id(tensor)] = tensor.detach().clone() if is_copied else tensor
@@ -54,15 +59,16 @@ def revisions_of(optimizer: Any) -> list[tuple[int, int]]:
     It reads no data, and so misses a change through `.data`.
     """
     states = list(getattr(optimizer, "state", {}).values())
-    return [(id(tensor), tensor._version) for tensor in _tensors_in(states)]
+    return [(id(tensor), tensor._version) for tensor in tensors_in(states)]
 
 
-def _tensors_in(state: object) -> Iterator[torch.Tensor]:
+def tensors_in(state: object) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a nest of mappings, lists and tuples."""
     if isinstance(state, torch.Tensor):
         yield state
     elif isinstance(state, Mapping | list | tuple):
         for part in state.values() if isinstance(state, Mapping) else state:
-            yield from _tensors_in(part)
+            yield from tensors_in(part)
 
 
 def _kept(weight: Weight, keeper: Keeper) -> Weight:

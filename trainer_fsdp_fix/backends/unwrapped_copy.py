@@ -82,7 +82,7 @@ def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
     attributes.pop("_compiled_call_impl", None)
     for name in _COPIED_CONTAINERS:
         attributes[name] = original[name].copy()
-    for name in _HOOKS:
+    for name in (*_HOOKS, "_load_state_dict_post_hooks"):
         attributes[name] = OrderedDict(
             (key, hook) for key, hook in original[name].items() if not _is_backend_hook(hook)
         )

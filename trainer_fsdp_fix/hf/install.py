@@ -12,8 +12,9 @@ from types import ModuleType
 import wrapt
 
 from trainer_fsdp_fix import flags
-from trainer_fsdp_fix.hf.patches import command_line, lm_eval, restarts
+from trainer_fsdp_fix.hf.patches import child_processes, command_line, lm_eval, restarts
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
+from trainer_fsdp_fix.messages import warn_once
 
 
 def install() -> None:
@@ -21,7 +22,8 @@ def install() -> None:
 
     With the flag on, every `Trainer` that the script makes afterwards writes safe checkpoints, its own subclasses and
     TRL's too. Without it, the script behaves as before. The flags are taken out of `sys.argv`, so the script's own
-    parser need not know them, and `HfArgumentParser` accepts them in argument files too.
+    parser need not know them, and `HfArgumentParser` accepts them in argument files too. The flag also reaches
+    the Python processes that the script starts.
 
     Call it before the arguments are parsed. It imports neither transformers nor torch, and works whether the script
     imports them before or after. A second call does no harm.
@@ -31,11 +33,21 @@ def install() -> None:
         UnsupportedSetupError: A library lacks something that must be patched. If it has not been imported yet, its
             import raises this instead.
     """
+    child_processes.inherit()
     options, sys.argv[1:] = flags.take_from(sys.argv[1:])
     flags.record_command_line(options)
     if flags.is_on():
         keep_triton_cache_local()
+    if flags.is_on() or flags.request().report:
+        child_processes.pass_on()
     _register_hooks_once()
+
+
+def install_for_run() -> None:
+    """Install for the `run` command. Child processes are prepared even with the flag off, which they may turn on."""
+    flags.record(flags.from_yaml_files(sys.argv[1:]))
+    install()
+    child_processes.pass_on()
 
 
 @functools.cache
@@ -56,6 +68,7 @@ def _patch_trainer(module: ModuleType) -> None:
 
 def _safe_class_if_on(trainer_class: type) -> type:
     if not flags.is_on():
+        _warn_if_forgotten(trainer_class)
         return trainer_class
     from trainer_fsdp_fix.hf.trainer.overrides import layered
 
@@ -74,14 +87,28 @@ def _patch_harness(module: ModuleType) -> None:
     shard_harness_if_asked()
 
 
+def _warn_if_forgotten(trainer_class: type) -> None:
+    """Say that `run` alone has not turned the flag on, unless the user has turned it off or makes safe trainers."""
+    is_deliberate = flags.MAIN_FLAG in flags.requested() or hasattr(trainer_class, "register_state")
+    if flags.request().report and not is_deliberate and os.environ.get("RANK", "0") == "0":
+        warn_once(
+            "flag off",
+            f"--fsdp_safe was not given, so this {trainer_class.__name__} writes stock checkpoints. Add it to the "
+            "command line, or add `--fsdp_safe false` to silence this.",
+        )
+
+
 def _warn_if_unused(installing_pid: int) -> None:
-    if os.getpid() != installing_pid or not flags.is_on() or flags.was_honoured():
+    report = flags.request().report
+    if os.getpid() != (report.pid if report else installing_pid) or flags.was_honoured() or not flags.is_on():
         return
     asked_for_help = "-h" in sys.argv or "--help" in sys.argv
     crashed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception.
-    if not asked_for_help and not crashed:
+    has_safe_loop = "trainer_fsdp_fix.hf.accelerate.state" in sys.modules
+    if not (asked_for_help or crashed or has_safe_loop):
         print(
-            "trainer_fsdp_fix: --fsdp_safe had no effect, because this process made no transformers Trainer. "
-            "In a custom loop, call save_state and load_state.",
+            "trainer_fsdp_fix: --fsdp_safe had no effect on this machine, because no process that it reached made a "
+            "transformers Trainer. It does not reach one that runs in a container or on another cluster, or with "
+            "another PYTHONPATH. In a custom loop, call save_state and load_state.",
             file=sys.stderr,
         )

@@ -68,7 +68,7 @@ def patch_trainer_new(trainer_class: type, class_to_make: Callable[[type], type]
     def new(cls: type, *args: Any, **kwargs: Any) -> object:
         next_new = super(trainer_class, cls).__new__  # type: ignore[arg-type]
         if next_new is not object.__new__:  # A mixin with its own `__new__` stands after `Trainer` among the bases.
-            return next_new(cls, *args, **kwargs)
+            return next_new(class_to_make(cls), *args, **kwargs)
         return object.__new__(class_to_make(cls))
 
     TRAINER_NEW.set(staticmethod(new))

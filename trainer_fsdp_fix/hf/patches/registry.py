@@ -6,6 +6,7 @@ from types import ModuleType
 
 from trainer_fsdp_fix.hf.patches import (
     accelerator,
+    child_processes,
     command_line,
     cpu_sharding,
     environment,
@@ -75,7 +76,7 @@ GROUPS = [
         title="The flag",
         when="Set off by `install()` and the `run` command, even with the flag off, and by an `FSDPSafeArguments` "
         "that turns it on.",
-        declarations=_in(command_line, restarts),
+        declarations=_in(command_line, child_processes, restarts),
     ),
     Group(
         title="lm-evaluation-harness",

@@ -3,16 +3,18 @@
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback
 
 from trainer_fsdp_fix.backends.modules import is_engine
 from trainer_fsdp_fix.hf.patches import accelerator
-from trainer_fsdp_fix.hf.patches.declaration import Lifetime, Patch
+from trainer_fsdp_fix.hf.patches.declaration import Lifetime, Patch, SideEffect
 from trainer_fsdp_fix.hf.patches.scoped import followed_by
 
 MODEL = Patch(
@@ -67,11 +69,39 @@ ADD_PARAM_GROUP = Patch(
     reason="After a resume has restored a group that was added in mid-run, ignores a callback that adds it again.",
     lifetime=Lifetime.OBJECT,
 )
+WHOLE_MODULES = SideEffect(
+    "The class and attributes of each module of a sharded model",
+    reason="Those of a whole copy on the CPU, while the script's own `_save` or loader runs.",
+    lifetime=Lifetime.BLOCK,
+)
+STATE_DICT_HOOK = SideEffect(
+    "A state dict hook on an FSDP2 model, a thread and an `atexit` hook",
+    reason="After `train()`, let `_save` on one rank fetch the other ranks' shards of a `state_dict()`.",
+    lifetime=Lifetime.OBJECT,
+)
+
+
+def after_state_dict(model: nn.Module, note: Callable[[nn.Module, dict[str, Any]], None]) -> RemovableHandle:
+    """Call the method `note` with each state dict that the model returns, for as long as its object lives."""
+    method = weakref.WeakMethod(note)
+
+    def hook(module: nn.Module, state_dict: dict[str, Any], *_: Any) -> None:
+        if alive := method():
+            alive(module, state_dict)
+
+    return model.register_state_dict_post_hook(hook)
 
 
 def showing_model(trainer: Trainer, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Make `model` the trainer's model for a block."""
     return MODEL.replaced(model, on=trainer)
+
+
+@contextlib.contextmanager
+def showing_unwrapped_model(trainer: Trainer, model: nn.Module) -> Iterator[None]:
+    """Make `model` the trainer's model for a block, also in place of the wrapped one."""
+    with showing_model(trainer, model), accelerator.MODEL_WRAPPED.replaced(model, on=trainer):
+        yield
 
 
 @contextlib.contextmanager

@@ -16,9 +16,11 @@ from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.data.position import DataPosition
 from trainer_fsdp_fix.hf.trainer.evaluation import Evaluator
 from trainer_fsdp_fix.hf.trainer.output_dir import OutputDir
+from trainer_fsdp_fix.hf.trainer.own_loaders import OwnLoaders
 from trainer_fsdp_fix.hf.trainer.registered_state import RegisteredState
 from trainer_fsdp_fix.hf.trainer.resume import Resume
 from trainer_fsdp_fix.hf.trainer.save_checkpoint import Checkpointer
+from trainer_fsdp_fix.hf.trainer.shard_offer import ShardOffer
 from trainer_fsdp_fix.hf.trainer.unattended.supervisor import Supervisor
 
 
@@ -31,6 +33,8 @@ class TrainerAdapter:
         supervisor: Saves and stops between the steps of the last `train()`, by the clock, on request or after an error.
         registered_state: Checks and restores what `register_state` was given.
         resume: Loads the checkpoint that `train()` was given, for as long as that call lasts.
+        own_loaders: Makes up for a subclass's loaders that never call ours.
+        offer: After `train()`, lets `_save` complete a state dict of shards.
     """
 
     def __init__(self, trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> None:
@@ -40,6 +44,8 @@ class TrainerAdapter:
         self.supervisor = Supervisor(self.context, self.checkpointer)
         self.registered_state = RegisteredState(self.context)
         self.resume: Resume | None = None
+        self.own_loaders = OwnLoaders(self.context)
+        self.offer: ShardOffer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave connections, plans and buffers out of a pickled trainer, such as Ray Tune makes."""
@@ -50,6 +56,9 @@ class TrainerAdapter:
         """Prepare for stock's `train()`, which the block calls. Yields the folder that it is to resume from."""
         context, trainer = self.context, self.context.trainer
         context.output_dir.trial = trial
+        if self.offer:
+            self.offer.withdraw()
+            self.offer = None
         self.supervisor, self.checkpointer.owes_evaluation = Supervisor(context, self.checkpointer), False
         context.follow_model()
         if trainer.model is not None:  # The script's own forward pass may have left FSDP's root gathered.
@@ -79,6 +88,7 @@ class TrainerAdapter:
                 context.manager.background.wait_quietly()
                 context.manager.log.flush()
         self.supervisor.exit_if_asked()
+        self.offer = ShardOffer.after_training(context)
 
     @contextlib.contextmanager
     def running_loop(self, batch_size: int | None) -> Iterator[int | None]:

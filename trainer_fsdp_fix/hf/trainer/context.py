@@ -19,11 +19,14 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer.data.position import DataPosition
 from trainer_fsdp_fix.hf.trainer.output_dir import OutputDir
+from trainer_fsdp_fix.hf.trainer.own_save import OwnSave
 from trainer_fsdp_fix.hf.trainer.state_registry import StateRegistry
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 
 _SAVE_METHODS = ("_save_checkpoint", "_maybe_log_save_evaluate", "save_model", "_save", "_save_optimizer_and_scheduler")
+# Their versions of those methods, apart from `_save`, read nothing from the folder.
+_KNOWN_PACKAGES = {"transformers", "trl", "axolotl"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,11 @@ class TrainerContext:
     def registry(self) -> StateRegistry:
         """The further state that has been registered with the trainer."""
         return StateRegistry(self.trainer)
+
+    @functools.cached_property
+    def own_save(self) -> OwnSave:
+        """The script's own version of `_save`, if `overrides` says that it has one."""
+        return OwnSave(self.trainer, self.user_class)
 
     @property
     def wrapped(self) -> nn.Module:
@@ -101,10 +109,13 @@ class TrainerContext:
     def overridden_save_method(self) -> str | None:
         """Return the first method that the script has its own version of, among those that a save goes through.
 
-        TRL's override does not count: it only writes a model card, before the save.
+        Those of TRL and Axolotl do not count, nor does a `_save` that only passes the weights on.
         """
         for name in _SAVE_METHODS:
             packages = {kind.__module__.partition(".")[0] for kind in self.user_class.__mro__ if name in vars(kind)}
-            if name in vars(self.trainer) or packages - {"transformers", "trl"}:
+            if name == "_save":
+                if self.overrides(name) and not self.own_save.passes_weights_on:
+                    return name
+            elif name in vars(self.trainer) or packages - _KNOWN_PACKAGES:
                 return name
         return None

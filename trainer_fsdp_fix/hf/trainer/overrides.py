@@ -16,8 +16,9 @@ from typing_extensions import override
 
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.hf.patches.scoped import replaced
-from trainer_fsdp_fix.hf.trainer import best_model, construction, save_checkpoint, save_model, signals
+from trainer_fsdp_fix.hf.trainer import best_model, construction, override_source, save_checkpoint, save_model, signals
 from trainer_fsdp_fix.hf.trainer.adapter import TrainerAdapter, attach_adapter
+from trainer_fsdp_fix.hf.trainer.own_loaders import call_loader
 from trainer_fsdp_fix.hf.trainer.registered_state import register_state
 from trainer_fsdp_fix.hf.trainer.unattended.supervisor import EvaluationInterrupt
 
@@ -119,7 +120,56 @@ class Outer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if resume := self._fsdp_safe.resume_at(checkpoint):
             resume.finish_model()
-        super()._load_optimizer_and_scheduler(checkpoint)
+        with self._making_up_for("_load_optimizer_and_scheduler", checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    @override
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        with self._making_up_for("_load_scaler", checkpoint):
+            super()._load_scaler(checkpoint)
+
+    @override
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        with self._making_up_for("_load_rng_state", checkpoint):
+            super()._load_rng_state(checkpoint)
+
+    @override
+    def _load_callback_state(self) -> None:
+        resume = self._fsdp_safe.resume
+        with self._fsdp_safe.own_loaders.followed_by("_load_callback_state", lambda: resume and resume.load_position()):
+            super()._load_callback_state()
+
+    def _making_up_for(self, method: str, checkpoint: str | None) -> contextlib.AbstractContextManager[None]:
+        """Surround the user's version of a loader, and run ours afterwards if that one has looked for stock's files.
+
+        One that never looks at the checkpoint leaves that state out on purpose.
+        """
+        resume = self._fsdp_safe.resume_at(checkpoint)
+        if not (resume and resume.is_in_our_format(method) and override_source.may_read(self._user_class, method)):
+            return contextlib.nullcontext()
+        return self._fsdp_safe.own_loaders.followed_by(method, lambda: getattr(Inner, method)(self, checkpoint))
+
+    @override
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        adapter, folder = self._fsdp_safe, resume_from_checkpoint
+        theirs = functools.partial(call_loader, super()._load_from_checkpoint, folder, *args, **kwargs)
+        adapter.own_loaders.load_model("_load_from_checkpoint", theirs, Path(folder), "the weights of ")
+
+    @override
+    def _load_best_model(self) -> None:
+        if not self._fsdp_safe.supervisor.will_exit:
+            folder, theirs = Path(self.state.best_model_checkpoint or ""), super()._load_best_model
+            self._fsdp_safe.own_loaders.load_model("_load_best_model", theirs, folder, "the best model from ")
+
+    @override
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        offer, theirs = self._fsdp_safe.offer, super()._save
+        state_dict = args[0] if args else kwargs.get("state_dict")
+        if offer and offer.can_complete(state_dict):
+            folder = Path(output_dir or self.args.output_dir or ".")
+            offer.save_whole(folder, state_dict, lambda whole: theirs(output_dir, state_dict=whole))
+        else:
+            theirs(output_dir, *args, **kwargs)
 
     @override
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -249,6 +299,7 @@ class Inner(Trainer):
 
     @override
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._fsdp_safe.own_loaders.note_reached("_load_from_checkpoint")
         if resume := self._fsdp_safe.resume_at(resume_from_checkpoint):
             resume.load_weights()
         elif not best_model.load_weights_from(self._fsdp_safe.context, Path(resume_from_checkpoint)):
@@ -256,6 +307,7 @@ class Inner(Trainer):
 
     @override
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._fsdp_safe.own_loaders.note_reached("_load_optimizer_and_scheduler")
         if resume := self._fsdp_safe.resume_at(checkpoint):
             resume.load_optimizer_and_scheduler()
         else:
@@ -263,6 +315,7 @@ class Inner(Trainer):
 
     @override
     def _load_scaler(self, checkpoint: str | None) -> None:
+        self._fsdp_safe.own_loaders.note_reached("_load_scaler")
         if resume := self._fsdp_safe.resume_at(checkpoint):
             resume.load_scaler()
         else:
@@ -270,6 +323,7 @@ class Inner(Trainer):
 
     @override
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        self._fsdp_safe.own_loaders.note_reached("_load_rng_state")
         if self._fsdp_safe.resume_at(checkpoint):
             self._fsdp_safe.context.data_position.restore_random_state()
         else:
@@ -277,14 +331,14 @@ class Inner(Trainer):
 
     @override
     def _load_callback_state(self) -> None:
+        self._fsdp_safe.own_loaders.note_reached("_load_callback_state")
         super()._load_callback_state()
         if resume := self._fsdp_safe.resume:
             resume.load_position()
 
     @override
     def _load_best_model(self) -> None:
-        if self._fsdp_safe.supervisor.will_exit:
-            return
+        self._fsdp_safe.own_loaders.note_reached("_load_best_model")
         folder = Path(self.state.best_model_checkpoint or "")
         if not best_model.load_weights_from(self._fsdp_safe.context, folder, "the best model from "):
             super()._load_best_model()

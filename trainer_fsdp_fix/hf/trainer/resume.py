@@ -91,6 +91,11 @@ class Resume:
         """Return whether `folder` is the checkpoint's."""
         return folder is not None and Path(folder).resolve() == self.checkpoint.folder.resolve()
 
+    def is_in_our_format(self, loader: str) -> bool:
+        """Return whether this package wrote what a method of `Trainer`, such as `_load_rng_state`, loads."""
+        source = self.checkpoint.source
+        return source.has_manifest and (loader != "_load_optimizer_and_scheduler" or source.holds(OPTIMIZER))
+
     @contextlib.contextmanager
     def catching_up_on_evaluation(self) -> Iterator[None]:
         """Surround `train()`. If an evaluation is owed, the loop begins with one."""

@@ -152,13 +152,16 @@ class Checkpointer:
             return
         model = model_to_save(context.wrapped, pending.ranks)
         model_files = save_model.model_files_of(context, model, pending.ranks)
+        has_own_save, is_sharded = context.overrides("_save"), context.model_to_export().backend.sharded
+        if has_own_save and model_files.streamable:
+            model_files = context.own_save.write_metadata(model, model_files, pending, is_given=is_sharded)
         if not pending.holds(MODEL):
             pending.add(items_to_save(MODEL, model, model_files, context.base))
-        if model_files.streamable:
+        if not model_files.streamable:
+            save_model.write_model(context, context.model_to_export(), pending.folder, None)
+        elif not has_own_save:
             save_model.write_metadata(context, model, model_files, pending)
             pending.ranks.barrier("metadata written")
-        else:
-            save_model.write_model(context, context.model_to_export(), pending.folder, None)
 
     def add_optimizer_and_scheduler(self, pending: PendingSave) -> None:
         """Add the optimizer's state, unless a subclass has added it already, and the scheduler's."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer
 
+from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.held import is_held
 from trainer_fsdp_fix.backends.modules import unwrap
+from trainer_fsdp_fix.backends.whole_view import point_helpers_at, standing_in
 from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
 from trainer_fsdp_fix.checkpoint.lifecycle.stale_files import saving_in_place
 from trainer_fsdp_fix.checkpoint.save.model_only import saving_model
@@ -25,8 +29,9 @@ from trainer_fsdp_fix.config import parse_dtype
 from trainer_fsdp_fix.distributed.events import announce, await_announcement, next_event, withdraw
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats.filenames import MANIFEST
-from trainer_fsdp_fix.hf.patches.trainer_instance import showing_model
+from trainer_fsdp_fix.formats import safetensors_file
+from trainer_fsdp_fix.formats.filenames import MANIFEST, MODEL_FILE, MODEL_INDEX
+from trainer_fsdp_fix.hf.patches.trainer_instance import showing_model, showing_unwrapped_model
 from trainer_fsdp_fix.hf.patches.transformers_model import writing_here
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.output_dir import is_temporary
@@ -36,7 +41,7 @@ from trainer_fsdp_fix.hf.weights.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.messages import listing, without_info_logs
 from trainer_fsdp_fix.sharding.names import MODEL, plain_name
 from trainer_fsdp_fix.sharding.shard import TensorKey
-from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage import files, folders
 
 _WHOLE = "whole.safetensors"
 _SAVING = "save the model with save_model"
@@ -57,6 +62,8 @@ def save_model(context: TrainerContext, folder: Path, *, during_checkpoint: bool
             model = LiveModel(view_to_publish(model.backend, context.ranks))
     if model.backend.sharded or during_checkpoint:
         write_model(context, model, folder, dtype)
+        if model.backend.kind.is_fsdp and not during_checkpoint:
+            _add_index_if_expected(context, folder)
         return
     event = next_event(f"save_model at step {context.trainer.state.global_step}", context.ranks)
     if not args.should_save:
@@ -102,11 +109,12 @@ def write_model(context: TrainerContext, model: LiveModel, folder: Path, dtype: 
 def model_files_of(
     context: TrainerContext, model: LiveModel, ranks: Ranks, *, dtype: torch.dtype | None = None, hub: bool = False
 ) -> ModelFiles:
-    """Return the model's public files. A script's own `_save` writes them itself. Every rank must call it."""
+    """Return the model's public files, unless a script's own `_save` writes them itself. Every rank must call it."""
     model_files = context.files_cache.of(model, ranks, dtype=dtype, hub=hub)
     model_files = with_non_adapter_file(model_files, model, MODEL, ranks, dtype)
     wants_pickles = not getattr(context.trainer.args, "save_safetensors", True)
-    if context.overrides("_save") or wants_pickles or not model_files.streamable:
+    script_writes = context.overrides("_save") and (hub or not context.own_save.passes_weights_on)
+    if script_writes or wants_pickles or not model_files.streamable:
         return model_files.by_other_means()
     return model_files
 
@@ -124,9 +132,13 @@ def write_metadata(
 
 def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[str, Any] | None) -> None:
     """Implement `Trainer._save`, which runs on one rank and so must be given whole tensors."""
-    trainer, model = context.trainer, context.model_to_export()
+    trainer = context.trainer
     if not trainer.args.should_save:
         return
+    if handover := context.own_save.handover:
+        handover.receive(functools.partial(upstream_save, context), folder, state_dict)
+        return
+    model = context.model_to_export()
     if not model.backend.sharded:
         assert trainer.model is not None
         upstream_save(context, trainer.model, folder, None if state_dict is None else dict(state_dict))
@@ -155,10 +167,26 @@ def upstream_save(context: TrainerContext, module: nn.Module, folder: Path, stat
         Trainer._save(context.trainer, os.fspath(folder), state_dict)
 
 
-def _add_weight_files(pending: PendingSave, model: LiveModel, files: Sequence[TensorFile]) -> None:
-    names = {name for file in files for name in file.sources}
+def _add_index_if_expected(context: TrainerContext, folder: Path) -> None:
+    """With `SHARDED_STATE_DICT`, list even a single file of weights in an index. Every rank must call it.
+
+    Stock writes no model under that setting, so a script that finds no index goes on to merge stock's shards.
+    """
+    plugin = getattr(context.trainer.accelerator.state, "fsdp_plugin", None)
+    if "SHARDED_STATE_DICT" not in str(getattr(plugin, "state_dict_type", None)):
+        return
+    with context.ranks.together(_SAVING):
+        if context.trainer.args.should_save and (folder / MODEL_FILE).exists() and not (folder / MANIFEST).exists():
+            stored = safetensors_file.read_header(folder / MODEL_FILE)
+            size = sum(tensor.spec.nbytes for tensor in stored.values())
+            index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(stored, MODEL_FILE)}
+            files.write_file(folder / MODEL_INDEX, json.dumps(index, indent=2).encode())
+
+
+def _add_weight_files(pending: PendingSave, model: LiveModel, weight_files: Sequence[TensorFile]) -> None:
+    names = {name for file in weight_files for name in file.sources}
     shards = shards_to_write(MODEL, [weight for weight in model.weights if weight.name in names], pending.ranks.rank)
-    pending.add_write(TensorWrite(MODEL, shards, files))
+    pending.add_write(TensorWrite(MODEL, shards, weight_files))
 
 
 def _write_through_save(
@@ -169,16 +197,29 @@ def _write_through_save(
     if not model.backend.sharded and dtype is None:
         trainer._save(str(folder))
         return
-    with _assembled(model, folder, dtype, ranks, on_every_disk=trainer.args.save_on_each_node) as path:
+    with assembled(model, folder, dtype, ranks, on_every_disk=trainer.args.save_on_each_node) as path:
         if trainer.args.should_save:
-            unwrapped, tensors = model.unwrapped(dtype, safetensors.torch.load_file(path))
-            state_dict = {name: tensor.detach() for name, tensor in tensors.items()}
-            with showing_model(trainer, unwrapped):
-                trainer._save(str(folder), state_dict=state_dict)
+            with showing_whole(context, model, dtype, safetensors.torch.load_file(path)) as tensors:
+                trainer._save(str(folder), state_dict={name: tensor.detach() for name, tensor in tensors.items()})
 
 
 @contextlib.contextmanager
-def _assembled(
+def showing_whole(
+    context: TrainerContext, model: LiveModel, dtype: torch.dtype | None, values: Mapping[str, torch.Tensor]
+) -> Iterator[dict[str, torch.Tensor]]:
+    """For a block, let the script find a whole model with these values by whichever reference. Yields its tensors."""
+    whole, tensors = model.unwrapped(dtype, values)
+    with contextlib.ExitStack() as stack:
+        if is_held(backend_of(context.wrapped)):  # In a save after an error, training may still be inside the model.
+            point_helpers_at(whole, model.backend.model)
+        else:
+            stack.enter_context(standing_in(whole, model.backend.model))
+        stack.enter_context(showing_unwrapped_model(context.trainer, whole))
+        yield tensors
+
+
+@contextlib.contextmanager
+def assembled(
     model: LiveModel, folder: Path, dtype: torch.dtype | None, ranks: Ranks, *, on_every_disk: bool
 ) -> Iterator[Path]:
     """Yield a temporary file in `folder` that holds all of a model's weights under their live names."""
