@@ -29,7 +29,7 @@ FSDP2 = {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "eval_loss", "greater_is_better": True}
 SCHEDULE = {"max_steps": 6, "save_steps": 2, "eval_steps": 2, "logging_steps": 1, "learning_rate": 0.01, **BEST}
 ARGUMENTS = {**SCHEDULE, "eval_strategy": "steps", "per_device_train_batch_size": 2, "use_cpu": True, "bf16": False}
-ARGUMENTS |= {"report_to": "none", "disable_tqdm": True}
+ARGUMENTS |= {"report_to": "none", "disable_tqdm": True, "per_device_eval_batch_size": 2}
 
 
 @pytest.fixture
@@ -118,7 +118,10 @@ def test_trl(tmp_path, inputs, has_lora):
 
 @full_and_lora
 def test_llamafactory(tmp_path, inputs, has_lora):
-    written(tmp_path / "dataset_info.json", {"texts": {"file_name": "texts.json", "columns": {"prompt": "text"}}})
+    written(
+        tmp_path / "dataset_info.json",
+        {"texts": {"file_name": "texts.json", "columns": {"prompt": "text", "response": "text", "query": None}}},
+    )
 
     def train(folder, checkpoint):
         settings = {**ARGUMENTS, "model_name_or_path": "base", "output_dir": str(folder), "do_train": True}
