@@ -265,7 +265,10 @@ def note_honoured() -> None:
 
 
 def was_honoured() -> bool:
-    """Return whether anything has acted on the flag, in this process or in one below it on this machine."""
+    """Return whether anything has acted on the flag, in this process or in one below it on this machine.
+
+    It takes the receipt away, so only the process that reports may call it.
+    """
     if _request.report:
         with contextlib.suppress(OSError):
             os.remove(_request.report.receipt)

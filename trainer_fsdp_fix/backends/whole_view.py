@@ -13,17 +13,19 @@ _WRAPPER_METHODS = ("forward", "state_dict", "load_state_dict")
 
 
 @contextlib.contextmanager
-def standing_in(whole: nn.Module, model: nn.Module) -> Iterator[None]:
+def standing_in(whole: nn.Module, model: nn.Module, *, keeps_attributes: bool) -> Iterator[None]:
     """For a block, give each module of `model` the class and attributes of its counterpart in `whole`.
 
-    `whole` is an `unwrapped_copy` of it with tensors on the CPU. No other thread may be using `model`. The attributes
-    that the block sets on a module are kept, but not its training mode.
+    `whole` is an `unwrapped_copy` of it with tensors on the CPU. No other thread may be using `model`. With
+    `keeps_attributes`, the plain attributes that the block sets on a module outlast it.
     """
     _move_unsaved_buffers(whole)
     with contextlib.ExitStack() as stack:
         if model is not unwrap(model):
             stack.enter_context(calls_redirected(model, **{name: getattr(whole, name) for name in _WRAPPER_METHODS}))
         for live, counterpart in _counterparts(model, whole).items():
+            if keeps_attributes:
+                stack.callback(_take_new_attributes, live, counterpart, dict(vars(counterpart)))
             stack.enter_context(_disguised(live, counterpart))
         yield
 
@@ -57,7 +59,7 @@ def _move_unsaved_buffers(whole: nn.Module) -> None:
 
 @contextlib.contextmanager
 def _disguised(live: nn.Module, counterpart: nn.Module) -> Iterator[None]:
-    kind, attributes, before = type(live), vars(live), dict(vars(counterpart))
+    kind, attributes = type(live), vars(live)
     object.__setattr__(live, "__dict__", vars(counterpart))
     object.__setattr__(live, "__class__", type(counterpart))
     try:
@@ -65,6 +67,9 @@ def _disguised(live: nn.Module, counterpart: nn.Module) -> Iterator[None]:
     finally:
         object.__setattr__(live, "__class__", kind)
         object.__setattr__(live, "__dict__", attributes)
-        for name, value in vars(counterpart).items():
-            if name != "training" and (name not in before or value is not before[name]):
-                attributes[name] = value
+
+
+def _take_new_attributes(live: nn.Module, counterpart: nn.Module, before: dict[str, object]) -> None:
+    for name, value in vars(counterpart).items():
+        if name not in before or value is not before[name]:
+            vars(live)[name] = value

@@ -93,7 +93,8 @@ class Doubles(FSDPSafeTrainer):
 class PicklesOne(FSDPSafeTrainer):
     def _save(self, output_dir=None, state_dict=None):
         super()._save(output_dir, state_dict)
-        torch.save(state_dict["model.norm.weight"], Path(output_dir, "norm.pt"))
+        Path(output_dir, "more").mkdir()
+        torch.save(state_dict["model.norm.weight"], Path(output_dir, "more/norm.pt"))
 
 
 class LeavesOneOut(FSDPSafeTrainer):
@@ -117,7 +118,7 @@ def test_a_save_that_does_more_gets_the_real_weights(tmp_path):
     whole = reference(tmp_path / "plain", "fsdp2")
     norm = load_file(tmp_path / "plain/checkpoint-3/model.safetensors")["model.norm.weight"]
     assert torch.equal(load_file(tmp_path / "Doubles/checkpoint-3/model.safetensors")["model.norm.weight"], 2 * norm)
-    assert torch.equal(torch.load(tmp_path / "PicklesOne/checkpoint-3/norm.pt"), norm)
+    assert torch.equal(torch.load(tmp_path / "PicklesOne/checkpoint-3/more/norm.pt"), norm)
     assert "model.norm.weight" not in load_file(tmp_path / "LeavesOneOut/checkpoint-3/model.safetensors")
     assert "model.safetensors" in (tmp_path / "ListsTheFolder/checkpoint-3/list.txt").read_text()
     assert_same(trained(tmp_path / "Doubles", "fsdp2", cls=Doubles, resume=True), whole, resumed_at=3)
@@ -173,13 +174,13 @@ class OwnLoaders(FSDPSafeMixin, Trainer):
 
     def _load_from_checkpoint(self, path):
         self.model.load_state_dict(LlamaForCausalLM.from_pretrained(path).state_dict())
-        self.loaded = Path(path).name
+        self.model.loaded = Path(path).name
 
     def _load_best_model(self):
         try:
             self._load_from_checkpoint(self.state.best_model_checkpoint)
         except Exception as error:
-            self.loaded = error
+            print(error)
 
     def _load_optimizer_and_scheduler(self, checkpoint):
         if os.path.exists(f"{checkpoint}/optimizer.pt"):
@@ -199,7 +200,7 @@ def test_loaders_that_never_call_super_resume_exactly(tmp_path):
 def test_they_load_the_best_model(tmp_path, backend):
     def job():
         trainers = []
-        return train(tmp_path, backend, cls=OwnLoaders, before=trainers.append, **best_at(2)), trainers[0].loaded
+        return train(tmp_path, backend, cls=OwnLoaders, before=trainers.append, **best_at(2)), trainers[0].model.loaded
 
     for result, loaded in run(job):
         assert loaded == "checkpoint-2"
@@ -292,12 +293,12 @@ def test_the_alpaca_ending_never_mixes_weights(tmp_path, edited):
 
 def test_a_script_that_would_merge_stocks_shards_finds_an_index(tmp_path):
     def job():
-        trainer = make_trainer(tmp_path, "fsdp2", max_steps=3)
+        trainer = make_trainer(tmp_path, "fsdp2", cls=ThroughTheModel, max_steps=3)
         trainer.train()
-        trainer.save_model(tmp_path / "full")
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("SHARDED_STATE_DICT")
-        trainer.save_model(tmp_path)
-        assert (tmp_path / "model.safetensors.index.json").exists()
+        for kind in ("SHARDED_STATE_DICT", "FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+            trainer.accelerator.state.fsdp_plugin.set_state_dict_type(kind)
+            trainer.save_model(tmp_path)
+            assert (tmp_path / "model.safetensors.index.json").exists() == ("SHARDED" in kind)
         return result_of(trainer, "fsdp2").logits
 
     assert_opens(tmp_path, run(job)[0])

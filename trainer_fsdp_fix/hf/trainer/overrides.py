@@ -135,8 +135,8 @@ class Outer(Trainer):
 
     @override
     def _load_callback_state(self) -> None:
-        resume = self._fsdp_safe.resume
-        with self._fsdp_safe.own_loaders.followed_by("_load_callback_state", lambda: resume and resume.load_position()):
+        resume, loaders = self._fsdp_safe.resume, self._fsdp_safe.own_loaders
+        with loaders.followed_by("_load_callback_state", resume.load_position) if resume else contextlib.nullcontext():
             super()._load_callback_state()
 
     def _making_up_for(self, method: str, checkpoint: str | None) -> contextlib.AbstractContextManager[None]:
@@ -163,13 +163,15 @@ class Outer(Trainer):
 
     @override
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        offer, theirs = self._fsdp_safe.offer, super()._save
-        state_dict = args[0] if args else kwargs.get("state_dict")
-        if offer and offer.can_complete(state_dict):
-            folder = Path(output_dir or self.args.output_dir or ".")
-            offer.save_whole(folder, state_dict, lambda whole: theirs(output_dir, state_dict=whole))
-        else:
-            theirs(output_dir, *args, **kwargs)
+        offer, state_dict = self._fsdp_safe.offer, args[0] if args else kwargs.get("state_dict")
+        if offer is None or state_dict is None:
+            super()._save(output_dir, *args, **kwargs)
+            return
+        with offer.completed(Path(output_dir or self.args.output_dir or "."), state_dict) as whole:
+            if args:
+                super()._save(output_dir, whole, *args[1:], **kwargs)
+            else:
+                super()._save(output_dir, **kwargs | {"state_dict": whole})
 
     @override
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

@@ -41,7 +41,7 @@ class OwnLoaders:
             self._whole = None
 
     @contextlib.contextmanager
-    def followed_by(self, method: str, ours: Callable[[], object]) -> Iterator[None]:
+    def followed_by(self, method: str, ours: Callable[[], None]) -> Iterator[None]:
         """Surround the script's version of a loader, and call `ours` afterwards unless that has done so."""
         self._reached.discard(method)
         yield
@@ -54,7 +54,7 @@ class OwnLoaders:
         If it bypasses ours, the exact weights are loaded first, since it may only log a failure of its own.
         """
         context = self._context
-        if not (self._bypasses_ours(method, folder) and best_model.load_weights_from(context, folder, subject)):
+        if not (self._needs_help(method, folder) and best_model.load_weights_from(context, folder, subject)):
             theirs()
             return
         self._is_loading = True
@@ -66,12 +66,14 @@ class OwnLoaders:
         finally:
             self._is_loading, self._whole = False, None
 
-    def _bypasses_ours(self, method: str, folder: Path) -> bool:
+    def _needs_help(self, method: str, folder: Path) -> bool:
         user_class = self._context.user_class
         if self._is_loading or override_source.calls_super(user_class, method):
             return False
         if not override_source.may_read(user_class, method, "best_model_checkpoint"):
             return False
+        if method != "_load_best_model" and not self._context.model_to_export().backend.sharded:
+            return False  # It works as it is, and a resume loads the exact weights afterwards.
         self._context.manager.wait()
         return any(self._context.ranks.gather("is ours", (folder / MANIFEST).exists()))
 
@@ -85,7 +87,7 @@ class OwnLoaders:
             contextlib.ExitStack() as stack,
         ):
             stack.enter_context(without_zero_init())
-            tensors = stack.enter_context(showing_whole(context, model, None, empty))
+            tensors = stack.enter_context(showing_whole(context, model, None, empty, keeps_attributes=True))
             best_model.load_weights_from(context, folder)
             before = {weight.name: _digest(tensors[weight.name]) for weight in kept}
             self._whole = stack

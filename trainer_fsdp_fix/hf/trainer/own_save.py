@@ -27,6 +27,7 @@ from trainer_fsdp_fix.hf.patches.trainer_instance import showing_model
 from trainer_fsdp_fix.hf.trainer import override_source
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
+from trainer_fsdp_fix.storage import folders
 
 # The options of `save_pretrained` that change nothing about the files while they are true.
 _PLAIN_OPTIONS = ("is_main_process", "safe_serialization")
@@ -52,9 +53,8 @@ class _Handover(TorchFunctionMode):
 
     def receive(self, write: _Write, folder: Any, state_dict: Mapping[str, Any] | None) -> None:
         """Have `write` write all but the weights, if these are the model's own and go to the checkpoint's folder."""
-        is_same = state_dict is None or (
-            state_dict.keys() == self.tensors.keys() and all(state_dict[k] is v for k, v in self.tensors.items())
-        )
+        given = self.module.state_dict() if state_dict is None else state_dict
+        is_same = given.keys() == self.tensors.keys() and all(given[name] is self.tensors[name] for name in given)
         if not is_same or folder is None or Path(folder) != self._pending.folder:
             raise _NeedsWeights
         with replaced(self, "_is_writing", True):
@@ -66,7 +66,8 @@ class _Handover(TorchFunctionMode):
     def save_pretrained(self, save_directory: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
         """Take the place of the model's method."""
         if self._is_writing:
-            type(self.module).save_pretrained(self.module, save_directory, *args, state_dict=state_dict, **kwargs)
+            kind: Any = type(self.module)
+            kind.save_pretrained(self.module, save_directory, *args, state_dict=state_dict, **kwargs)
         elif args or not all(name in _PLAIN_OPTIONS and value is True for name, value in kwargs.items()):
             raise _NeedsWeights
         else:
@@ -123,15 +124,17 @@ class OwnSave:
         return model_files
 
     def _run(self, model: LiveModel, model_files: ModelFiles, pending: PendingSave, *, is_given: bool) -> bool:
-        handover = _Handover(model, model_files, pending)
-        try:
-            with self._watching(handover):
-                given = {"state_dict": dict(handover.tensors)} if is_given else {}
-                self._trainer._save(str(pending.folder), **given)
-        except _NeedsWeights:
-            return False
+        handover, before = _Handover(model, model_files, pending), set(pending.folder.iterdir())
         reserved = (*MODEL_ENTRY_FILES, *ADAPTER_FILES, *(file.path for file in model_files.files))
-        return handover.is_received and not any((pending.folder / name).exists() for name in reserved)
+        # An error that is not due to the missing weights comes again with them.
+        with contextlib.suppress(_NeedsWeights, Exception), self._watching(handover):
+            given = {"state_dict": dict(handover.tensors)} if is_given else {}
+            self._trainer._save(str(pending.folder), **given)
+            if handover.is_received and not any((pending.folder / name).exists() for name in reserved):
+                return True
+        for path in set(pending.folder.iterdir()) - before:
+            folders.remove(path)
+        return False
 
     @contextlib.contextmanager
     def _watching(self, handover: _Handover) -> Iterator[None]:

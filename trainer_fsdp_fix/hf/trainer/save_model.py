@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -29,19 +28,19 @@ from trainer_fsdp_fix.config import parse_dtype
 from trainer_fsdp_fix.distributed.events import announce, await_announcement, next_event, withdraw
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats import safetensors_file
-from trainer_fsdp_fix.formats.filenames import MANIFEST, MODEL_FILE, MODEL_INDEX
+from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.hf.patches.trainer_instance import showing_model, showing_unwrapped_model
 from trainer_fsdp_fix.hf.patches.transformers_model import writing_here
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.output_dir import is_temporary
+from trainer_fsdp_fix.hf.weights import single_file_index
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, exported_spec
 from trainer_fsdp_fix.hf.weights.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.messages import listing, without_info_logs
 from trainer_fsdp_fix.sharding.names import MODEL, plain_name
 from trainer_fsdp_fix.sharding.shard import TensorKey
-from trainer_fsdp_fix.storage import files, folders
+from trainer_fsdp_fix.storage import folders
 
 _WHOLE = "whole.safetensors"
 _SAVING = "save the model with save_model"
@@ -100,6 +99,8 @@ def write_model(context: TrainerContext, model: LiveModel, folder: Path, dtype: 
     else:
         with saving_in_place(folder) if args.should_save else contextlib.nullcontext():
             _write_through_save(context, model, folder, dtype, ranks)
+            if args.should_save:
+                single_file_index.remove(folder)
     written = context.files_cache.of(model, ranks, dtype=dtype, hub=True).by_other_means()
     if non_adapter := with_non_adapter_file(written, model, MODEL, ranks, dtype).files:
         with saving() as pending:
@@ -176,17 +177,14 @@ def _add_index_if_expected(context: TrainerContext, folder: Path) -> None:
     if "SHARDED_STATE_DICT" not in str(getattr(plugin, "state_dict_type", None)):
         return
     with context.ranks.together(_SAVING):
-        if context.trainer.args.should_save and (folder / MODEL_FILE).exists() and not (folder / MANIFEST).exists():
-            stored = safetensors_file.read_header(folder / MODEL_FILE)
-            size = sum(tensor.spec.nbytes for tensor in stored.values())
-            index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(stored, MODEL_FILE)}
-            files.write_file(folder / MODEL_INDEX, json.dumps(index, indent=2).encode())
+        if context.trainer.args.should_save and not (folder / MANIFEST).exists():
+            single_file_index.add(folder)
 
 
-def _add_weight_files(pending: PendingSave, model: LiveModel, weight_files: Sequence[TensorFile]) -> None:
-    names = {name for file in weight_files for name in file.sources}
+def _add_weight_files(pending: PendingSave, model: LiveModel, files: Sequence[TensorFile]) -> None:
+    names = {name for file in files for name in file.sources}
     shards = shards_to_write(MODEL, [weight for weight in model.weights if weight.name in names], pending.ranks.rank)
-    pending.add_write(TensorWrite(MODEL, shards, weight_files))
+    pending.add_write(TensorWrite(MODEL, shards, files))
 
 
 def _write_through_save(
@@ -205,7 +203,12 @@ def _write_through_save(
 
 @contextlib.contextmanager
 def showing_whole(
-    context: TrainerContext, model: LiveModel, dtype: torch.dtype | None, values: Mapping[str, torch.Tensor]
+    context: TrainerContext,
+    model: LiveModel,
+    dtype: torch.dtype | None,
+    values: Mapping[str, torch.Tensor],
+    *,
+    keeps_attributes: bool = False,
 ) -> Iterator[dict[str, torch.Tensor]]:
     """For a block, let the script find a whole model with these values by whichever reference. Yields its tensors."""
     whole, tensors = model.unwrapped(dtype, values)
@@ -213,7 +216,7 @@ def showing_whole(
         if is_held(backend_of(context.wrapped)):  # In a save after an error, training may still be inside the model.
             point_helpers_at(whole, model.backend.model)
         else:
-            stack.enter_context(standing_in(whole, model.backend.model))
+            stack.enter_context(standing_in(whole, model.backend.model, keeps_attributes=keeps_attributes))
         stack.enter_context(showing_unwrapped_model(context.trainer, whole))
         yield tensors
 

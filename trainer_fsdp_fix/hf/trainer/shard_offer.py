@@ -6,10 +6,10 @@ on each of them offers its shards, and its process waits at exit until the rank 
 
 import atexit
 import contextlib
-import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers import TrainingArguments
 
 from trainer_fsdp_fix.backends.base import BackendKind
 from trainer_fsdp_fix.backends.detect import backend_of
@@ -35,10 +36,37 @@ from trainer_fsdp_fix.sharding.names import plain_name
 from trainer_fsdp_fix.sharding.tensors import same_values
 from trainer_fsdp_fix.storage import folders
 
-_ACTION = "put together the state dict that _save was given"
 _REMEDY = "Nothing was written. Call trainer.save_model(folder) on every rank instead."
 
-_Save = Callable[[dict[str, Any]], None]
+
+@dataclass(frozen=True)
+class _Shards:
+    """A rank's shards as they were at `state_dict()`. It does not keep the trainer, and so the optimizer, alive."""
+
+    model: LiveModel
+    keeper: Keeper
+    ranks: Ranks
+    args: TrainingArguments
+
+    @contextlib.contextmanager
+    def assembled(self, folder: Path) -> Iterator[Path]:
+        """Yield a file in rank 0's `folder` that holds the whole model. Every rank must call it."""
+        ranks, everywhere = self.ranks, self.args.save_on_each_node
+        with ranks.together("put together the state dict that _save was given"):
+            folder = ranks.broadcast("folder", folder)
+            with save_model.assembled(self.model, folder, None, ranks, on_every_disk=everywhere) as path:
+                if name := self.keeper.changed():
+                    raise CheckpointError(f"{name} has changed since the first state_dict() after training. {_REMEDY}")
+                ranks.barrier("shards unchanged")
+                yield path
+
+    def serve(self) -> None:
+        """Take part in each call of `assembled` by the ranks that save, until they close the connection."""
+        device = self.args.device
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            while self.ranks.in_contact:
+                with contextlib.suppress(CheckpointError), self.assembled(Path()):  # Those ranks raise it too.
+                    pass
 
 
 class ShardOffer:
@@ -47,12 +75,10 @@ class ShardOffer:
     def __init__(self, context: TrainerContext) -> None:
         """Connect the ranks, and wait for the script's call of `state_dict()`. Every rank must call it."""
         self._context = context
-        self._model: LiveModel | None = None
-        self._keeper = Keeper()
+        self._shards: _Shards | None = None
         self._thread: threading.Thread | None = None
         # The thread needs a connection of its own. When the rank that saves closes it, the offer ends.
-        name = context.ranks.broadcast("offer id", folders.new_id())
-        store = registry.job_store(f"offer/{name}")
+        store = registry.job_store(f"offer/{context.ranks.broadcast('offer id', folders.new_id())}")
         self._ranks = Ranks(context.ranks.rank, context.ranks.size, store, context.config.timeout)
         self._ranks.barrier("connect")
         self._hook = after_state_dict(unwrap(context.wrapped), self._note_state_dict)
@@ -71,61 +97,47 @@ class ShardOffer:
             self._thread.join()
         self._ranks.disconnect()
 
-    def can_complete(self, state_dict: Mapping[str, Any] | None) -> bool:
-        """Return whether a state dict holds shards, and the other ranks have been asked to offer theirs."""
-        has_shards = any(isinstance(value, DTensor) for value in (state_dict or {}).values())
-        return has_shards and self._model is not None and self._context.trainer.args.should_save
-
-    def save_whole(self, folder: Path, state_dict: Mapping[str, Any], save: _Save) -> None:
-        """Call `save` with whole tensors in place of the shards in `state_dict`, which may have been cast or moved."""
-        assert self._model
-        weights = {name: weight for weight in self._model.weights for name in weight.names}
-        shards = {name: value for name, value in state_dict.items() if isinstance(value, DTensor)}
-        for name, value in shards.items():
-            weight, given = weights.get(plain_name(name)), local(value).cpu()
-            is_same = weight and weight.data.shape == given.shape and same_values(weight.data.to(given), given)
-            if not is_same:
-                raise CheckpointError(f"_save was given a shard of {name} that is not the model's own. {_REMEDY}")
-
-        def save_from(path: Path) -> None:
-            assert self._model
-            values = safetensors.torch.load_file(path)
-            with save_model.showing_whole(self._context, self._model, None, values) as tensors:
-                wanted = {name: (tensors[plain_name(name)], shard.dtype) for name, shard in shards.items()}
-                cast = {pair: pair[0].detach().to(pair[1]) for pair in set(wanted.values())}  # Ties stay ties.
-                save({name: cast[wanted[name]] if name in shards else state_dict[name] for name in state_dict})
-
-        self._assemble(folder.absolute(), save_from)
+    @contextlib.contextmanager
+    def completed(self, folder: Path, state_dict: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yield `state_dict` with whole tensors in place of any of the offered shards. They may have been cast."""
+        given = _dtensors_in(state_dict)
+        if not (given and self._shards and self._context.trainer.args.should_save):
+            yield state_dict
+            return
+        model = self._shards.model
+        _require_own(given, model)
+        with (
+            self._shards.assembled(folder.absolute()) as path,
+            save_model.showing_whole(self._context, model, None, safetensors.torch.load_file(path)) as tensors,
+        ):
+            wanted = {name: (tensors[plain_name(name)], shard.dtype) for name, shard in given.items()}
+            cast = {(tensor, dtype): tensor.detach().to(dtype) for tensor, dtype in wanted.values()}  # Keeps the ties.
+            yield {**state_dict, **{name: cast[key] for name, key in wanted.items()}}
 
     def _note_state_dict(self, module: nn.Module, state_dict: Mapping[str, Any]) -> None:
-        if self._model or not any(isinstance(value, DTensor) for value in state_dict.values()):
+        if self._shards or not _dtensors_in(state_dict):
             return
-        self._model = LiveModel(hold(backend_of(module), self._keeper))
-        if not self._context.trainer.args.should_save:
-            self._thread = threading.Thread(target=self._serve, name="fsdp_safe offer", daemon=True)
+        keeper, args = Keeper(), self._context.trainer.args
+        self._shards = _Shards(LiveModel(hold(backend_of(module), keeper)), keeper, self._ranks, args)
+        if not args.should_save:
+            self._thread = threading.Thread(target=self._shards.serve, name="fsdp_safe offer", daemon=True)
             self._thread.start()
-            atexit.register(self._wait_at_exit, os.getpid())
+            atexit.register(_wait_unless_crashed, self._thread)
 
-    def _serve(self) -> None:
-        device = self._context.trainer.args.device
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            while self._ranks.in_contact:
-                with contextlib.suppress(CheckpointError):  # The rank that saves raises it too, or has ended.
-                    self._assemble(None, lambda _: None)
 
-    def _assemble(self, folder: Path | None, use: Callable[[Path], None]) -> None:
-        assert self._model
-        ranks, everywhere = self._ranks, self._context.trainer.args.save_on_each_node
-        with ranks.together(_ACTION):
-            target = ranks.broadcast("folder", folder)
-            assert target
-            with save_model.assembled(self._model, target, None, ranks, on_every_disk=everywhere) as path:
-                if name := self._keeper.changed():
-                    raise CheckpointError(f"{name} has changed since the first state_dict() after training. {_REMEDY}")
-                ranks.barrier("shards unchanged")
-                use(path)
+def _dtensors_in(state_dict: Mapping[str, Any]) -> dict[str, DTensor]:
+    return {name: value for name, value in state_dict.items() if isinstance(value, DTensor)}
 
-    def _wait_at_exit(self, pid: int) -> None:
-        has_crashed = hasattr(sys, "last_value")
-        if self._thread and os.getpid() == pid and not has_crashed:
-            self._thread.join()
+
+def _require_own(given: Mapping[str, DTensor], model: LiveModel) -> None:
+    """Raise if the script has computed other values from a shard. The other ranks' shards would not go with those."""
+    weights = {name: weight for weight in model.weights for name in weight.names}
+    for name, value in given.items():
+        weight, shard = weights.get(plain_name(name)), local(value).cpu()
+        if not (weight and weight.data.shape == shard.shape and same_values(weight.data.to(shard), shard)):
+            raise CheckpointError(f"_save was given a shard of {name} that is not the model's own. {_REMEDY}")
+
+
+def _wait_unless_crashed(thread: threading.Thread) -> None:
+    if not hasattr(sys, "last_value"):  # Python sets it for an uncaught exception.
+        thread.join()
