@@ -61,6 +61,7 @@ def reported(process):
     return json.loads(process.stdout.partition("got ")[2].splitlines()[0])
 
 
+@pytest.mark.slow
 def test_the_ranks_of_torchrun_are_protected_and_may_end_as_alpaca_does(tmp_path):
     models.llama().save_pretrained(tmp_path / "base")
     torch.save(models.PROBE, tmp_path / "base/probe.pt")
@@ -85,6 +86,14 @@ def test_settings_reach_a_grandchild_as_text(tmp_path):
     settings = {"timeout": 7, "copies": 3, "time_limit": None, "fallback_gpus": odd}
     assert reported(process) == [True, {f"fsdp_safe_{name}": value for name, value in settings.items()}, ["x.yaml"]]
     assert process.stdout.count("had no effect") == 1
+
+
+def test_nothing_is_reported_once_a_child_has_used_the_flag(tmp_path):
+    child = "from trainer_fsdp_fix import flags; flags.note_honoured()"
+    (tmp_path / "tmp").mkdir()
+    process = started(tmp_path, "python", "-c", STARTS, "-c", child, "--fsdp_safe", TMPDIR=str(tmp_path / "tmp"))
+    assert (process.returncode, process.stdout) == (0, "")
+    assert not list(tmp_path.glob("tmp/fsdp-safe-*"))
 
 
 def test_a_shell_script_may_give_the_flag_and_keeps_its_sitecustomize_and_its_status(tmp_path):

@@ -160,3 +160,33 @@ def test_without_the_flag_checkpoints_are_stocks(tmp_path):
 
     run(job, 1)
     assert "optimizer.pt" in names_in(tmp_path / "checkpoint-1")
+
+
+def test_a_mixin_with_its_own_new_does_not_hide_the_flag(tmp_path):
+    class Counted:
+        def __new__(cls, *args, **kwargs):
+            return super().__new__(cls)
+
+    class Mine(Trainer, Counted):
+        pass
+
+    def job():
+        sys.argv[1:] = ["--fsdp_safe"]
+        install()
+        make_trainer(tmp_path, "single", cls=Mine, max_steps=1).train()
+
+    run(job, 1)
+    assert "fsdp_safe.json" in names_in(tmp_path / "checkpoint-1")
+
+
+def test_a_class_that_skips_the_constructor_is_refused_when_it_is_made():
+    class Unconstructed(Trainer):
+        def __init__(self):
+            self.model = models.llama()
+
+    def job():
+        sys.argv[1:] = ["--fsdp_safe"]
+        install()
+        Unconstructed()
+
+    assert "Unconstructed never calls Trainer's constructor" in failure(job, 1)

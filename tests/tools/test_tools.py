@@ -116,16 +116,20 @@ def test_trl(tmp_path, inputs, has_lora):
     check_language_model(tmp_path, train, has_lora)
 
 
-@full_and_lora
-def test_llamafactory(tmp_path, inputs, has_lora):
-    written(
-        tmp_path / "dataset_info.json",
-        {"texts": {"file_name": "texts.json", "columns": {"prompt": "text", "response": "text", "query": None}}},
-    )
+@pytest.mark.parametrize(("stage", "has_lora"), [("sft", False), ("sft", True), ("dpo", True)])
+def test_llamafactory(tmp_path, inputs, stage, has_lora):
+    written(tmp_path / "answers.json", [{"ask": text, "bad": "t30 t31"} for text in inputs])
+    columns = {"response": "ask"} if stage == "sft" else {"chosen": "ask", "rejected": "bad"}
+    described = {
+        "file_name": "answers.json",
+        "ranking": stage == "dpo",
+        "columns": {"prompt": "ask", "query": None, **columns},
+    }
+    written(tmp_path / "dataset_info.json", {"texts": described})
 
     def train(folder, checkpoint):
         settings = {**ARGUMENTS, "model_name_or_path": "base", "output_dir": str(folder), "do_train": True}
-        settings |= {"stage": "sft", "template": "empty", "train_on_prompt": True, "cutoff_len": 32, "val_size": 8}
+        settings |= {"stage": stage, "template": "empty", "cutoff_len": 32, "val_size": 8}
         settings |= {"finetuning_type": "lora" if has_lora else "full", "dataset": "texts", "dataset_dir": "."}
         settings |= {"fsdp": "full_shard auto_wrap", "fsdp_config": FSDP2, "resume_from_checkpoint": checkpoint}
         words = ["llamafactory-cli", "train", written(tmp_path / "x.yaml", settings), "--fsdp_safe"]

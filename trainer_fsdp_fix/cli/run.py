@@ -21,7 +21,7 @@ _IGNORES_PYTHONPATH = re.compile(
     r"|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)"
     r"|\bunset +PYTHONPATH|\benv +(?:-i\b|-u *PYTHONPATH)"
 )
-_REMEDY = "Keep PYTHONPATH, or put `-m trainer_fsdp_fix run` before the script where that Python is started."
+_REMEDY = "Remove that, or move `run` and the flag to the place where the training script itself is started."
 _HEAD_SIZE = 1 << 16
 
 
@@ -74,7 +74,8 @@ def _is_python_script(path: str) -> bool:
 
 def _become(words: Sequence[str]) -> None:
     """Replace this process with a command, which then gets its signals and gives its exit status."""
-    program = words[0] if os.path.isfile(words[0]) else shutil.which(words[0])
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])  # This environment may be inactive.
+    program = words[0] if os.path.isfile(words[0]) else shutil.which(words[0], path=path)
     if program is None:
         raise MisuseError(f"there is no script {words[0]}, and no command of that name.")
     if flags.is_on():

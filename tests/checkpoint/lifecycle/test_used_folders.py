@@ -89,7 +89,7 @@ def test_a_lora_run_and_a_full_run_in_turn_in_one_folder(tmp_path):
 
 class OwnSave(FSDPSafeTrainer):
     def _save(self, output_dir=None, state_dict=None):
-        super()._save(output_dir, state_dict)
+        super()._save(output_dir, {name: tensor.clone() for name, tensor in state_dict.items()})
 
 
 class OwnPickle(FSDPSafeTrainer):

@@ -170,7 +170,7 @@ def test_so_may_a_save_after_an_error(tmp_path):
 
 
 class OwnLoaders(FSDPSafeMixin, Trainer):
-    """The first two as sentence-transformers', the others as copies of stock's that find no files."""
+    """The first two as sentence-transformers', the others as copies of stock's that find nothing to load."""
 
     def _load_from_checkpoint(self, path):
         self.model.load_state_dict(LlamaForCausalLM.from_pretrained(path).state_dict())
@@ -185,6 +185,9 @@ class OwnLoaders(FSDPSafeMixin, Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         if os.path.exists(f"{checkpoint}/optimizer.pt"):
             self.optimizer.load_state_dict(torch.load(f"{checkpoint}/optimizer.pt"))
+
+    def _load_callback_state(self):
+        pass
 
     def _load_rng_state(self, checkpoint):
         if os.path.exists(f"{checkpoint}/rng_state.pth"):
@@ -241,6 +244,30 @@ def test_a_loader_that_ignores_the_checkpoint_keeps_its_fresh_optimizer(tmp_path
     reference(tmp_path, "fsdp2")
     result = trained(tmp_path / "new", "fsdp2", cls=Fresh, resume=tmp_path / "checkpoint-3")[0]
     assert {slots["step"].item() for slots in result.state["slots"]} == {3}
+
+
+class NamesItsBase(Trainer):
+    """As LLaMA-Factory's DPO trainer."""
+
+    def __init__(self, **kwargs):
+        Trainer.__init__(self, **kwargs)
+
+    def train(self, **kwargs):
+        return Trainer.train(self, **kwargs)
+
+
+def test_a_class_that_calls_trainers_methods_by_name(tmp_path):
+    class Safe(FSDPSafeMixin, NamesItsBase):
+        pass
+
+    def job():
+        before = Trainer.__init__, Trainer.train
+        result = train(tmp_path / "new", "fsdp2", cls=Safe, resume=tmp_path / "checkpoint-3")
+        assert (Trainer.__init__, Trainer.train) == before
+        return result
+
+    whole = reference(tmp_path, "fsdp2")
+    assert_same(run(job), whole, resumed_at=3)
 
 
 def alpaca_ending(trainer, folder, convert=lambda tensor: tensor.cpu()):

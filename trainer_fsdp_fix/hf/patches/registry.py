@@ -9,6 +9,7 @@ from trainer_fsdp_fix.hf.patches import (
     child_processes,
     command_line,
     cpu_sharding,
+    direct_calls,
     environment,
     hub,
     lm_eval,
@@ -52,6 +53,12 @@ GROUPS = [
         title="The training loop",
         when="While a safe trainer's `train()` runs. The functions are replaced for the whole process.",
         declarations=_in(training_loop),
+        checked_at_startup=True,
+    ),
+    Group(
+        title="Calls that skip `super()`",
+        when="While a safe trainer is constructed, and while it trains. Other trainers' calls go on as before.",
+        declarations=_in(direct_calls),
         checked_at_startup=True,
     ),
     Group(

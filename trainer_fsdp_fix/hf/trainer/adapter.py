@@ -33,6 +33,7 @@ class TrainerAdapter:
         supervisor: Saves and stops between the steps of the last `train()`, by the clock, on request or after an error.
         registered_state: Checks and restores what `register_state` was given.
         resume: Loads the checkpoint that `train()` was given, for as long as that call lasts.
+        is_training: Whether our version of `train()` is running.
         own_loaders: Makes up for a subclass's loaders that never call ours.
         offer: After `train()`, lets `_save` complete a state dict of shards.
     """
@@ -44,6 +45,7 @@ class TrainerAdapter:
         self.supervisor = Supervisor(self.context, self.checkpointer)
         self.registered_state = RegisteredState(self.context)
         self.resume: Resume | None = None
+        self.is_training = False
         self.own_loaders = OwnLoaders(self.context)
         self.offer: ShardOffer | None = None
 

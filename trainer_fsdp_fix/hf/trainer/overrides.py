@@ -15,6 +15,8 @@ from transformers import Trainer, TrainingArguments
 from typing_extensions import override
 
 from trainer_fsdp_fix.config import FSDPSafeConfig
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.hf.patches import direct_calls
 from trainer_fsdp_fix.hf.patches.scoped import replaced
 from trainer_fsdp_fix.hf.trainer import best_model, construction, override_source, save_checkpoint, save_model, signals
 from trainer_fsdp_fix.hf.trainer.adapter import TrainerAdapter, attach_adapter
@@ -56,11 +58,26 @@ class Outer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if "safe_config" not in inspect.signature(super().__init__).parameters:
             self.safe_config = kwargs.pop("safe_config", None)
-        super().__init__(*args, **kwargs)
+        with direct_calls.redirected(
+            direct_calls.CONSTRUCTOR, self, Inner.__init__, unless=lambda: "_fsdp_safe" in vars(self)
+        ):
+            super().__init__(*args, **kwargs)
+        if "_fsdp_safe" not in vars(self):
+            raise UnsupportedSetupError(
+                f"{type(self).__name__} never calls Trainer's constructor, so its checkpoints cannot be made safe. "
+                "Let it call super().__init__(), or train without --fsdp_safe."
+            )
 
     @override
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._user_class,), vars(self)
+
+    @override
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train as the script's class does. See `Trainer.train` for the arguments."""
+        adapter = self._fsdp_safe
+        with direct_calls.redirected(direct_calls.TRAIN, self, Inner.train, unless=lambda: adapter.is_training):
+            return super().train(*args, **kwargs)
 
     @override
     def _get_output_dir(self, trial: Any) -> str:
@@ -244,7 +261,8 @@ class Inner(Trainer):
 
     @override
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with self._fsdp_safe.training(resume_from_checkpoint, trial) as checkpoint:
+        adapter = self._fsdp_safe
+        with replaced(adapter, "is_training", True), adapter.training(resume_from_checkpoint, trial) as checkpoint:
             return super().train(checkpoint, trial, *args, **kwargs)
 
     @override
