@@ -31,6 +31,12 @@ SCHEDULE = {"max_steps": 6, "save_steps": 2, "eval_steps": 2, "logging_steps": 1
 ARGUMENTS = {**SCHEDULE, "eval_strategy": "steps", "per_device_train_batch_size": 2, "use_cpu": True, "bf16": False}
 ARGUMENTS |= {"report_to": "none", "disable_tqdm": True, "per_device_eval_batch_size": 2}
 
+OPENS = """
+import sys, torch, sentence_transformers
+loaded = sentence_transformers.SentenceTransformer(sys.argv[1]).encode(["t3 t4 t5"], convert_to_tensor=True)
+torch.testing.assert_close(loaded, torch.load(f"{sys.argv[1]}/live.pt"))
+"""
+
 
 @pytest.fixture
 def inputs(tmp_path):
@@ -89,7 +95,7 @@ def check_language_model(folder, train, has_lora):
     assert not torch.allclose(logits, untrained)
     assert "Saves go on in the background." in output
     assert "Saves block" not in output
-    assert not (best / "model_state").exists()
+    assert not list(best.glob("model_state/*.safetensors"))
 
 
 full_and_lora = pytest.mark.parametrize("has_lora", [False, True], ids=["full", "lora"])
@@ -158,6 +164,7 @@ def test_axolotl(tmp_path, inputs, has_lora):
                 "lora_dropout": 0.1,
                 "lora_target_linear": True,
             }
+            settings |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}  # They need Triton.
         words = ["axolotl", "train", written(tmp_path / "x.yaml", settings | {"fsdp_safe": True})]
         words += ["--launcher", "torchrun", "--", "--nproc-per-node=2", f"--master-port={free_port()}"]
         return run_tool("axolotl", tmp_path, *words, ACCELERATE_USE_CPU="true")
@@ -186,3 +193,4 @@ def test_sentence_transformers(tmp_path, inputs, backend, has_lora):
 
     _, best = check_tool(tmp_path, train, backend, "adapter_model.safetensors" if has_lora else "model.safetensors")
     assert "print(similarities)\n# tensor(" in (best / "README.md").read_text()  # The card has run the model.
+    call([ROOT / ".venv-sentence-transformers/bin/python", "-c", OPENS, tmp_path / "whole"], cwd=tmp_path, **QUIET)

@@ -199,11 +199,10 @@ def test_loaders_that_never_call_super_resume_exactly(tmp_path):
     check_exact_resume(tmp_path, "fsdp2", cls=OwnLoaders, model=with_dropout)
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "zero3"])
-def test_they_load_the_best_model(tmp_path, backend):
+def test_they_load_the_best_model(tmp_path):
     def job():
         trainers = []
-        return train(tmp_path, backend, cls=OwnLoaders, before=trainers.append, **best_at(2)), trainers[0].model.loaded
+        return train(tmp_path, "fsdp2", cls=OwnLoaders, before=trainers.append, **best_at(2)), trainers[0].model.loaded
 
     for result, loaded in run(job):
         assert loaded == "checkpoint-2"
@@ -220,8 +219,9 @@ class LoadsOtherWeights(FSDPSafeTrainer):
         self.model.load_state_dict({name: self.factor * value for name, value in weights.items()}, strict=False)
 
 
-def test_what_such_a_loader_changes_reaches_the_shards(tmp_path):
-    results = trained(tmp_path, "fsdp2", cls=LoadsOtherWeights, **best_at(2))
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1-flat", "zero3"])
+def test_what_such_a_loader_changes_reaches_the_shards(tmp_path, backend):
+    results = trained(tmp_path, backend, cls=LoadsOtherWeights, **best_at(2))
     expected = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
     for param in expected.parameters():
         param.data /= 2

@@ -13,17 +13,18 @@ from transformers import set_seed
 
 settings = json.loads(Path(sys.argv[1]).read_text())
 base, data, has_lora = settings.pop("base"), settings.pop("data"), settings.pop("lora")
-args = SentenceTransformerTrainingArguments(**settings)
 set_seed(0)
 model = SentenceTransformer(base, device="cpu")
 if has_lora:
     model.add_adapter(LoraConfig(r=3, target_modules=["query", "value"], lora_dropout=0.1))
 pairs = load_dataset("json", data_files=data, split="train")
+args = SentenceTransformerTrainingArguments(**settings)
 loss = MultipleNegativesRankingLoss(model)
 trainer = SentenceTransformerTrainer(model, args, pairs, pairs.select(range(8)), loss)
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 trainer.save_model()
+trainer.model_wrapped.eval()
 with torch.no_grad():
-    live = trainer.model_wrapped.eval()(model.preprocess(["t3 t4 t5"]))["sentence_embedding"]
+    live = trainer.model_wrapped(model.preprocess(["t3 t4 t5"]))["sentence_embedding"]
 if args.should_save:
-    torch.testing.assert_close(SentenceTransformer(args.output_dir).encode(["t3 t4 t5"], convert_to_tensor=True), live)
+    torch.save(live, Path(args.output_dir, "live.pt"))
