@@ -174,15 +174,17 @@ def test_run_without_the_flag_says_so_before_training(tmp_path, words, warns):
     assert any("--fsdp_safe was not given" in text for text in run(job, 1)[0]) == warns
 
 
-def test_a_loop_that_uses_save_state_is_not_told_to(tmp_path):
-    def job():
-        sys.argv[1:] = ["--fsdp_safe"]
-        install.install()
+def test_a_rank_that_uses_save_state_has_used_the_flag():
+    def rank_of_a_loop():
         from trainer_fsdp_fix import save_state  # noqa: F401
 
-        sys.stderr = open(tmp_path / "errors", "w", buffering=1)  # noqa: SIM115
-        install._warn_if_unused(os.getpid())
-        return flags.is_on()
+        install._warn_if_unused(os.getpid())  # A forked rank runs no exit handlers.
 
-    assert run(job, 1) == [True]
-    assert (tmp_path / "errors").read_text() == ""
+    def launcher():
+        sys.argv[1:] = ["--fsdp_safe"]
+        install.install()
+        before = flags.was_honoured()
+        run(rank_of_a_loop, 1)
+        return before, flags.was_honoured()
+
+    assert run(launcher, 1) == [(False, True)]

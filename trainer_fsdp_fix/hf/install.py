@@ -99,13 +99,14 @@ def _warn_if_forgotten(trainer_class: type) -> None:
 
 
 def _warn_if_unused(installing_pid: int) -> None:
+    if "trainer_fsdp_fix.hf.accelerate.state" in sys.modules:  # A custom loop has imported `save_state`.
+        flags.note_honoured()
     report = flags.request().report
     if os.getpid() != (report.pid if report else installing_pid) or flags.was_honoured() or not flags.is_on():
         return
     asked_for_help = "-h" in sys.argv or "--help" in sys.argv
     crashed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception.
-    has_safe_loop = "trainer_fsdp_fix.hf.accelerate.state" in sys.modules
-    if not (asked_for_help or crashed or has_safe_loop):
+    if not asked_for_help and not crashed:
         print(
             "trainer_fsdp_fix: --fsdp_safe had no effect on this machine, because no process that it reached made a "
             "transformers Trainer. It does not reach one that runs in a container or on another cluster, or with "
