@@ -13,7 +13,7 @@ INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n 2 --dist worksteal --durations 10
 
-.PHONY: test test-fast test-newest test-slow test-oldest test-lowbit lint demo soak sweep bench
+.PHONY: test test-fast test-newest test-slow test-oldest test-lowbit test-gpu lint demo soak sweep bench
 
 test: $(VENV)/tools
 	$(MAKE) -j 2 $(VENV)/ready lint $(OLDEST)/ready $(LOWBIT)/ready
@@ -33,6 +33,10 @@ test-oldest: $(OLDEST)/ready
 
 test-lowbit: $(VENV)/ready $(LOWBIT)/ready
 	PYTHONPATH=$(LOWBIT) $(VENV)/bin/python $(PYTEST) tests/quantization
+
+test-gpu: $(VENV)/tools
+	TEST_DEVICE=cuda $(VENV)/bin/python -m tests.support.preload
+	TEST_DEVICE=cuda $(VENV)/bin/python $(PYTEST) -m "gpu or smoke"
 
 lint: $(VENV)/tools
 	$(VENV)/bin/ruff check .
@@ -91,3 +95,5 @@ $(OPTIMIZERS)/ready: $(VENV)/tools
 	$(VENV)/bin/pip $(INSTALL) --no-deps --upgrade --target $(OPTIMIZERS) \
 		apollo-torch galore-torch grokadamw lomo-optim tensorly torch-optimi
 	touch $@
+
+include tests/tools/tools.mk

@@ -35,6 +35,7 @@ def continuation(source, prompt, **options):
     return run(job, 1)[0]
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     """With a tiny model that reads letter by letter, which is quick and does not amplify rounding errors."""
     letters = Tokenizer(BPE({letter: index for index, letter in enumerate(" A" + string.ascii_lowercase)}, []))

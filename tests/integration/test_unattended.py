@@ -56,6 +56,7 @@ def plan_faults(tmp_path, monkeypatch):
     return lambda *names: [(tmp_path / name).touch() for name in names]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_two_nodes_after_a_signal_and_after_an_error(tmp_path, base, whole, plan_faults):
     plan_faults("TERM-2", "error-7")
     agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d"]
@@ -101,7 +102,7 @@ def test_a_job_that_was_killed_before_its_first_checkpoint_gets_past_the_guard(t
     plan_faults("KILL-2", "TERM-3")
     assert launch(forked(words))[1].error == "died"
     (tmp_path / "out/notes.txt").touch()
-    assert "has files and no checkpoint" in failure(forked(words))
+    assert "has files and no checkpoint" in launch(forked(words))[0].error  # It may end before rank 1 has connected.
 
     (tmp_path / "out/notes.txt").unlink()
     assert failure(forked(words)) == "SystemExit: 75"

@@ -1,7 +1,6 @@
 """Models for the tests with bitsandbytes and torchao, which `make test-lowbit` puts on the path."""
 
 import importlib.util
-import os
 
 import peft
 import pytest
@@ -9,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
 from tests.support import models
+from tests.support.device import ON_GPU
 
 # The libraries quantise the state of a tensor with at least 4,096 elements.
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -17,7 +17,7 @@ _ARE_INSTALLED = all(map(importlib.util.find_spec, ("bitsandbytes", "torchao")))
 MARKS = [pytest.mark.training, pytest.mark.skipif(not _ARE_INSTALLED, reason="runs in `make test-lowbit`")]
 
 # With a GPU they initialise CUDA, which a forked rank cannot inherit.
-if _ARE_INSTALLED and os.environ.get("DS_ACCELERATOR") == "cpu":
+if _ARE_INSTALLED and not ON_GPU:
     importlib.import_module("bitsandbytes")
     importlib.import_module("torchao.optim")
 

@@ -4,20 +4,22 @@ import pytest
 import torch
 from accelerate import FullyShardedDataParallelPlugin
 from torch import nn
-from transformers import Adafactor, TrainerCallback, TrainingArguments
+from transformers import Adafactor, Trainer, TrainerCallback, TrainingArguments
 
 from tests.support import models
 from tests.support.ranks import run
 from trainer_fsdp_fix.hf.fallback.memory_estimate import Hardware, Setup
-from trainer_fsdp_fix.hf.fallback.run_description import describe_run
+from trainer_fsdp_fix.hf.fallback.run_description import Construction, describe_run
 
 pytestmark = pytest.mark.core
 
 
-def described(model=models.llama, fsdp=(), given=(), **arguments):
+def described(model=models.llama, fsdp=(), given=(), cls=Trainer, **arguments):
     plugin = FullyShardedDataParallelPlugin(**{"fsdp_version": 2, **dict(fsdp)})
     args = TrainingArguments("unused", use_cpu=True, report_to=[], **arguments)
-    return describe_run(model(), args, plugin, dict(given), Hardware((), 0, 0, ranks=8, ranks_per_node=4))
+    return describe_run(
+        model(), args, plugin, Construction(cls, dict(given)), Hardware((), 0, 0, ranks=8, ranks_per_node=4)
+    )
 
 
 def describe_each(cases):
@@ -70,6 +72,7 @@ def test_features_that_zero_would_break():
         "bf16_full_eval": {"bf16_full_eval": True},
         "ignored_modules": {"fsdp": {"ignored_modules": "lm_head"}},
         "Plain has activation checkpointing": {"model": models.Plain, "fsdp": {"activation_checkpointing": True}},
+        "Axolotl": {"cls": type("Own", (type("Base", (Trainer,), {"__module__": "axolotl.core.trainers"}),), {})},
         "quantized": {"model": quantized},
         "experts": {"model": lambda: nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(1, 1)])})},
     }

@@ -1,7 +1,7 @@
 """Decides on the fallback on all ranks, and rewrites `TrainingArguments` for DeepSpeed before `Trainer` reads them."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,13 @@ from trainer_fsdp_fix.hf.fallback import smoke_test
 from trainer_fsdp_fix.hf.fallback.hardware import describe_hardware
 from trainer_fsdp_fix.hf.fallback.memory_estimate import Hardware
 from trainer_fsdp_fix.hf.fallback.policy import Decision, Run, decide_as_named, decide_automatically, reason_to_switch
-from trainer_fsdp_fix.hf.fallback.run_description import deepspeed_precision, describe_run, optimizer_name
+from trainer_fsdp_fix.hf.fallback.run_description import Construction, deepspeed_precision, describe_run, optimizer_name
 from trainer_fsdp_fix.hf.patches.environment import clear_fsdp_variables
 from trainer_fsdp_fix.messages import logger
 
 
 def fall_back_if_needed(
-    config: FSDPSafeConfig, model: nn.Module | None, args: TrainingArguments, given: Mapping[str, Any], ranks: Ranks
+    config: FSDPSafeConfig, model: nn.Module | None, args: TrainingArguments, given: Construction, ranks: Ranks
 ) -> None:
     """Switch `args` to DeepSpeed if `config.fallback` calls for it. Every rank must call it.
 
@@ -33,7 +33,7 @@ def fall_back_if_needed(
         config: The settings, of which `fallback` and `fallback_gpus` are read.
         model: The model before any wrapping, or `None` if `model_init` is yet to build it.
         args: The run's arguments, which a switch changes in place.
-        given: The other arguments of the trainer's constructor, by name.
+        given: The trainer's class, and the other arguments of its constructor.
         ranks: All ranks of the job.
 
     Raises:

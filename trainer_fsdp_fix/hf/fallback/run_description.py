@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import accelerate
 import torch
@@ -27,8 +27,15 @@ _SCHEDULER_COMES_FIRST = Versions("transformers", before="5.2")
 _SCHEDULER_COUNTS_GROUPS = Versions("torch", since="2.10.dev0")
 
 
+class Construction(NamedTuple):
+    """How a trainer is being constructed, apart from its model and its `TrainingArguments`."""
+
+    trainer_class: type
+    keywords: Mapping[str, Any]
+
+
 def describe_run(
-    model: nn.Module | None, args: TrainingArguments, plugin: Any, given: Mapping[str, Any], hardware: Hardware
+    model: nn.Module | None, args: TrainingArguments, plugin: Any, given: Construction, hardware: Hardware
 ) -> Run:
     """Describe a run before its model is wrapped.
 
@@ -36,7 +43,7 @@ def describe_run(
         model: The model, or `None` if `model_init` is yet to build it.
         args: The run's arguments.
         plugin: accelerate's FSDP settings, or `None` if the run does not ask for FSDP.
-        given: The other arguments of the trainer's constructor, by name.
+        given: The trainer's class, and the other arguments of its constructor.
         hardware: The machines of the job.
     """
     return Run(
@@ -44,7 +51,11 @@ def describe_run(
         setup=_setup(model, args, plugin, hardware),
         asks_for_fsdp=plugin is not None,
         obstacle=_obstacle(model, args),
-        conflicts=(*_argument_conflicts(model, args, plugin, given), *_model_conflicts(model, plugin)),
+        conflicts=(
+            *_argument_conflicts(model, args, plugin, given.keywords),
+            *_model_conflicts(model, plugin),
+            *_tool_conflicts(given.trainer_class, plugin),
+        ),
     )
 
 
@@ -148,3 +159,9 @@ def _model_conflicts(model: nn.Module | None, plugin: Any) -> Iterator[Conflict]
         yield Conflict("DeepSpeed may cast or partition the quantized weights")
     if expert_lists(model):
         yield Conflict("ZeRO-3 can hang when ranks route their tokens to different experts", stage=3)
+
+
+def _tool_conflicts(trainer_class: type, plugin: Any) -> Iterator[Conflict]:
+    packages = {kind.__module__.partition(".")[0] for kind in trainer_class.__mro__}
+    if plugin and "axolotl" in packages:
+        yield Conflict("Axolotl needs FSDP's settings again when it saves the final model", is_fatal=True)

@@ -72,7 +72,7 @@ DEVICE_COUNT = Patch(
 DEFAULT_MESH = Patch(
     "torch.distributed.fsdp._fully_shard._fully_shard:_init_default_mesh",
     reason="Returns a mesh of CPU ranks. FSDP2 would take the machine's GPUs.",
-    versions=Versions("torch", since="2.11"),
+    versions=Versions("torch", since="2.11.dev0"),
     lifetime=Lifetime.PROCESS,
 )
 STREAM = Patch(
@@ -83,14 +83,14 @@ STREAM = Patch(
 DIVIDE_FACTORS = Patch(
     "torch.distributed.fsdp._fully_shard._fsdp_collectives:_get_gradient_divide_factors",
     reason="Makes FSDP2 divide the gradients itself, as it does for fp16. gloo adds when it is asked to average.",
-    versions=Versions("torch", before="2.8"),
+    versions=Versions("torch", before="2.8.dev0"),
     lifetime=Lifetime.PROCESS,
 )
 COPY_OUT = Patch(
     "torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_all_gather_copy_out",
     reason="Keeps the version counters of gathered weights. The CPU's kernel counts a gather as a change to them, and "
     "autograd then refuses the backward pass.",
-    versions=Versions("torch", before="2.7"),
+    versions=Versions("torch", before="2.7.dev0"),
     lifetime=Lifetime.PROCESS,
 )
 

@@ -89,6 +89,12 @@ ACCELERATE = [
 TORCH = [
     *_each("torch:Tensor.", "_version", "Tells whether the optimizer's state has been changed since a step ended."),
     *_each(
+        "torch.nn:Module.",
+        "_forward_hooks _forward_pre_hooks _load_state_dict_post_hooks",
+        "Where a backend's hooks are, which an unwrapped copy or a released model must not have.",
+        per_instance=True,
+    ),
+    *_each(
         "torch.utils.data:DataLoader.",
         "_iterator",
         "Holds persistent workers, which a resume restarts.",

@@ -15,6 +15,7 @@ from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback.apply import fall_back_if_needed
+from trainer_fsdp_fix.hf.fallback.run_description import Construction
 from trainer_fsdp_fix.hf.patches import hub, version_check
 from trainer_fsdp_fix.hf.patches.cpu_sharding import connect_deepspeed, enable_cpu_sharding
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
@@ -35,11 +36,11 @@ def resolve_config(given: object) -> FSDPSafeConfig:
 
 @contextlib.contextmanager
 def constructing(
-    context: TrainerContext, model: Any, args: TrainingArguments | None, given: Mapping[str, Any] | None = None
+    context: TrainerContext, model: Any, args: TrainingArguments | None, keywords: Mapping[str, Any]
 ) -> Iterator[None]:
     """Surround stock's constructor: choose the backend, lift its refusals of what we can save, add our callbacks.
 
-    `given` has the constructor's keyword arguments.
+    `keywords` are the constructor's other arguments.
     """
     version_check.check()
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
@@ -47,7 +48,7 @@ def constructing(
     on_signal = context.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
     with contextlib.ExitStack() as patches:
         if args is not None:
-            _choose_backend(context, model, args, given or {})
+            _choose_backend(context, model, args, Construction(context.user_class, keywords))
             if hasattr(args, "enable_jit_checkpoint"):  # Stock's callback would let each rank decide alone.
                 patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
             if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
@@ -65,7 +66,7 @@ def constructing(
         )
 
 
-def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments, given: Mapping[str, Any]) -> None:
+def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments, given: Construction) -> None:
     shards = (
         compat.asks_for_fsdp(args)
         or compat.asks_for_deepspeed(args)

@@ -102,6 +102,7 @@ def assert_all_blame(outcomes, cause="OutOfMemoryError: no room"):
         assert other.error.endswith(f"raised {cause}"), other.log
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "where", "step"),
     [
