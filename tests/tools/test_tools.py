@@ -83,8 +83,8 @@ def check_tool(folder, train, backend="FSDP2", weights="model.safetensors"):
     return output, best
 
 
-def check_language_model(folder, train, has_lora):
-    output, best = check_tool(folder, train, weights="adapter_model.safetensors" if has_lora else "model.safetensors")
+def check_language_model(folder, train, has_lora, backend="FSDP2"):
+    output, best = check_tool(folder, train, backend, "adapter_model.safetensors" if has_lora else "model.safetensors")
     base = AutoModelForCausalLM.from_pretrained(folder / "base")
     untrained = models.logits_of(base)
     if has_lora:
@@ -144,13 +144,13 @@ def test_llamafactory(tmp_path, inputs, stage, has_lora):
     check_language_model(tmp_path, train, has_lora)
 
 
-@full_and_lora
-def test_axolotl(tmp_path, inputs, has_lora):
+@pytest.mark.parametrize(("version", "has_lora"), [(2, False), (2, True), (1, True)])
+def test_axolotl(tmp_path, inputs, version, has_lora):
     def train(folder, checkpoint):
         settings = {**SCHEDULE, "base_model": "base", "output_dir": str(folder), "resume_from_checkpoint": checkpoint}
         settings |= {"datasets": [{"path": "texts.json", "type": "completion"}], "val_set_size": 8, "sequence_len": 32}
         settings |= {"micro_batch_size": 2, "gradient_accumulation_steps": 1, "optimizer": "adamw_torch", "bf16": False}
-        settings |= {"float32": True, "dataset_num_proc": 1, "dataloader_num_workers": 0, "fsdp_version": 2}
+        settings |= {"float32": True, "dataset_num_proc": 1, "dataloader_num_workers": 0, "fsdp_version": version}
         settings["fsdp_config"] = {
             "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "state_dict_type": "SHARDED_STATE_DICT",
@@ -169,7 +169,7 @@ def test_axolotl(tmp_path, inputs, has_lora):
         words += ["--launcher", "torchrun", "--", "--nproc-per-node=2", f"--master-port={free_port()}"]
         return run_tool("axolotl", tmp_path, *words, ACCELERATE_USE_CPU="true")
 
-    check_language_model(tmp_path, train, has_lora)
+    check_language_model(tmp_path, train, has_lora, "FSDP2" if version == 2 else "FSDP1 FULL_SHARD")
 
 
 @pytest.mark.parametrize(("backend", "has_lora"), [("FSDP2", False), ("FSDP2", True), ("ZeRO-3", False)])

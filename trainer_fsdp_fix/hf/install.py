@@ -7,12 +7,14 @@ import atexit
 import functools
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import wrapt
 
 from trainer_fsdp_fix import flags
-from trainer_fsdp_fix.hf.patches import child_processes, command_line, lm_eval, restarts
+from trainer_fsdp_fix.hf.patches import child_processes, command_line, lm_eval, merge_weights, restarts
+from trainer_fsdp_fix.hf.patches.declaration import Patch
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
 from trainer_fsdp_fix.messages import warn_once
 
@@ -59,6 +61,8 @@ def _register_hooks_once() -> None:
     wrapt.register_post_import_hook(_patch_harness, lm_eval.INIT.module)
     wrapt.register_post_import_hook(lambda _: restarts.separate_attempts(), restarts.CREATE_STORE.module)
     wrapt.register_post_import_hook(_patch_deepspeed_config, "transformers.integrations.deepspeed")
+    for patch in (merge_weights.ACCELERATE_MERGE, merge_weights.AXOLOTL_MERGE):
+        wrapt.register_post_import_hook(functools.partial(_patch_merge, patch), patch.module)
     atexit.register(_warn_if_unused, os.getpid())
 
 
@@ -79,6 +83,16 @@ def _patch_deepspeed_config(module: ModuleType) -> None:
     from trainer_fsdp_fix.hf.patches.cpu_sharding import connect_deepspeed_with_arguments
 
     connect_deepspeed_with_arguments(flags.is_on)
+
+
+def _patch_merge(patch: Patch, module: ModuleType) -> None:
+    merge_weights.copy_instead_of_merging(patch, _copy_weights)
+
+
+def _copy_weights(checkpoint: Path, output: Path, safe_serialization: bool) -> None:
+    from trainer_fsdp_fix.hf.weights.copied_model import copy_weights
+
+    copy_weights(checkpoint, output, safe_serialization)
 
 
 def _patch_harness(module: ModuleType) -> None:

@@ -29,8 +29,8 @@ def test_the_docs_have_the_current_tables():
 
 @pytest.mark.core
 def test_every_target_exists():
-    # TRL and the harness need a newer transformers than the oldest. The integration tests apply their patches.
-    ours = [one for one in ATTRIBUTES if not one.module.startswith(("trl", "lm_eval"))]
+    # TRL and the harness need a newer transformers than the oldest. Their patches and Axolotl's have other tests.
+    ours = [one for one in ATTRIBUTES if not one.module.startswith(("trl", "lm_eval", "axolotl"))]
     assert run(lambda: check_all(ours), 1) == [None]
 
 

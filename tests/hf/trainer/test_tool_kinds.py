@@ -3,9 +3,12 @@
 import json
 import logging
 import os
+import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import accelerate.utils
 import peft
 import pytest
 import torch
@@ -14,6 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer
 
 from tests.support import models
+from tests.support.commands import cli
 from tests.support.faults import assert_all_whole
 from tests.support.ranks import failure, launch, rank, run
 from tests.support.training import (
@@ -30,7 +34,7 @@ from tests.support.training import (
     train,
     trained,
 )
-from trainer_fsdp_fix import FSDPSafeMixin, FSDPSafeTrainer
+from trainer_fsdp_fix import DamagedCheckpointError, FSDPSafeMixin, FSDPSafeTrainer, install
 
 pytestmark = pytest.mark.training
 
@@ -332,3 +336,29 @@ def test_a_script_that_would_merge_stocks_shards_finds_an_index(tmp_path):
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     assert index["weight_map"] == dict.fromkeys(load_file(tmp_path / "model.safetensors"), "model.safetensors")
     assert_all_whole(tmp_path)
+
+
+@pytest.mark.core
+def test_a_script_that_merges_stocks_shards_regardless_gets_the_model(tmp_path):
+    whole = reference(tmp_path, "fsdp2")
+    damaged = tmp_path / "checkpoint-3/model.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+
+    def job():
+        sys.argv[1:] = ["--fsdp_safe"]
+        install()
+        merge, shards = accelerate.utils.merge_fsdp_weights, tmp_path / "checkpoint-6/pytorch_model_fsdp_0"
+        merge(str(shards), str(tmp_path / "merged"), remove_checkpoint_dir=True)
+        merge(shards, output_path=tmp_path / "pickled", safe_serialization=False)
+        merge(shards, shards.parent)
+        with pytest.raises(DamagedCheckpointError, match=r"checkpoint-3/model\.safetensors"):
+            merge(damaged.with_name(shards.name), tmp_path / "merged")
+        with pytest.raises(ValueError, match="valid metadata file"):
+            merge(tmp_path / shards.name, tmp_path / "merged")
+
+    run(job, 1)
+    for folder, file in (("merged", "model.safetensors"), ("pickled", "pytorch_model.bin")):
+        assert names_in(tmp_path / folder) == [file]
+        shutil.copy(tmp_path / "checkpoint-6/config.json", tmp_path / folder)
+        assert_opens(tmp_path / folder, whole[0].logits)
+    cli("verify", tmp_path / "checkpoint-6")

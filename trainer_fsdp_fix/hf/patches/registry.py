@@ -15,6 +15,7 @@ from trainer_fsdp_fix.hf.patches import (
     lm_eval,
     loader_workers,
     lower_layers,
+    merge_weights,
     private_attributes,
     restarts,
     signal_handlers,
@@ -83,7 +84,7 @@ GROUPS = [
         title="The flag",
         when="Set off by `install()` and the `run` command, even with the flag off, and by an `FSDPSafeArguments` "
         "that turns it on.",
-        declarations=_in(command_line, child_processes, restarts),
+        declarations=_in(command_line, child_processes, restarts, merge_weights),
     ),
     Group(
         title="lm-evaluation-harness",

@@ -1,0 +1,43 @@
+"""Serves a script that merges a checkpoint's `pytorch_model_fsdp_0` after training. Ours hold a whole model instead."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.hf.patches.declaration import Lifetime, Patch
+
+_STOCK_SHARDS = "pytorch_model_fsdp_0"
+
+ACCELERATE_MERGE = Patch(
+    "accelerate.utils:merge_fsdp_weights",
+    reason=f"Given the `{_STOCK_SHARDS}` of one of this package's checkpoints, which has none, copies its model files.",
+    lifetime=Lifetime.PROCESS,
+)
+AXOLOTL_MERGE = Patch(
+    "axolotl.cli.merge_sharded_fsdp_weights:merge_fsdp_weights", reason="The same.", lifetime=Lifetime.PROCESS
+)
+
+
+def copy_instead_of_merging(patch: Patch, copy: Callable[[Path, Path, bool], None]) -> None:
+    """Make a merge of our checkpoints call `copy(checkpoint, output, safe_serialization)` on the main process."""
+    upstream = patch.get()
+
+    @functools.wraps(upstream)
+    def merge(*args: Any, **kwargs: Any) -> None:
+        from accelerate import PartialState
+
+        given = inspect.signature(upstream).bind(*args, **kwargs).arguments
+        shards = Path(given["checkpoint_dir"])
+        if shards.name != _STOCK_SHARDS or shards.exists() or not (shards.parent / MANIFEST).exists():
+            upstream(*args, **kwargs)
+            return
+        state = PartialState()
+        if state.is_main_process:
+            copy(shards.parent, Path(given["output_path"]), given.get("safe_serialization", True))
+        if patch is ACCELERATE_MERGE:  # Axolotl's leaves the barrier to its caller.
+            state.wait_for_everyone()
+
+    patch.set(merge)
