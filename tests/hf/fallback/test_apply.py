@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -163,8 +164,12 @@ def test_adapters_still_learn_when_activation_checkpointing_carries_over(tmp_pat
         return model
 
     options = {"model": build, **TWO_STEPS}
-    recompute = {"activation_checkpointing": True}
-    switched = trained(tmp_path, "fsdp2", live="zero3", safe={"fallback": "zero3"}, fsdp_config=recompute, **options)
+    config, recomputing = "zero3", {"fsdp_config": {"activation_checkpointing": True}, **options}
+    if Version(deepspeed.__version__).release < (0, 20):
+        stays = run(lambda: make_trainer(tmp_path, "fsdp2", safe={"fallback": "zero3"}, **recomputing).is_fsdp_enabled)
+        assert stays == [True, True]
+        config = "zero2"
+    switched = trained(tmp_path, "fsdp2", live=config, safe={"fallback": config}, **recomputing)
     assert_close(switched, trained(tmp_path, "single", **options), resumed_at=0)
 
 
@@ -172,8 +177,8 @@ def test_adapters_still_learn_when_activation_checkpointing_carries_over(tmp_pat
 def test_plain_lora_trains_on_every_version(tmp_path):
     """Its group of parameters without weight decay is empty, and DeepSpeed drops that behind an early scheduler."""
     is_broken = Version(transformers.__version__).release < (5, 2) and Version(torch.__version__).release >= (2, 10)
-    options = {"live": "fsdp2" if is_broken else "zero2", "model": models.lora, "safe": AUTO, **TWO_STEPS}
-    results = run(lambda: be_on_a40s() or train(tmp_path, "fsdp2", **options))
+    options = {"live": "fsdp2" if is_broken else "zero2", "model": models.lora, **TWO_STEPS}
+    results = trained(tmp_path, "fsdp2", safe={"fallback": "zero2"}, **options)
     assert ("empty parameter group" in results[0].warnings[0]) == is_broken
 
 

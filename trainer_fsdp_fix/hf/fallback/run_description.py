@@ -25,6 +25,8 @@ _NO_SYNC_IGNORES_FSDP2 = Versions("accelerate", before="1.11")
 # DeepSpeed drops empty parameter groups. A scheduler that was made before that then fails, if torch counts its groups.
 _SCHEDULER_COMES_FIRST = Versions("transformers", before="5.2")
 _SCHEDULER_COUNTS_GROUPS = Versions("torch", since="2.10.dev0")
+# Under non-reentrant activation checkpointing, 0.16 partitions them while torch still needs them, and 0.20 does not.
+_RELEASES_FROZEN_WEIGHTS_EARLY = Versions("deepspeed", before="0.20")
 
 
 class Construction(NamedTuple):
@@ -54,6 +56,7 @@ def describe_run(
         conflicts=(
             *_argument_conflicts(model, args, plugin, given.keywords),
             *_model_conflicts(model, plugin),
+            *_version_conflicts(model, args, plugin, hardware),
             *_tool_conflicts(given.trainer_class, plugin),
         ),
     )
@@ -151,14 +154,26 @@ def _model_conflicts(model: nn.Module | None, plugin: Any) -> Iterator[Conflict]
     can_recompute = getattr(model, "supports_gradient_checkpointing", hasattr(model, "gradient_checkpointing_enable"))
     if plugin and plugin.activation_checkpointing and not can_recompute:
         yield Conflict(f"{type(model).__name__} has activation checkpointing only through FSDP", is_fatal=True)
-    is_strict = transformers.__version__ in _SCHEDULER_COMES_FIRST and torch.__version__ in _SCHEDULER_COUNTS_GROUPS
-    if is_strict and not all(compat.decay_groups(model)):
-        reason = "under DeepSpeed, transformers before 5.2 fails on an empty parameter group, such as LoRA leaves"
-        yield Conflict(reason, is_fatal=True)
     if any(getattr(module, "is_quantized", False) for module in model.modules()):
         yield Conflict("DeepSpeed may cast or partition the quantized weights")
     if expert_lists(model):
         yield Conflict("ZeRO-3 can hang when ranks route their tokens to different experts", stage=3)
+
+
+def _version_conflicts(
+    model: nn.Module | None, args: TrainingArguments, plugin: Any, hardware: Hardware
+) -> Iterator[Conflict]:
+    if model is None:
+        return
+    is_strict = transformers.__version__ in _SCHEDULER_COMES_FIRST and torch.__version__ in _SCHEDULER_COUNTS_GROUPS
+    if is_strict and not all(compat.decay_groups(model)):
+        reason = "under DeepSpeed, transformers before 5.2 fails on an empty parameter group, such as LoRA leaves"
+        yield Conflict(reason, is_fatal=True)
+    is_old = hardware.deepspeed_version and hardware.deepspeed_version in _RELEASES_FROZEN_WEIGHTS_EARLY
+    recomputes = plugin and (plugin.activation_checkpointing or args.gradient_checkpointing)
+    if is_old and recomputes and not all(param.requires_grad for param in model.parameters()):
+        reason = f"ZeRO-3 in DeepSpeed {hardware.deepspeed_version} may fail to recompute layers with frozen weights"
+        yield Conflict(reason, stage=3, is_fatal=True)
 
 
 def _tool_conflicts(trainer_class: type, plugin: Any) -> Iterator[Conflict]:
