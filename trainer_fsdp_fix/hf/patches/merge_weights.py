@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainer_fsdp_fix import flags
 from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.hf.patches.declaration import Lifetime, Patch
 
@@ -17,7 +18,10 @@ ACCELERATE_MERGE = Patch(
     lifetime=Lifetime.PROCESS,
 )
 AXOLOTL_MERGE = Patch(
-    "axolotl.cli.merge_sharded_fsdp_weights:merge_fsdp_weights", reason="The same.", lifetime=Lifetime.PROCESS
+    "axolotl.cli.merge_sharded_fsdp_weights:merge_fsdp_weights",
+    reason="The same, but after training it leaves the folder empty. Axolotl would replace the final model, which has "
+    "just been saved, with the last checkpoint's.",
+    lifetime=Lifetime.PROCESS,
 )
 
 
@@ -34,9 +38,12 @@ def copy_instead_of_merging(patch: Patch, copy: Callable[[Path, Path, bool], Non
         if shards.name != _STOCK_SHARDS or shards.exists() or not (shards.parent / MANIFEST).exists():
             upstream(*args, **kwargs)
             return
-        state = PartialState()
+        state, output = PartialState(), Path(given["output_path"])
+        has_saved_final_model = patch is AXOLOTL_MERGE and flags.request().honoured
         if state.is_main_process:
-            copy(shards.parent, Path(given["output_path"]), given.get("safe_serialization", True))
+            output.mkdir(parents=True, exist_ok=True)
+            if not has_saved_final_model:
+                copy(shards.parent, output, given.get("safe_serialization", True))
         if patch is ACCELERATE_MERGE:  # Axolotl's leaves the barrier to its caller.
             state.wait_for_everyone()
 
