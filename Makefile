@@ -73,12 +73,17 @@ $(VENV)/ready: $(VENV)/tools
 	$(VENV)/bin/python -m tests.support.preload
 	touch $@
 
+# Makes an environment in the target's folder. What is not installed into it comes from the main environment.
+define LAYERED_VENV
+$(PYTHON) -m venv $(@D)
+$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	> $$($(@D)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+endef
+
 # The oldest transformers, accelerate and DeepSpeed, in front of everything else in the main environment.
 # If this DeepSpeed compiles an op, that goes into a folder of its own. It would overwrite the op of the newest.
 $(OLDEST)/ready: $(VENV)/tools
-	$(PYTHON) -m venv $(OLDEST)
-	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+	$(LAYERED_VENV)
 	echo "import os, sys; os.environ['TORCH_EXTENSIONS_DIR'] = sys.prefix + '/ops'" \
 		> $$($(OLDEST)/bin/python -c "import site; print(site.getsitepackages()[0])")/ops.pth
 	$(OLDEST)/bin/pip $(INSTALL) --no-warn-conflicts 'transformers==4.57.*' 'accelerate==1.10.1' 'datasets<5' 'peft<0.19'

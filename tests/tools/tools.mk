@@ -12,9 +12,7 @@ test-tools: $(VENV)/ready $(TOOLS:%=.venv-%/tool)
 	$(VENV)/bin/python -m pytest -q --durations 10 -m tools tests/tools
 
 .venv-%/tool: tests/tools/requirements/%.txt tests/tools/tools.mk $(VENV)/tools
-	$(PYTHON) -m venv $(@D)
-	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> $$($(@D)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+	$(LAYERED_VENV)
 	$(@D)/bin/pip $(INSTALL) --no-warn-conflicts -r $<
 	$(@D)/bin/pip $(INSTALL) --no-deps $(RELEASE_$*)
 	(echo '#!$(abspath $(@D))/bin/python'; tail -n +2 $(VENV)/bin/torchrun) > $(@D)/bin/torchrun
