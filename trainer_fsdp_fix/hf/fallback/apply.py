@@ -79,7 +79,7 @@ def fall_back_if_needed(
 def _decide_after_smoke_test(
     config: FSDPSafeConfig, hardware: Hardware, failure: smoke_test.Failure | None, describe: Callable[[], Run]
 ) -> Decision:
-    if failure and not failure.is_fsdps:  # DeepSpeed needs a temporary folder and memory too.
+    if failure and not failure.fsdp_is_to_blame:  # DeepSpeed needs a temporary folder and memory too.
         return Decision(message=f"Staying on FSDP. The start-up drill failed through no fault of FSDP: {failure.cause}")
     reason = reason_to_switch(config, hardware, failure.cause if failure else None)
     if reason is None:

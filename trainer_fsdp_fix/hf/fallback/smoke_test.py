@@ -44,7 +44,7 @@ class Failure(NamedTuple):
     """What went wrong in a test."""
 
     cause: str
-    is_fsdps: bool
+    fsdp_is_to_blame: bool
     """False if the machine ran out of disk space or memory, or gave an I/O error. ZeRO would fare no better."""
 
 
@@ -113,7 +113,7 @@ def _with_time_limit(work: Callable[[], None], what: str, device: torch.device, 
         if one.failure
     ]
     # A rank with a full disk makes the others fail too, so its failure is the one to report.
-    first = min(found, key=lambda failure: failure.is_fsdps, default=None)
+    first = min(found, key=lambda failure: failure.fsdp_is_to_blame, default=None)
     if hung := listing(f"{rank} on {one.host}" for rank, one in attempts if one.hung):
         beside = f" ({first.cause})" if first else ""
         raise UnsupportedSetupError(f"{what} hung for {_time_limit(ranks):g} s on rank {hung}{beside}. {_ADVICE}")
