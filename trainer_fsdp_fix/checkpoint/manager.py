@@ -18,6 +18,7 @@ from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.lifecycle import recovery
 from trainer_fsdp_fix.checkpoint.lifecycle.claim import taken_over
 from trainer_fsdp_fix.checkpoint.lifecycle.destination import Destination, OutputFolder
+from trainer_fsdp_fix.checkpoint.lifecycle.pins import Pins
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, require_replaceable
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
 from trainer_fsdp_fix.checkpoint.load.latest import Latest, open_latest
@@ -27,6 +28,7 @@ from trainer_fsdp_fix.checkpoint.save.background import BackgroundSave, wait_for
 from trainer_fsdp_fix.checkpoint.save.commit import commit_checkpoint
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
 from trainer_fsdp_fix.checkpoint.save.copier import Copier
+from trainer_fsdp_fix.checkpoint.save.followers import Followers
 from trainer_fsdp_fix.checkpoint.save.later_edits import accept_later_edits, note_edits_locally
 from trainer_fsdp_fix.checkpoint.save.log import SaveLog
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
@@ -52,6 +54,8 @@ class SaveOptions(NamedTuple):
     """Whether every disk gets the files that `from_pretrained` reads. Otherwise the main disk does."""
     background: Ranks | None = None
     """A second connection between the ranks. With it, the caller waits for a snapshot and a thread does the rest."""
+    awaits_edits: bool = False
+    """Whether the script may edit the files after the commit. The save is then finished by `accept_later_edits`."""
 
 
 class Timing(NamedTuple):
@@ -77,6 +81,8 @@ class CheckpointManager:
         longest_save: The most seconds that any of its saves has taken until the commit.
         log: Prints the line for each save.
         folders: The folders of numbered checkpoints that it has saved to or looked into.
+        pins: The checkpoints that may not be pruned for now.
+        followers: What is done with each finished checkpoint, beside training.
     """
 
     def __init__(self, ranks: Ranks, *, copy_count: int = 1, checks_layout: bool = True, quiet: bool = False) -> None:
@@ -87,6 +93,8 @@ class CheckpointManager:
         self.last: CommittedSave | None = None
         self.longest_save = 0.0
         self.log = SaveLog()
+        self.pins = Pins()
+        self.followers = Followers()
         self._copy_count, self._checks_layout, self._quiet = copy_count, checks_layout, quiet
         self._snapshots = SnapshotBuffers()
         self._copier = Copier(copy_count)
@@ -104,6 +112,7 @@ class CheckpointManager:
         """Save what the block adds, or writes into the save's folder, if every rank leaves the block cleanly."""
         began = time.perf_counter()
         self.wait()
+        self.followers.hand_over(self.last, self.ranks)  # An error in a callback may have kept it from being finished.
         with contextlib.ExitStack() as claim:
             destination, transaction = self._begin(target, options, claim)
             with self._writing(target, self.ranks, destination, transaction):
@@ -112,7 +121,8 @@ class CheckpointManager:
                 with transaction.watched():
                     yield pending
                 pending.close()
-            persist = functools.partial(self._persist, pending, transaction, destination, claim.pop_all(), began)
+            held = claim.pop_all()
+        persist = functools.partial(self._persist, pending, transaction, destination, held, options, began)
         if options.background:
             self.background.start(functools.partial(persist, options.background, time.perf_counter() - began))
         else:
@@ -124,11 +134,12 @@ class CheckpointManager:
         transaction: Transaction,
         destination: Destination,
         claim: contextlib.ExitStack,
+        options: SaveOptions,
         began: float,
         ranks: Ranks,
         stall: float | None = None,
     ) -> None:
-        """Finish a save: write, index, copy, commit, prune. It may be running in the background."""
+        """Finish a save: write, index, copy, commit, prune, hand over. It may be running in the background."""
         with claim:
             with self._writing(transaction.target, ranks, destination, transaction):
                 pending.write(ranks)
@@ -141,11 +152,24 @@ class CheckpointManager:
                 saved = commit_checkpoint(pending, index, transaction, destination, self.folders.job, ranks)
             self._note_commit(saved, time.perf_counter() - began, stall)
             if isinstance(destination, OutputFolder):
-                destination.prune(saved.folder.name, saved.manifest.save_id, saved.retention, ranks)
+                destination.prune(saved.folder.name, saved.manifest.save_id, saved.retention, self.pins, ranks)
+        if not options.awaits_edits:
+            self.followers.hand_over(saved, ranks)
 
     def wait(self) -> None:
         """Wait for the save in the background, if there is one, and raise its failure."""
         self.background.wait()
+
+    def drain(self, retention: Retention | None = None) -> None:
+        """Wait for the save in the background and for all followers, and raise their failures.
+
+        Then prune what they have kept from being pruned: by `retention`, or else by that of the last save.
+        """
+        self.wait()
+        self.followers.hand_over(self.last, self.ranks)
+        self.followers.wait(self.ranks)
+        if self.last and (retention or (self.followers and not self.last.retention.keeps_all)):
+            self.prune(retention or self.last.retention)
 
     def prune(self, retention: Retention) -> None:
         """Apply `retention` to the checkpoints beside the last one."""
@@ -156,12 +180,13 @@ class CheckpointManager:
             with folder.held():
                 folder.require_claim(self.folders.job, self.ranks)
                 retention = self.ranks.broadcast("retention", retention)
-                folder.prune(self.last.folder.name, self.last.manifest.save_id, retention, self.ranks)
+                folder.prune(self.last.folder.name, self.last.manifest.save_id, retention, self.pins, self.ranks)
 
     def accept_later_edits(self) -> None:
         """Amend the last checkpoint, so that the changes which the script has made to its files are no damage."""
         if self.last and not self.background.is_pending:
             self.last = accept_later_edits(self.last, self._copier, self.ranks)
+            self.followers.hand_over(self.last, self.ranks)
 
     def note_edits_locally(self) -> None:
         """Do this disk's part of `accept_later_edits` ahead of it. A rank may call this by itself."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Reason(StrEnum):
     FURTHEST_OF_BRANCH = "furthest of another branch"
     BEST_OF_FURTHEST = "best of an earlier run or branch"
     PROTECTED = "read-only or a link"
+    IN_USE = "in use"
     NOT_PRUNABLE = "not known to be whole"
     NOT_COVERED = "no whole checkpoint follows it"
 
@@ -82,6 +83,15 @@ class Decision(NamedTuple):
         changed = {entry.name for entry in (*self.delete, *self.thin, *self.corrupt)}
         unimportant = {Reason.WITHIN_LIMIT, Reason.NO_LIMIT, Reason.KEEP_EVERY, Reason.PROTECTED, Reason.NOT_PRUNABLE}
         return changed | {name for name, reasons in self.kept.items() if not unimportant.issuperset(reasons)}
+
+    def sparing(self, names: Collection[str]) -> "Decision":
+        """Return the same decision, but without any change to some checkpoints."""
+        delete, thin, corrupt = (
+            [entry for entry in entries if entry.name not in names]
+            for entries in (self.delete, self.thin, self.corrupt)
+        )
+        spared = {entry.name: [Reason.IN_USE] for entry in self.delete if entry.name in names}
+        return Decision(self.kept | spared, delete, thin, corrupt)
 
 
 def decide(history: History, retention: Retention) -> Decision:

@@ -20,6 +20,7 @@ from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, earlier_name
 from trainer_fsdp_fix.checkpoint.catalog.retention import Decision, Retention, decide
 from trainer_fsdp_fix.checkpoint.lifecycle import pruning, recovery
 from trainer_fsdp_fix.checkpoint.lifecycle.claim import Claim, taken_over
+from trainer_fsdp_fix.checkpoint.lifecycle.pins import Pins
 from trainer_fsdp_fix.checkpoint.lifecycle.publish import unfinished_saves_of
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
@@ -139,23 +140,18 @@ class OutputFolder(Destination):
         afterwards = {**entries, new.name: new, displaced.name: displaced}
         return displaced.name in decide(History.of(afterwards.values(), new), retention).kept
 
-    def prune(self, newest: str, save_id: str, retention: Retention, ranks: Ranks) -> None:
+    def prune(self, newest: str, save_id: str, retention: Retention, pins: Pins, ranks: Ranks) -> None:
         """Apply `retention` to the line that ends at the checkpoint `newest`, this job's save `save_id`."""
         self._has_revoked = self._must_leave_claim = False
         with ranks.together("delete old checkpoints"):
             entries = self.catalog.refresh([newest, earlier_name(newest, save_id)], ranks)
             if retention.keeps_all and not any(entry.is_displaced for entry in entries.values()):
                 return
-            decision = self._decide(entries, newest, retention, ranks)
-            trash = []
-            if self.claim and (decision.delete or decision.thin or decision.corrupt):
-                self.claim.require()
-                try:
-                    trash = pruning.carry_out(decision, self.path, self.claim.path)
-                except FileNotFoundError:
-                    self.claim.require()
-                    raise
-            ranks.barrier("in the trash")  # After a crash, one disk's trash tells the others to finish this pruning.
+            with pins.of_all_ranks(ranks) as pinned:
+                decision = self._decide(entries, newest, retention, ranks).sparing(pinned)
+                trash = self._carry_out(decision)
+                # After a crash, one disk's trash tells the others to finish this pruning.
+                ranks.barrier("in the trash")
             for path in trash:
                 folders.remove(path)
             if decision.thin:
@@ -164,6 +160,16 @@ class OutputFolder(Destination):
             logger.info("Deleted %s", listing(entry.name for entry in decision.delete))
         if ranks.is_main and decision.thin:
             logger.info("Deleted the optimizer's state in %s", listing(entry.name for entry in decision.thin))
+
+    def _carry_out(self, decision: Decision) -> list[Path]:
+        if not (self.claim and (decision.delete or decision.thin or decision.corrupt)):
+            return []
+        self.claim.require()
+        try:
+            return pruning.carry_out(decision, self.path, self.claim.path)
+        except FileNotFoundError:
+            self.claim.require()
+            raise
 
     def _decide(self, entries: Mapping[str, Entry], newest: str, retention: Retention, ranks: Ranks) -> Decision:
         def decide_now(entries: Mapping[str, Entry]) -> Decision:

@@ -77,8 +77,8 @@ class FSDPSafeCallback(TrainerCallback):
         context.manager.wait()
         context.manager.folders.require_ownership()
         # Until now, the last was kept beside the best.
-        if args.save_total_limit == 1 and not self._adapter.supervisor.stopped:
-            context.manager.prune(retention_of(context, is_finished=True))
+        keeps_only_best = args.save_total_limit == 1 and not self._adapter.supervisor.stopped
+        context.manager.drain(retention_of(context, is_finished=True) if keeps_only_best else None)
 
     def _finish_start(self) -> None:
         """Do what has to wait until every callback has had `on_train_begin`."""

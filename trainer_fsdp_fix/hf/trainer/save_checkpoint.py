@@ -100,7 +100,11 @@ class Checkpointer:
         target = context.output_dir.root / f"checkpoint-{step}"
         context.check_layout()  # Only does something in a run that was not expected to save.
         background = self.async_policy.background_ranks() if self._is_scheduled and not self._finished else None
-        options = SaveOptions(model_on_every_disk=trainer.args.save_on_each_node, background=background)
+        options = SaveOptions(
+            model_on_every_disk=trainer.args.save_on_each_node,
+            background=background,
+            awaits_edits=not background and (self._is_scheduled or self._finished is not None),  # In `on_save`.
+        )
         before = manager.last
         with manager.saving(target, options) as pending:
             pending.info["step"] = step
