@@ -32,6 +32,13 @@ class UnreadableCheckpointError(CheckpointError):
     """
 
 
+class RemoteError(CheckpointError):
+    """A bucket, or the folder that is the `remote`, cannot be reached or has refused a request.
+
+    Nothing is known about what it holds, so it does not count as empty or damaged. The local checkpoints are untouched.
+    """
+
+
 class TakenOverError(CheckpointError):
     """A job that started later has taken over the folder that this one saves to, so this one has to stop."""
 

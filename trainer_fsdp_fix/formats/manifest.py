@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import re
@@ -146,10 +147,20 @@ def _open_and_parse(path: Path, parse: Callable[[BinaryIO], T]) -> T:
     with path.open("rb") as file:
         if start := _FORMAT_FIRST.match(file.read(64)):  # A later format may have other limits.
             _refuse_newer(int(start[1]))
-        if status.st_size > MAX_BYTES:
-            raise DamagedCheckpointError(f"it has {status.st_size} bytes, and no manifest has more than {MAX_BYTES}")
+        refuse_oversized(status.st_size)
         file.seek(0)
         return parse(file)
+
+
+def refuse_oversized(size: int) -> None:
+    """Raise if a file of this many bytes cannot be a manifest."""
+    if size > MAX_BYTES:
+        raise DamagedCheckpointError(f"it has {size} bytes, and no manifest has more than {MAX_BYTES}")
+
+
+def decode_summary(text: bytes) -> Summary:
+    """Parse and check the summary of a manifest. It raises as `decode` does."""
+    return _parse_summary(io.BytesIO(text))
 
 
 def _parse_summary(file: BinaryIO) -> Summary:

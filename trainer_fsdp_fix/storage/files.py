@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from trainer_fsdp_fix.messages import readable_size
 from trainer_fsdp_fix.storage.activity import working_on
@@ -99,6 +99,15 @@ def read_into(path: Path, offset: int, buffer: memoryview) -> None:
             if not count:
                 raise OSError(errno.EIO, "the file ends too early", str(path))
             buffer = buffer[count:]
+
+
+def chunks_of(file: Path | BinaryIO, start: int, stop: int) -> Iterator[bytes]:
+    """Yield a range of a file's bytes, or as much of it as there is."""
+    with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as opened:
+        opened.seek(start)
+        while start < stop and (chunk := opened.read(min(_STEP, stop - start))):
+            start += len(chunk)
+            yield chunk
 
 
 def sync_and_checksum(path: Path) -> Digest:

@@ -114,6 +114,13 @@ def is_read_only(folder: Path) -> bool:
         return False
 
 
+@retried
+def is_protected(folder: Path) -> bool:
+    """Return whether a checkpoint is a symbolic link, or it or one of its subfolders is read-only."""
+    subfolders = [Path(child) for child in children(folder) if child.is_dir(follow_symlinks=False)]
+    return folder.is_symlink() or any(map(is_read_only, (folder, *subfolders)))
+
+
 def remove(path: Path) -> None:
     """Delete a hidden file or folder of ours. Errors are ignored: the next run tries again when it starts."""
     if path.is_dir() and not path.is_symlink():
