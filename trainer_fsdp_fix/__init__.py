@@ -9,6 +9,7 @@ from trainer_fsdp_fix.errors import (
     DamagedCheckpointError,
     NoCheckpointError,
     OptimizerMismatchError,
+    RemoteError,
     TakenOverError,
     UnreadableCheckpointError,
     UnsupportedSetupError,
@@ -17,7 +18,7 @@ from trainer_fsdp_fix.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trainer_fsdp_fix.config import FSDPSafeConfig, bundled_config
-    from trainer_fsdp_fix.hf.accelerate.state import load_state, save_state
+    from trainer_fsdp_fix.hf.accelerate.state import load_state, save_state, wait_for_uploads
     from trainer_fsdp_fix.hf.arguments import FSDPSafeArguments
     from trainer_fsdp_fix.hf.inference.sharded_copy import sharded_copy
     from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
@@ -40,6 +41,7 @@ __all__ = [
     "LoadReport",
     "NoCheckpointError",
     "OptimizerMismatchError",
+    "RemoteError",
     "SaveOnSignalCallback",
     "TakenOverError",
     "UnreadableCheckpointError",
@@ -52,6 +54,7 @@ __all__ = [
     "save_state",
     "sharded_copy",
     "sharded_inference",
+    "wait_for_uploads",
 ]
 
 # These import torch and transformers, which takes seconds, so each waits until it is asked for.
@@ -72,6 +75,7 @@ _HOMES = {
     "save_state": "hf.accelerate.state",
     "sharded_copy": "hf.inference.sharded_copy",
     "sharded_inference": "hf.inference.sharded_inference",
+    "wait_for_uploads": "hf.accelerate.state",
 }
 
 old_paths.register()

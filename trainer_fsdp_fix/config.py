@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from trainer_fsdp_fix import urls
 from trainer_fsdp_fix.durations import seconds_in
 from trainer_fsdp_fix.messages import suggestion
 
@@ -74,6 +75,12 @@ class FSDPSafeConfig:
     save_on_error: bool = _setting(False, "When a step raises on any rank, save the last finished step, then raise.")
     stop_exit_code: int | None = _setting(None, "After an early stop, exit with this status instead of returning.")
     unattended: bool = _setting(False, "Turn on all that a job needs to be preempted and started again.")
+    remote: str | os.PathLike[str] | None = _setting(
+        None, "Where checkpoints also go, and come back from: an s3://, gs:// or az:// URL, or a folder."
+    )
+    remote_limit: int | None = _setting(
+        None, "How many checkpoints the remote keeps besides milestones and the best. By default, save_total_limit."
+    )
 
     _not_given: dataclasses.InitVar[Mapping[str, Any] | None] = None
     """The values that the caller did not choose. Through this, `dataclasses.replace` keeps them apart too."""
@@ -100,7 +107,7 @@ class FSDPSafeConfig:
         for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        for name in ("keep_every", "keep_best", "keep_resumable"):
+        for name in ("keep_every", "keep_best", "keep_resumable", "remote_limit"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 0 < value < 1 << 63):
                 raise ValueError(f"{name} must be a whole number from 1 up, or None, not {value!r}.")
@@ -114,6 +121,7 @@ class FSDPSafeConfig:
         gpus = self.fallback_gpus.split(",") if isinstance(self.fallback_gpus, str) else self.fallback_gpus
         object.__setattr__(self, "fallback_gpus", tuple(name.strip() for name in gpus if name.strip()))
         object.__setattr__(self, "fallback", _fallback(self.fallback))
+        object.__setattr__(self, "remote", _remote(self.remote))
 
     def is_given(self, name: str) -> bool:
         """Return whether the user has chosen a setting's value, which is then neither a default nor implied."""
@@ -142,6 +150,17 @@ def _duration(name: str, value: object) -> float | None:
         also = f', or "{SLURM}"' if name == "time_limit" else ""
         raise ValueError(f"{name} must be {_DURATIONS}{also}, not {value!r}.")
     return seconds
+
+
+def _remote(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError(f"remote must be a URL, a folder or None, not {value!r}.")
+    try:
+        return urls.location_of(value)
+    except ValueError as error:
+        raise ValueError(f"remote is refused: {error}") from None
 
 
 def parse_dtype(value: "torch.dtype | str | None") -> "torch.dtype | None":

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
+from trainer_fsdp_fix.checkpoint.catalog.history import History
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
@@ -24,6 +25,8 @@ from trainer_fsdp_fix.checkpoint.lifecycle.transaction import Transaction
 from trainer_fsdp_fix.checkpoint.load.latest import Latest, open_latest
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
 from trainer_fsdp_fix.checkpoint.output_folders import OutputFolders
+from trainer_fsdp_fix.checkpoint.remote.fallback import RemoteFallback
+from trainer_fsdp_fix.checkpoint.remote.tier import RemoteOptions, RemoteTier
 from trainer_fsdp_fix.checkpoint.save.background import BackgroundSave, wait_for_background_saves
 from trainer_fsdp_fix.checkpoint.save.commit import commit_checkpoint
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
@@ -83,6 +86,7 @@ class CheckpointManager:
         folders: The folders of numbered checkpoints that it has saved to or looked into.
         pins: The checkpoints that may not be pruned for now.
         followers: What is done with each finished checkpoint, beside training.
+        remote: Where they also go, once `use_remote` has been called.
     """
 
     def __init__(self, ranks: Ranks, *, copy_count: int = 1, checks_layout: bool = True, quiet: bool = False) -> None:
@@ -95,6 +99,7 @@ class CheckpointManager:
         self.log = SaveLog()
         self.pins = Pins()
         self.followers = Followers()
+        self.remote: RemoteTier | None = None
         self._copy_count, self._checks_layout, self._quiet = copy_count, checks_layout, quiet
         self._snapshots = SnapshotBuffers()
         self._copier = Copier(copy_count)
@@ -149,7 +154,8 @@ class CheckpointManager:
                     return
                 link_from = self.last if pending.frozen else None
                 index = self._copier.add_copies(pending.folder, index, pending.topology, ranks, link_from)
-                saved = commit_checkpoint(pending, index, transaction, destination, self.folders.job, ranks)
+                elsewhere = self.remote.known if self.remote else ()
+                saved = commit_checkpoint(pending, index, transaction, destination, self.folders.job, ranks, elsewhere)
             self._note_commit(saved, time.perf_counter() - began, stall)
             if isinstance(destination, OutputFolder):
                 destination.prune(saved.folder.name, saved.manifest.save_id, saved.retention, self.pins, ranks)
@@ -200,6 +206,20 @@ class CheckpointManager:
         timing, self._timing = self._timing, None
         return timing
 
+    def use_remote(self, options: RemoteOptions, *, writes: bool) -> None:
+        """Upload the saves from now on, and look for checkpoints in the remote too. See `RemoteTier`."""
+        self.leave_remote()
+        self.remote = RemoteTier(options, self.ranks, self.pins, self._copy_count, writes=writes)
+        self.followers["remote"] = self.remote
+
+    def leave_remote(self) -> None:
+        """Let the uploads end that an error has left running. If they fail, a resume makes them again."""
+        if self.remote:
+            with contextlib.suppress(CheckpointError):
+                self.remote.wait(self.ranks)
+            self.remote = None
+            del self.followers["remote"]
+
     def start(self, checkpoint: OpenCheckpoint | None) -> None:
         """Make the saves from now on continue `checkpoint`, or with `None` begin a new run."""
         self.last = None
@@ -208,13 +228,19 @@ class CheckpointManager:
     def open(self, folder: Path) -> OpenCheckpoint:
         """Check a checkpoint, restore the copies that its disks have lost, and return it for `load`.
 
+        What no disk has a good copy of is fetched from the remote, if there is one.
+
         Raises:
             NoCheckpointError: If no rank sees anything in the folder.
             DamagedCheckpointError: If a file has no good copy on any disk.
         """
         wait_for_background_saves()
         recovery.finish_commits(folder, self.ranks)
-        return open_checkpoint(folder, self.ranks, repair_to=self._copy_count)
+        open_here = functools.partial(open_checkpoint, folder, self.ranks, repair_to=self._copy_count)
+        if self.remote is None:
+            return open_here()
+        self.remote.fallback.scan()
+        return self.remote.fallback.open_named(folder, open_here, may_fetch=self.remote.mirrors(folder.parent))
 
     def open_weights(self, folder: Path, item: str, subject: str) -> OpenCheckpoint:
         """Check the files of one model only, and change nothing on disk. `subject` names the model in messages."""
@@ -224,13 +250,27 @@ class CheckpointManager:
     def latest(
         self, root: Path, naming: Naming = Naming.STEPS, *, needs_optimizer: bool = True, skip: Collection[str] = ()
     ) -> Latest:
-        """Open the newest good checkpoint in `root`, as `open` does. See `open_latest` for the arguments."""
+        """Open the newest good checkpoint in `root` or its remote, as `open` does. `open_latest` has the arguments."""
         wait_for_background_saves()
         recovery.finish_commits(root, self.ranks, is_root=True)
         with self.ranks.together("find the newest checkpoint"):
             catalog = self.folders.at(root, naming).catalog
-        copies = self._copy_count
-        return open_latest(root, catalog, self.ranks, repair_to=copies, needs_optimizer=needs_optimizer, skip=skip)
+        if fallback := self._fallback_for(root):
+            fallback.scan()
+        return open_latest(
+            root,
+            catalog,
+            self.ranks,
+            repair_to=self._copy_count,
+            needs_optimizer=needs_optimizer,
+            skip=skip,
+            fallback=fallback,
+        )
+
+    def history(self, root: Path, naming: Naming = Naming.STEPS) -> History:
+        """Return the checkpoints that `root` holds now, and those that its remote held at the last look."""
+        local, fallback = self.folders.history(root, naming), self._fallback_for(root)
+        return History.of(fallback.combined(local.entries, naming)) if fallback else local
 
     def load(self, checkpoint: OpenCheckpoint, items: Sequence[StatefulItem]) -> None:
         """Restore `items` from a checkpoint, in order. Unless it fits all of them on all ranks, none is changed."""
@@ -260,11 +300,16 @@ class CheckpointManager:
         """Have `check_layout` check each model again, since it may have been wrapped anew."""
         self._checked.clear()
 
+    def _fallback_for(self, root: Path) -> RemoteFallback | None:
+        return self.remote.fallback if self.remote and self.remote.mirrors(root) else None
+
     def _begin(
         self, target: Path, options: SaveOptions, claim: contextlib.ExitStack
     ) -> tuple[Destination, Transaction]:
         """Make sure of the right to save to `target`, which lasts until `claim` is closed."""
         with self._writing(target, self.ranks):
+            if self.remote:
+                self.remote.require_suitable(target)
             topology = detect_topology(target, self.ranks)
             destination = self.folders.destination_of(target, topology, stands_alone=options.in_place)
             claim.enter_context(destination.held())

@@ -50,9 +50,7 @@ class Catalog:
 
     def refresh(self, names: Collection[str], ranks: Ranks) -> dict[str, Entry]:
         """Examine some checkpoints anew, since their files may have changed, and return all entries by name."""
-        found = (
-            examine({name: self._paths_of(name) for name in sorted(names)}, ranks, self._copy_count) if names else {}
-        )
+        found = self._examine(names, ranks) if names else {}
         for name in names:
             self._entries.pop(name, None)
         for entry in found.values():
@@ -70,8 +68,9 @@ class Catalog:
             entry = dataclasses.replace(entry, status=Status.CORRUPT, problem=problem)
         self._entries[entry.name] = entry
 
-    def _paths_of(self, name: str) -> Locations:
-        return {place: root / name for place, root in self._locations.items()}
+    def _examine(self, names: Collection[str], ranks: Ranks) -> dict[str, Entry]:
+        paths = {name: {place: root / name for place, root in self._locations.items()} for name in sorted(names)}
+        return examine(paths, ranks, self._copy_count)
 
     def _list(self) -> set[tuple[str, str, int]]:
         """Return the place, name and inode of each checkpoint. The inode shows that a folder has been replaced."""

@@ -94,6 +94,10 @@ class Entry:
             return False
         return other.number > self.number and not self.lineage.follows(None, other.number)
 
+    def is_related_to(self, other: "Entry") -> bool:
+        """Return whether `other` is of this checkpoint's run. An untracked one is related only to its namesake."""
+        return self.lineage.run in other.runs if self.lineage else self.name == other.name
+
     def require_readable(self) -> None:
         """Raise if reading it gave errors."""
         if self.status is Status.UNREADABLE:

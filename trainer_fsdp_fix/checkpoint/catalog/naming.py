@@ -39,6 +39,11 @@ def earlier_name(name: str, tag: str) -> str:
     return f"{EARLIER_PREFIX}{name}-{tag[:8]}"
 
 
+def is_earlier_name_of(other: str, name: str) -> bool:
+    """Return whether `earlier_name` may have made `other` of `name`."""
+    return re.fullmatch(f"{EARLIER_PREFIX}{re.escape(name)}-[0-9a-f]{{8}}", other) is not None
+
+
 def damaged_name(name: str, tag: str) -> str:
     """Return the name for a corrupt checkpoint, under which neither a resume nor pruning sees it."""
     return f"{DAMAGED_PREFIX}{name}-{tag[:8]}"

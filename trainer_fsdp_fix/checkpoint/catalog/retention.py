@@ -40,7 +40,9 @@ class Retention:
     keep_best: int | None = None
     keep_resumable: int | None = None
     best: int | None = None
-    """The step of the trainer's best checkpoint, which is kept and counts towards the limit."""
+    """The step of the trainer's best checkpoint, which is kept."""
+    counts_best: bool = True
+    """Whether that one counts towards the limit."""
     metric: str | None = None
     greater_is_better: bool = False
     scores: Mapping[int, float] = field(default_factory=dict)
@@ -62,7 +64,8 @@ class Retention:
         return cls(**{name: recorded[name] for name in _RECORDED if recorded.get(name)})
 
 
-_RECORDED = [one.name for one in dataclasses.fields(Retention) if one.name not in ("scores", "is_finished")]
+_NOT_RECORDED = ("counts_best", "scores", "is_finished")
+_RECORDED = [one.name for one in dataclasses.fields(Retention) if one.name not in _NOT_RECORDED]
 # These keep a checkpoint without using up a place of the limit, and keep its optimizer.
 _KEPT_FOR_A_RESUME = {Reason.FURTHEST_OF_RUN, Reason.FURTHEST_OF_BRANCH, Reason.PROTECTED}
 
@@ -105,6 +108,8 @@ def decide(history: History, retention: Retention) -> Decision:
     counted = [entry for entry in history.entries if entry.name not in kept and not entry.is_displaced]
     for entry, reason in _always(history, line, retention):
         kept[entry.name].append(reason)
+    if not retention.counts_best:
+        counted = [entry for entry in counted if Reason.BEST not in kept.get(entry.name, ())]
     # The last finite and the last resumable checkpoint take no place from a newer one.
     pinned = [entry for entry in counted if {Reason.NEWEST, Reason.BEST}.intersection(kept.get(entry.name, ()))]
     others = [entry for entry in counted if not any(entry is other for other in pinned)]

@@ -14,11 +14,13 @@ from trainer_fsdp_fix.errors import DamagedCheckpointError, NewerFormatError, Un
 from trainer_fsdp_fix.formats import manifest, trainer_state
 from trainer_fsdp_fix.formats.filenames import MANIFEST, RNG_STATE, TRAINER_STATE, for_rank, optimizer_metadata
 from trainer_fsdp_fix.formats.manifest import Summary
+from trainer_fsdp_fix.formats.receipt import checkpoint_of
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import OPTIMIZER
 from trainer_fsdp_fix.storage import folders
 from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
 from trainer_fsdp_fix.storage.retry import retried
+from trainer_fsdp_fix.storage.stores.base import UPLOADS
 
 _FILES_ONLY_WE_WRITE = (MANIFEST, for_rank(RNG_STATE, 0), optimizer_metadata(OPTIMIZER))
 # How the names begin of what Trainer and accelerate write last, and of what holds their optimizers.
@@ -65,7 +67,8 @@ def look_at(folder: Path, place: str = "", *, checksums: bool = False) -> Sighti
         sighting = _look_at(folder, place, checksums)
         if sighting is None:
             return None
-        return dataclasses.replace(sighting, is_protected=_is_protected(folder), best=_untracked_best(folder, sighting))
+        best = _untracked_best(folder, sighting)
+        return dataclasses.replace(sighting, is_protected=folders.is_protected(folder), best=best)
     except NewerFormatError as error:
         return Sighting(place, Status.NEWER, str(error))
     except DamagedCheckpointError as error:
@@ -112,6 +115,8 @@ def _look_at_untracked(folder: Path, place: str) -> Sighting | None:
     names = [child.name for child in folders.children(folder) if not child.name.startswith(folders.HIDDEN_PREFIX)]
     if not names:
         return None
+    if any(checkpoint_of(child.name) == folder.name for child in folders.children(folder.parent / UPLOADS)):
+        return Sighting(place, Status.INCOMPLETE, f"{folder.name} is an unfinished upload: it has no {MANIFEST}")
     if retried(looks_ours)(folder):
         return Sighting(place, Status.CORRUPT, f"{folder / MANIFEST} is missing")
     if not any(name.startswith(_WRITTEN_LAST) for name in names):
@@ -126,12 +131,6 @@ def _untracked_best(folder: Path, sighting: Sighting) -> int | None:
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):
         return trainer_state.best_step(folder / TRAINER_STATE)
     return None
-
-
-@retried
-def _is_protected(folder: Path) -> bool:
-    subfolders = [Path(child) for child in folders.children(folder) if child.is_dir(follow_symlinks=False)]
-    return folder.is_symlink() or any(map(folders.is_read_only, (folder, *subfolders)))
 
 
 def latest_of(sightings: Sequence[Sighting]) -> Sighting | None:

@@ -83,7 +83,7 @@ class Claim:
         folders.remove(self.path)
 
 
-def taken_over(folder: Path) -> TakenOverError:
+def taken_over(folder: Path | str) -> TakenOverError:
     """Return the error for a job that has lost `folder` to a later one."""
     return TakenOverError(
         f"another job has started in {folder} and taken it over, so this one may no longer save or prune there. "

@@ -1,8 +1,9 @@
 """Chooses the checkpoint that `resume_from_checkpoint=True` means, and restores the lost copies of the others."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
@@ -17,6 +18,16 @@ from trainer_fsdp_fix.errors import (
     UnreadableCheckpointError,
 )
 from trainer_fsdp_fix.messages import listing, logger
+
+
+class Fallback(Protocol):
+    """Another location of a folder's checkpoints, from which they can be fetched. Every rank calls each method."""
+
+    def combined(self, local: Iterable[Entry], naming: Naming) -> list[Entry]:
+        """Return one entry for each save that is in the folder, there, or in both."""
+
+    def open(self, folder: Path, wanted: Entry, open_here: Callable[[], OpenCheckpoint]) -> OpenCheckpoint:
+        """Fetch what `folder` lacks of one of those saves, and open it."""
 
 
 class Latest(NamedTuple):
@@ -71,13 +82,15 @@ def open_latest(
     repair_to: int | None = None,
     needs_optimizer: bool = True,
     skip: Collection[str] = (),
+    fallback: Fallback | None = None,
 ) -> Latest:
     """Open the newest checkpoint that is whole and finite, but none in `skip`. Every rank must call it.
 
     With `needs_optimizer`, one that has lost its optimizer is passed over too. It is taken, as is one that is not
     finite, only if there is no better.
     """
-    history = History.of(catalog.scan(ranks).values())
+    local = catalog.scan(ranks)
+    history = History.of(fallback.combined(local.values(), catalog.naming) if fallback else local.values())
     history.require_certain()
     passed_over = {
         entry.name: f"{entry.problem}. Without its manifest, it cannot be told whether a later run saved {entry.name}."
@@ -89,12 +102,16 @@ def open_latest(
         if entry.status is Status.INCOMPLETE:
             passed_over[entry.name] = f"{entry.problem}, which is written last."
             continue
+        open_here = functools.partial(open_checkpoint, root / entry.name, ranks, repair_to=repair_to)
         try:
-            checkpoint = open_checkpoint(root / entry.name, ranks, repair_to=repair_to)
+            checkpoint = fallback.open(root / entry.name, entry, open_here) if fallback else open_here()
         except (DamagedCheckpointError, NoCheckpointError) as error:
             passed_over[entry.name] = str(error)
-            catalog.note_corrupt(entry.name, str(error))
+            if entry.name in local and local[entry.name].save_id == entry.save_id:
+                catalog.note_corrupt(entry.name, str(error))
             continue
+        if fallback:  # It may have mended the folder, which a listing does not show.
+            catalog.refresh([entry.name], ranks)
         newer = {other.name: _drawback(other) for other in line[: line.index(entry)]}
         return Latest(checkpoint, newer | passed_over, history)
     return Latest(None, passed_over, history)
@@ -106,7 +123,7 @@ def check_earlier_run(root: Path, catalog: Catalog, origin: Entry | None, ranks:
     It reads the checkpoint that a resume would have taken, since that is about to stand in for the run's others.
     """
     usable = [entry for entry in History.of(catalog.scan(ranks).values()).entries if entry.has_weights]
-    if not usable or (origin and any(_are_related(origin, entry) for entry in usable)):
+    if not usable or (origin and any(origin.is_related_to(entry) for entry in usable)):
         return
     newest = root / usable[0].name
     try:
@@ -142,10 +159,6 @@ def restore_other_copies(root: Path, catalog: Catalog, resumed: Entry, ranks: Ra
             if ranks.is_main:
                 logger.warning("The lost copies of %s cannot be restored: %s", entry.name, error)
     catalog.refresh([entry.name for entry in lacking], ranks)
-
-
-def _are_related(origin: Entry, entry: Entry) -> bool:
-    return origin.lineage.run in entry.runs if origin.lineage else origin.name == entry.name
 
 
 def _drawback(entry: Entry) -> str:

@@ -123,18 +123,25 @@ def choose_manifest(folder: Path, save_id: str, topology: DiskTopology, ranks: R
 
 
 def open_native(
-    folder: Path, chosen: ChosenManifest, topology: DiskTopology, ranks: Ranks, *, item: str | None, copies: int | None
+    folder: Path,
+    chosen: ChosenManifest,
+    topology: DiskTopology,
+    ranks: Ranks,
+    *,
+    item: str | None,
+    copies: int | None,
+    checksums: bool = True,
 ) -> NativeSource:
     """Check all files, or those of one `item`, and raise if any has no good copy. Every rank must call it.
 
     A checkpoint whose optimizer has been deleted opens without it. With `copies`, bad files are then replaced, and each
-    file gets that many copies again.
+    file gets that many copies again. Without `checksums`, files are judged by their sizes.
     """
     record = usable = chosen.manifest
     paths = list(record.files)
     if item is not None:  # Its master weights go with the optimizer.
         paths = [path for path in record.files_of(item) if not optimizer_files.is_optimizer_file(path)]
-    locations, faults = verify.check_files(folder, record, paths, chosen.present, topology, ranks)
+    locations, faults = verify.check_files(folder, record, paths, chosen.present, topology, ranks, checksums=checksums)
     if lost := [path for path, disks in locations.items() if not disks]:
         _refuse_unless_optimizer_removed(chosen, lost, locations, faults, topology)
         usable = optimizer_files.without_optimizer(record, lost)

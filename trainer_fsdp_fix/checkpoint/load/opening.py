@@ -25,10 +25,12 @@ class OpenCheckpoint:
         source: What to read from.
         subject: What messages say is being loaded from it, such as `the weights of `. Empty for all of it.
         entry: What the catalog says about it, unless only one file of it was opened.
+        url: Where it has been downloaded from, if it was asked for by that URL.
     """
 
     def __init__(self, source: CheckpointSource, seconds: float, subject: str = "", entry: Entry | None = None) -> None:
         self.source, self.subject, self.entry = source, subject, entry
+        self.url: str | None = None
         self._seconds = seconds
 
     @property

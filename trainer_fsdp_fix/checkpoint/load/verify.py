@@ -26,12 +26,18 @@ def check_files(
     present: Collection[int],
     topology: DiskTopology,
     ranks: Ranks,
+    *,
+    checksums: bool = True,
 ) -> tuple[FileLocations, Faults]:
     """Return where `paths` have good copies, and where bad ones. Every rank must call it.
 
-    `present` are the disks whose `folder` belongs to this save.
+    `present` are the disks whose `folder` belongs to this save. Without `checksums`, only sizes are compared.
     """
-    mine = _check_own_share(folder, record, paths, topology) if topology.my_disk in present else {}
+    mine = {}
+    if topology.my_disk in present and checksums:
+        mine = _check_own_share(folder, record, paths, topology)
+    elif topology.rank in present:
+        mine = {path: fault for path in paths if (fault := find_fault(folder / path, record.files[path].digest, ()))}
     locations = {path: list(present) for path in paths}
     faults: Faults = {}
     for rank, report in enumerate(ranks.gather("faults", mine)):

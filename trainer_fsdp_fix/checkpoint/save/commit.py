@@ -1,6 +1,7 @@
 """Makes the manifest of a save whose files are all written and copied, and commits its transaction."""
 
 import time
+from collections.abc import Collection
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.job import Job
@@ -18,21 +19,30 @@ from trainer_fsdp_fix.version import __version__
 
 
 def commit_checkpoint(
-    pending: PendingSave, index: FileIndex, transaction: Transaction, destination: Destination, job: Job, ranks: Ranks
+    pending: PendingSave,
+    index: FileIndex,
+    transaction: Transaction,
+    destination: Destination,
+    job: Job,
+    ranks: Ranks,
+    elsewhere: Collection[Entry] = (),
 ) -> CommittedSave:
-    """Publish a save as the job's next checkpoint on every disk. Every rank must call it."""
+    """Publish a save as the job's next checkpoint on every disk. Every rank must call it.
+
+    It is also ordered after rank 0's `elsewhere`, which are the checkpoints in the remote.
+    """
     target, topology = transaction.target, transaction.topology
     mine = (target.name, time.time(), pending.info, pending.retention)
     name, created, info, retention = ranks.broadcast("info", mine)
     not_finite = next(filter(None, ranks.gather("not finite", pending.not_finite)), None)
     entries = destination.confirm(job, name, transaction.id, ranks)
-    lineage = job.next_lineage(destination.path, destination.root, entries.values(), ranks)
+    lineage = job.next_lineage(destination.path, destination.root, [*entries.values(), *elsewhere], ranks)
     info = {**info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": pending.items}
     info |= {"writer": __version__, "retention": retention.recorded()}
+    status = Status.WHOLE if any(map(is_optimizer_file, index.records)) else Status.WEIGHTS_ONLY
+    new = Entry(name, number_in(name), status, save_id=transaction.id, lineage=lineage, finite=not not_finite)
     if old := entries.get(name):
         old.require_readable()
-        status = Status.WHOLE if any(map(is_optimizer_file, index.records)) else Status.WEIGHTS_ONLY
-        new = Entry(name, number_in(name), status, lineage=lineage, finite=not not_finite)
         if destination.must_keep(old, new, entries, retention):
             info[DISPLACES] = old.status.value
     record = Manifest(
@@ -42,5 +52,5 @@ def commit_checkpoint(
     job.note_commit(record.save_id)
     stamps = stamp_files(target, index.locations, topology)
     return CommittedSave(
-        target, record, topology, index.locations, stamps, pending.frozen, pending.headers, retention, not_finite
+        target, new, record, topology, index.locations, stamps, pending.frozen, pending.headers, retention, not_finite
     )

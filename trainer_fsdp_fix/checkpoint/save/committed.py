@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
 from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
@@ -21,6 +22,8 @@ class CommittedSave:
     """A checkpoint that this run has written."""
 
     folder: Path
+    entry: Entry
+    """What the catalog will say about it, as far as is needed to order it among others."""
     manifest: Manifest
     topology: DiskTopology
     locations: FileLocations

@@ -29,6 +29,9 @@ class Followers:
     def __setitem__(self, name: str, follower: Follower) -> None:
         self._followers[name] = follower
 
+    def __delitem__(self, name: str) -> None:
+        del self._followers[name]
+
     def hand_over(self, saved: CommittedSave | None, ranks: Ranks) -> None:
         """Give each follower a checkpoint whose files will change no more, unless they have had it."""
         if saved and saved.manifest.save_id != self._handed_over:

@@ -12,17 +12,21 @@ _SECONDS_PER_LINE = 30.0
 
 
 class SaveLog:
-    """The lines of one manager's saves. At the level `info`, none is left out."""
+    """The lines of one manager's saves, or of its uploads. At the level `info`, none is left out."""
 
     def __init__(self) -> None:
         self._allowance, self._updated = float(_BURST), time.monotonic()
-        self._last_line = ""
+        self._last_line = self._kind = ""
         self._unprinted = 0
 
     def add(self, folder: Path, size: int, seconds: float, stall: float | None) -> None:
         """Report a commit. `stall` is how long training waited, if the save went on in the background."""
         waited = f", of which training waited {stall:.2f} s" if stall else ""
-        self._last_line = f"Saved {folder} ({readable_size(size)}) in {seconds:.2f} s{waited}"
+        self.add_line(f"Saved {folder} ({readable_size(size)}) in {seconds:.2f} s{waited}", "saves")
+
+    def add_line(self, line: str, kind: str) -> None:
+        """Report one of a series of events. `kind` is their name in the plural."""
+        self._last_line, self._kind = line, kind
         self._unprinted += 1
         now = time.monotonic()
         self._allowance = min(_BURST, self._allowance + (now - self._updated) / _SECONDS_PER_LINE)
@@ -35,4 +39,4 @@ class SaveLog:
         """Print the line of the last save, if that has been held back."""
         count, self._unprinted = self._unprinted, 0
         if count:
-            announce(self._last_line + (f", the last of {count} saves" if count > 1 else ""))
+            announce(self._last_line + (f", the last of {count} {self._kind}" if count > 1 else ""))

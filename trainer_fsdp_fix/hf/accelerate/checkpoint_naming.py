@@ -5,6 +5,7 @@ from pathlib import Path
 
 from accelerate.utils import ProjectConfiguration
 
+from trainer_fsdp_fix import urls
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager
@@ -16,6 +17,11 @@ def given(folder: str | os.PathLike[str] | None) -> Path:
     """Return the folder that the script has named."""
     if folder is None:
         raise ValueError("Name a folder, or set automatic_checkpoint_naming in the accelerator's ProjectConfiguration.")
+    if urls.is_url(folder):
+        raise ValueError(
+            "Checkpoints are saved to a folder, and this is a URL. Give the URL as the setting remote, and they are "
+            "then uploaded in the background."
+        )
     return Path(os.path.abspath(Path(folder).expanduser()))
 
 
@@ -34,7 +40,7 @@ def next_folder(project: ProjectConfiguration, manager: CheckpointManager) -> Pa
 
 def skip_used_numbers(project: ProjectConfiguration, manager: CheckpointManager) -> None:
     """Make the next save's number higher than any that a node has, so that it replaces nothing."""
-    entries = manager.folders.history(root_of(project), Naming.SAVES).entries
+    entries = manager.history(root_of(project), Naming.SAVES).entries
     project.iteration = max([project.iteration, *(entry.number + 1 for entry in entries)])
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from trainer_fsdp_fix import flags
+from trainer_fsdp_fix import flags, urls
 from trainer_fsdp_fix.backends.detect import backend_of, live_optimizer
 from trainer_fsdp_fix.backends.modules import is_engine
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
-from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.load.unchanged import read_unchanged
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
@@ -32,6 +32,7 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.accelerate import checkpoint_naming
 from trainer_fsdp_fix.hf.accelerate.loop_state import LoopState, Schedulers
+from trainer_fsdp_fix.hf.accelerate.remote import LoopRemote, downloaded
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.hf.weights.non_adapter import with_non_adapter_file
@@ -46,6 +47,8 @@ Folder = str | os.PathLike[str] | None
 def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> Path:
     """Save all that `accelerator.save_state` saves. Every rank must call it; it returns when the folder is whole.
 
+    With the setting `remote`, the upload then goes on in the background.
+
     Args:
         accelerator: Whatever it has prepared or registered is saved.
         folder: It may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`,
@@ -56,19 +59,34 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         This rank's path to the checkpoint.
 
     Raises:
-        ValueError: If there is neither a folder nor automatic naming.
+        ValueError: If there is neither a folder nor automatic naming, or the folder is a URL.
         CheckpointError: On every rank, if the save fails on any.
     """
     adapter, project = _adapter_for(accelerator, flags.configured(safe_config)), accelerator.project_configuration
-    if project.automatic_checkpoint_naming:
-        retention = checkpoint_naming.retention_of(project, adapter.config)
-        target = checkpoint_naming.next_folder(project, adapter.manager)
+    is_series = project.automatic_checkpoint_naming
+    retention = checkpoint_naming.retention_of(project, adapter.config) if is_series else None
+    target = None if is_series else checkpoint_naming.given(folder)
+    with adapter.remote.saving(project, retention):
+        target = target or checkpoint_naming.next_folder(project, adapter.manager)
         adapter.save(accelerator, target, retention)
-    else:
-        target = checkpoint_naming.given(folder)
-        adapter.save(accelerator, target, None)
-    project.iteration += 1
+        project.iteration += 1
     return target
+
+
+def wait_for_uploads(accelerator: Accelerator) -> None:
+    """Wait until the `remote` has the checkpoints that `save_state` has made. Every rank must call it.
+
+    Without this call, the process waits for them as it exits.
+
+    Args:
+        accelerator: The one that has saved.
+
+    Raises:
+        RemoteError: If the remote cannot be reached, or refuses an upload.
+        CheckpointError: If a checkpoint cannot be uploaded for another reason.
+    """
+    if adapter := _adapters.get(accelerator):
+        adapter.remote.wait(accelerator.project_configuration)
 
 
 def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> None:
@@ -79,8 +97,9 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     Args:
         accelerator: It must have prepared and registered the same things as the one that saved, in the same order.
             With no optimizer, only the weights are loaded.
-        folder: This rank's path to the checkpoint. With `automatic_checkpoint_naming`, by default the newest
-            that is whole and finite; with `auto_resume` too, nothing is loaded if there is none yet.
+        folder: This rank's path to the checkpoint, or its URL. With `automatic_checkpoint_naming`, by default the
+            newest that is whole and finite; with `auto_resume` too, nothing is loaded if there is none yet. What is
+            missing or damaged is fetched from the `remote`, if that is set.
         safe_config: The settings. Flags and variables override them.
 
     Raises:
@@ -91,8 +110,12 @@ def load_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     """
     adapter, project = _adapter_for(accelerator, flags.configured(safe_config)), accelerator.project_configuration
     manager = adapter.manager
+    adapter.remote.connect(project, writes=bool(compat.prepared_by(accelerator).optimizers))
     if folder is None and project.automatic_checkpoint_naming:
         adapter.load_latest(accelerator, checkpoint_naming.root_of(project))
+    elif urls.is_url(folder):
+        with downloaded(str(folder), project, manager.ranks) as path:
+            adapter.load(accelerator, open_checkpoint(path, manager.ranks))
     else:
         path = checkpoint_naming.given(folder)
         read_unchanged(path, manager.ranks, lambda: adapter.load(accelerator, manager.open(path)))
@@ -107,6 +130,7 @@ class _LoopAdapter:
         ranks = registry.job_ranks(config.timeout)
         self.config = config
         self.manager = CheckpointManager(ranks, copy_count=config.copy_count, checks_layout=config.check_layout)
+        self.remote = LoopRemote(self.manager, config)
         self._files_cache = ModelFilesCache()
         self._base = BaseFingerprints(as_loaded=False)
 
@@ -208,6 +232,7 @@ def _adapter_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _LoopAdapt
     if before is None or before.config != config:
         _adapters[accelerator] = _LoopAdapter(config)
         if before:
+            before.manager.leave_remote()
             _adapters[accelerator].manager.folders.job = before.manager.folders.job
     return _adapters[accelerator]
 

@@ -18,6 +18,7 @@ from trainer_fsdp_fix.hf.trainer.evaluation import Evaluator
 from trainer_fsdp_fix.hf.trainer.output_dir import OutputDir
 from trainer_fsdp_fix.hf.trainer.own_loaders import OwnLoaders
 from trainer_fsdp_fix.hf.trainer.registered_state import RegisteredState
+from trainer_fsdp_fix.hf.trainer.remote import Remote
 from trainer_fsdp_fix.hf.trainer.resume import Resume
 from trainer_fsdp_fix.hf.trainer.save_checkpoint import Checkpointer
 from trainer_fsdp_fix.hf.trainer.shard_offer import ShardOffer
@@ -32,6 +33,7 @@ class TrainerAdapter:
         evaluator: Keeps evaluations from changing the course of training.
         supervisor: Saves and stops between the steps of the last `train()`, by the clock, on request or after an error.
         registered_state: Checks and restores what `register_state` was given.
+        remote: Connects the remote tier, if the settings name one.
         resume: Loads the checkpoint that `train()` was given, for as long as that call lasts.
         is_training: Whether our version of `train()` is running.
         own_loaders: Makes up for a subclass's loaders that never call ours.
@@ -44,6 +46,7 @@ class TrainerAdapter:
         self.evaluator = Evaluator(self.context)
         self.supervisor = Supervisor(self.context, self.checkpointer)
         self.registered_state = RegisteredState(self.context)
+        self.remote = Remote(self.context)
         self.resume: Resume | None = None
         self.is_training = False
         self.own_loaders = OwnLoaders(self.context)
@@ -70,10 +73,11 @@ class TrainerAdapter:
         with contextlib.ExitStack() as stack:
             # A trial's folder is not known yet. Its first save takes that over, as does any save that was not planned.
             owns_folder = trial is None and preflight.will_checkpoint(context)
+            self.remote.connect()
             if owns_folder:
                 stack.enter_context(context.manager.folders.owning(context.output_dir.root))
             checkpoint, self.checkpointer.starting_point = resume_argument.open_requested(context, resume_from)
-            self.resume = Resume(context, checkpoint) if checkpoint else None
+            self.resume = Resume(context, checkpoint, self.remote) if checkpoint else None
             context.manager.start(checkpoint)
             if checkpoint and owns_folder:
                 context.manager.folders.restore_copies_beside(checkpoint, context.output_dir.root)

@@ -10,6 +10,7 @@ from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.state.module_state import ModuleState
 from trainer_fsdp_fix.errors import NoCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
+from trainer_fsdp_fix.hf.trainer.remote import Remote
 from trainer_fsdp_fix.hf.weights.state_items import weights_to_load
 from trainer_fsdp_fix.sharding.names import MODEL
 
@@ -21,7 +22,7 @@ def path_after_saving(context: TrainerContext, target: Path) -> str | None:
     return str(target) if is_best else state.best_model_checkpoint
 
 
-def find_again(context: TrainerContext, resumed: OpenCheckpoint, recorded: str | None) -> None:
+def find_again(context: TrainerContext, resumed: OpenCheckpoint, recorded: str | None, remote: Remote) -> None:
     """Set `best_model_checkpoint` after a resume. The `recorded` path is rank 0's, and the run may have moved since."""
     if recorded is None:
         return
@@ -31,6 +32,8 @@ def find_again(context: TrainerContext, resumed: OpenCheckpoint, recorded: str |
         path = _first_on_any_disk([root / name for root in roots], context)
     else:
         path = next(filter(None, (_on_the_line(context, root, step, resumed.entry) for root in roots)), None)
+        if resumed.entry:
+            path = remote.find_best(resumed, step, path)
     if path is None and context.trainer.args.load_best_model_at_end:
         raise NoCheckpointError(
             f"the best checkpoint so far, {recorded}, is on no node, or another run has saved over it, so "

@@ -43,6 +43,8 @@ class FSDPSafeCallback(TrainerCallback):
         if preflight.saves_optimizer(context):
             self._adapter.checkpointer.note_trained_parameters()
         self._adapter.supervisor.begin()
+        if preflight.will_checkpoint(context):
+            self._adapter.remote.begin()
 
     @override
     def on_epoch_begin(
@@ -79,6 +81,8 @@ class FSDPSafeCallback(TrainerCallback):
         # Until now, the last was kept beside the best.
         keeps_only_best = args.save_total_limit == 1 and not self._adapter.supervisor.stopped
         context.manager.drain(retention_of(context, is_finished=True) if keeps_only_best else None)
+        if not self._adapter.supervisor.stopped:  # The script may go on to read it.
+            self._adapter.remote.fetch_best()
 
     def _finish_start(self) -> None:
         """Do what has to wait until every callback has had `on_train_begin`."""

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from trainer_fsdp_fix import flags
+from trainer_fsdp_fix import flags, urls
 from trainer_fsdp_fix.backends import zero
 from trainer_fsdp_fix.checkpoint.catalog.naming import DAMAGED_PREFIX, EARLIER_PREFIX
 from trainer_fsdp_fix.config import FSDPSafeConfig
@@ -45,6 +45,11 @@ def constructing(
     version_check.check()
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         raise UnsupportedSetupError("XLA devices and SageMaker model parallelism cannot be saved. Use stock Trainer.")
+    if args is not None and urls.is_url(args.output_dir):
+        raise UnsupportedSetupError(
+            "output_dir is a URL, and must be a folder. Checkpoints are committed there first: give the URL as the "
+            "setting remote (--fsdp_safe_remote), and they are then uploaded in the background."
+        )
     on_signal = context.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
     with contextlib.ExitStack() as patches:
         if args is not None:

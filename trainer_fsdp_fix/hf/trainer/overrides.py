@@ -175,6 +175,7 @@ class Outer(Trainer):
     @override
     def _load_best_model(self) -> None:
         if not self._fsdp_safe.supervisor.will_exit:
+            self._fsdp_safe.remote.fetch_best()
             folder, theirs = Path(self.state.best_model_checkpoint or ""), super()._load_best_model
             self._fsdp_safe.own_loaders.load_model("_load_best_model", theirs, folder, "the best model from ")
 
@@ -192,13 +193,15 @@ class Outer(Trainer):
 
     @override
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        """Log as stock does, and add the figures of the last save to the next training log."""
+        """Log as stock does, and add the figures of the last save and of the remote to the next training log."""
         manager = self._fsdp_safe.context.manager
         if "train_runtime" in logs:
             manager.wait()
         added = {}
         if logs.keys() & {"loss", "train_runtime"} and (timing := manager.take_timing()):
             added = dict(zip(_SAVE_METRICS, timing, strict=True))
+        if "loss" in logs:
+            added |= self._fsdp_safe.remote.metrics()
         logs.update(added)
         super().log(logs, *args, **kwargs)
         for name in added:

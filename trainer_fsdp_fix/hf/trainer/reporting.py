@@ -28,7 +28,8 @@ def report_start(context: TrainerContext, how_saves_work: str, seconds_left: flo
     occasions = ", ".join(_occasions(context, seconds_left))
     ranks = f"{size} ranks" if size > 1 else "1 rank"
     how = "without sharding" if backend.kind is BackendKind.UNSHARDED else f"with {backend.label()}"
-    announce(f"Training {how} on {ranks}. Checkpoints: {occasions}. {how_saves_work}")
+    uploads = f" They are uploaded to {context.config.remote}." if context.config.remote else ""
+    announce(f"Training {how} on {ranks}. Checkpoints: {occasions}. {how_saves_work}{uploads}")
     plugin = getattr(context.trainer.accelerator.state, "fsdp_plugin", None)
     asked = getattr(getattr(plugin, "reshard_after_forward", None), "name", None)
     if asked and isinstance(backend, FSDP1Backend) and backend.strategy != asked:

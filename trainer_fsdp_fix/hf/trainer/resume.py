@@ -31,6 +31,7 @@ from trainer_fsdp_fix.hf.trainer.data.global_batch import SavedBatch
 from trainer_fsdp_fix.hf.trainer.data.place import SavedRun
 from trainer_fsdp_fix.hf.trainer.data.resumption import Resumption
 from trainer_fsdp_fix.hf.trainer.overridden_settings import OverriddenSettings
+from trainer_fsdp_fix.hf.trainer.remote import Remote
 from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
 from trainer_fsdp_fix.hf.weights.optimizer_names import describe_parameters
 from trainer_fsdp_fix.hf.weights.state_items import weights_to_load
@@ -49,8 +50,8 @@ class Resume:
         data: The saved place in the data.
     """
 
-    def __init__(self, context: TrainerContext, checkpoint: OpenCheckpoint) -> None:
-        self._context, self.checkpoint = context, checkpoint
+    def __init__(self, context: TrainerContext, checkpoint: OpenCheckpoint, remote: Remote) -> None:
+        self._context, self.checkpoint, self._remote = context, checkpoint, remote
         self.has_optimizer = False
         self._weights_loaded = False
         self._added = AddedParameters((), ())
@@ -144,7 +145,7 @@ class Resume:
         context, checkpoint = self._context, self.checkpoint
         with checkpoint.loading():
             recorded = trainer_state.read(checkpoint.folder / TRAINER_STATE).get("best_model_checkpoint")
-            best_model.find_again(context, checkpoint, recorded)
+            best_model.find_again(context, checkpoint, recorded, self._remote)
         _restore_callback_attributes(context.trainer)
         if context.ranks.is_main:
             self.batch.warn_if_changed()

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from transformers.trainer_utils import get_last_checkpoint
 
+from trainer_fsdp_fix import urls
 from trainer_fsdp_fix.checkpoint.catalog.entry import require_all_readable
 from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
+from trainer_fsdp_fix.checkpoint.remote.by_url import CheckpointAtUrl
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import logger
@@ -33,8 +35,13 @@ def open_requested(context: TrainerContext, argument: ResumeArgument) -> Request
     the last one of all disks.
     """
     argument, output_dir = _meaning_of(argument, context), Path(context.trainer.args.output_dir or ".")
-    path = None if not argument or argument is True else Path(argument).expanduser().absolute()
     is_automatic = context.config.auto_resume and context.output_dir.trial is None
+    if url := _url_of(argument, context):
+        starting_point = url if is_automatic else None
+        if starting_point and _has_started_from(context, starting_point, output_dir):
+            return Requested(_open_latest(context, output_dir), starting_point)
+        return Requested(_open_url(context, url), starting_point)
+    path = None if not argument or argument is True else Path(argument).expanduser().absolute()
     starting_point = _starting_point(context, path) if is_automatic else None
     if is_automatic and path and _was_found_by_the_script(context, path, output_dir):
         path = None
@@ -60,6 +67,13 @@ def _meaning_of(argument: ResumeArgument, context: TrainerContext) -> ResumeArgu
     return _WORDS.get(word, argument)
 
 
+def _url_of(argument: ResumeArgument, context: TrainerContext) -> str | None:
+    """Return the first URL that any rank was given. Every rank must call it."""
+    with context.ranks.together("resume"):
+        mine = urls.location_of(str(argument)) if urls.is_url(argument) else None
+        return next(filter(None, context.ranks.gather("URL", mine)), None)
+
+
 def _starting_point(context: TrainerContext, path: Path | None) -> str | None:
     """Return the first path that any rank was given, in the form that checkpoints record. Every rank must call it.
 
@@ -80,7 +94,7 @@ def _was_found_by_the_script(context: TrainerContext, path: Path, output_dir: Pa
 
 def _has_started_from(context: TrainerContext, starting_point: str, output_dir: Path) -> bool:
     """Return whether an earlier job has gone to this checkpoint, and has saved since. Every rank must call it."""
-    history = context.manager.folders.history(output_dir)
+    history = context.manager.history(output_dir)
     require_all_readable(history.entries)
     return history.tip is not None and history.tip.starting_point == starting_point
 
@@ -98,6 +112,16 @@ def _open_named(context: TrainerContext, path: Path) -> OpenCheckpoint:
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(f"{error} {_name_another(context, path)}") from None
     _warn_of_doubtful_choice(context, checkpoint)
+    return checkpoint
+
+
+def _open_url(context: TrainerContext, url: str) -> OpenCheckpoint:
+    """Download a checkpoint into the output folder, where it is one among the others from then on."""
+    found = CheckpointAtUrl.find(url, context.ranks)
+    checkpoint = _open_named(
+        context, found.fetch_into(context.output_dir.root, context.ranks, context.config.copy_count)
+    )
+    checkpoint.url = url
     return checkpoint
 
 
@@ -121,7 +145,7 @@ def _warn_of_doubtful_choice(context: TrainerContext, checkpoint: OpenCheckpoint
     if step_of(entry.name) is None:
         return
     try:
-        history = context.manager.folders.history(checkpoint.folder.parent)
+        history = context.manager.history(checkpoint.folder.parent)
     except UnreadableCheckpointError:  # The checkpoint itself has been read.
         return
     if history.line and entry.name not in [other.name for other in history.line] and context.ranks.is_main:

@@ -76,11 +76,15 @@ class Checkpointer:
 
         It uses no collective of training, and commits nothing if the weights have changed since that step.
         """
+        manager = self._context.manager
+        manager.background.wait_quietly()
+        if not (manager.last and manager.last.folder.name == f"checkpoint-{finished.trainer_state.global_step}"):
+            self._save_step(finished)
+        manager.drain()  # The ranks that are stuck will end without waiting for any thread.
+
+    def _save_step(self, finished: FinishedStep) -> None:
         context, trainer, manager = self._context, self._context.trainer, self._context.manager
         state = finished.trainer_state
-        manager.background.wait_quietly()
-        if manager.last and manager.last.folder.name == f"checkpoint-{state.global_step}":
-            return
         state.total_flos += sum(context.ranks.gather("flos", finished.flos))
         self._finished = finished
         try:

@@ -9,11 +9,10 @@ with `release` before it changes them. Once the alarm has come, it does not get 
 
 import contextlib
 import logging
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,6 +20,7 @@ import torch.distributed as dist
 from trainer_fsdp_fix.checkpoint.save.background import wait_for_background_saves
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.alarm import Alarm
+from trainer_fsdp_fix.distributed.process import end_process
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.hf.patches import signal_handlers
 from trainer_fsdp_fix.hf.patches.trainer_instance import before_updates
@@ -176,7 +176,7 @@ class Rescue:
             self._attempted.set()
         wait_for_background_saves()
         if not self._left.wait(_GRACE_SECONDS):
-            _end_process(f"rank {self._ranks.rank} is stuck, and ends because {failure}")
+            end_process(f"rank {self._ranks.rank} is stuck, and ends because {failure}")
 
     def _attempt(self, failure: _Failure) -> None:
         """Save if all ranks hold the same step, and give up after `timeout`."""
@@ -206,11 +206,3 @@ class Rescue:
     def _report(self, message: str) -> None:
         if self._ranks.is_main:
             announce(message, logging.WARNING)
-
-
-def _end_process(message: str) -> NoReturn:
-    announce(message, logging.ERROR)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(1)

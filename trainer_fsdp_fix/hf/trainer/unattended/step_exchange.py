@@ -88,11 +88,13 @@ class StepExchange:
     def _own_wish(self, received: int, *, is_saving: bool) -> Wish:
         now, longest_save = time.monotonic(), self._context.manager.longest_save
         self.timer.note_step(now)
+        remote = self._context.manager.remote
+        uploads = remote.lag.seconds_for_last_uploads(longest_save) if remote else 0.0
         looks = self._context.trainer.args.local_process_index == 0  # Each node may have a disk of its own.
         wanted = {
             Wish.SAVE_BY_CLOCK: self.timer.wants_save(now, longest_save),
             Wish.SAVE_ON_REQUEST: looks and self._files.take(SAVE_NOW),
-            Wish.STOP_BY_CLOCK: self.timer.wants_stop(now, longest_save, is_saving=is_saving),
+            Wish.STOP_BY_CLOCK: self.timer.wants_stop(now, longest_save, is_saving=is_saving, uploads=uploads),
             Wish.STOP_ON_REQUEST: looks and self._files.take(STOP_NOW),
             Wish.STOP_ON_SIGNAL: bool(received),
         }

@@ -16,7 +16,7 @@ from trainer_fsdp_fix.hf.trainer.unattended.rescue import Rescue
 from trainer_fsdp_fix.hf.trainer.unattended.step_exchange import StepExchange, Wish
 from trainer_fsdp_fix.messages import announce, listing
 
-_NEED_TRAIN = ("auto_resume", "save_every", "time_limit", "save_on_error", "stop_exit_code")
+_NEED_TRAIN = ("auto_resume", "save_every", "time_limit", "save_on_error", "stop_exit_code", "remote")
 
 
 class EvaluationInterrupt(BaseException):

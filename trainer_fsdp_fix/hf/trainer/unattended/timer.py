@@ -46,9 +46,12 @@ class Timer:
         is_half_over = now >= (self.began + self.deadline) / 2
         return (self.evaluation is None and is_half_over) or self._is_too_late_for(now, self.guessed_save)
 
-    def wants_stop(self, now: float, longest_save: float, *, is_saving: bool) -> bool:
-        """Return whether the deadline leaves no room for another step and a save, behind one that `is_saving` now."""
-        return self._is_too_late_for(now, longest_save * (2 if is_saving else 1))
+    def wants_stop(self, now: float, longest_save: float, *, is_saving: bool, uploads: float = 0.0) -> bool:
+        """Return whether the deadline leaves no room for another step and a save, behind one that `is_saving` now.
+
+        `uploads` are the seconds that the last uploads may take after that.
+        """
+        return self._is_too_late_for(now, longest_save * (2 if is_saving else 1) + uploads)
 
     def _is_too_late_for(self, now: float, saving: float) -> bool:
         if self.deadline is None:

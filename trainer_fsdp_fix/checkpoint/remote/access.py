@@ -1,0 +1,38 @@
+"""Tries a store out before a run depends on it."""
+
+import contextlib
+
+from trainer_fsdp_fix.distributed.long_work import run_long, run_on_main
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import RemoteError
+from trainer_fsdp_fix.messages import listing
+from trainer_fsdp_fix.storage.folders import new_id
+from trainer_fsdp_fix.storage.stores.base import TEMPORARY, UPLOADS, Store
+
+
+def check_access(store: Store, ranks: Ranks) -> None:
+    """Raise unless each rank can write, read and delete an object, and all see the same store.
+
+    Every rank must call it, inside `ranks.together`.
+    """
+    filename = f"{new_id()}{TEMPORARY}"
+    path, everyones = f"{UPLOADS}/{filename}", ranks.gather("probes", filename)
+
+    def write_and_read() -> None:
+        store.prepare()
+        store.replace(path, b"")  # It has the short timeout, so a store that does not answer is refused soon.
+        store.delete([path])
+        store.create_exclusively(path, filename.encode())
+        with contextlib.suppress(FileNotFoundError):
+            if store.read(path) == filename.encode():
+                return
+        raise RemoteError(f"{store.location_of(path)} was written, and did not come back as it was. Check the store.")
+
+    run_long(ranks, write_and_read)
+    listed = run_on_main(ranks, lambda: store.objects(UPLOADS))
+    run_long(ranks, lambda: store.delete([path]))
+    if apart := [rank for rank, probe in enumerate(everyones) if probe not in listed]:
+        raise RemoteError(
+            f"what rank {listing(apart)} writes to {store.location} does not show there on rank 0. Give all nodes the "
+            "same store: one endpoint, or a folder on a filesystem that they share."
+        )

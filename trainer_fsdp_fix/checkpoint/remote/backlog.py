@@ -1,0 +1,155 @@
+"""`Backlog`: the checkpoints that wait for their upload, and the sending of the next one."""
+
+import dataclasses
+import time
+
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
+from trainer_fsdp_fix.checkpoint.lifecycle.pins import Pins
+from trainer_fsdp_fix.checkpoint.remote import pruning
+from trainer_fsdp_fix.checkpoint.remote.catalog import RemoteCatalog
+from trainer_fsdp_fix.checkpoint.remote.claim import RemoteClaim
+from trainer_fsdp_fix.checkpoint.remote.lag import Lag
+from trainer_fsdp_fix.checkpoint.remote.local_checkpoint import LocalCheckpoint
+from trainer_fsdp_fix.checkpoint.remote.schedule import Schedule, schedule
+from trainer_fsdp_fix.checkpoint.save.log import SaveLog
+from trainer_fsdp_fix.distributed.long_work import Meter, run_on_main
+from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.errors import CheckpointError, RemoteError, TakenOverError
+from trainer_fsdp_fix.messages import logger, readable_size
+
+
+@dataclasses.dataclass
+class Sending:
+    """An upload that is under way."""
+
+    checkpoint: LocalCheckpoint
+    meter: Meter
+
+
+class Backlog:
+    """It is the same on every rank. One thread of each rank calls each method, and only rank 0 lists the store.
+
+    Attributes:
+        sending: The upload that is under way. Other threads may read it.
+        failure: Why a checkpoint that the store needs cannot be uploaded, although the store works.
+    """
+
+    def __init__(self, catalog: RemoteCatalog, claim: RemoteClaim, lag: Lag, pins: Pins, ranks: Ranks) -> None:
+        self.sending: Sending | None = None
+        self.failure: CheckpointError | None = None
+        self.log = SaveLog()
+        self._catalog, self._claim, self._lag, self._pins, self._ranks = catalog, claim, lag, pins, ranks
+        self._waiting: dict[str, LocalCheckpoint] = {}
+        self._failed: dict[str, CheckpointError] = {}
+        self._newest: LocalCheckpoint | None = None
+        self._newest_uploaded: LocalCheckpoint | None = None
+        self._has_just_sent_newest = self._is_untidy = False
+
+    def add(self, checkpoint: LocalCheckpoint) -> None:
+        """Take a checkpoint on that is newer than all before it. It takes the place of one with the same name."""
+        self._newest = self._waiting[checkpoint.entry.name] = checkpoint
+        self._failed.pop(checkpoint.entry.name, None)
+
+    def forget_failures(self) -> None:
+        """Give the checkpoints that could not be uploaded another try."""
+        self._failed.clear()
+
+    def send_next(self, *, is_awaited: bool) -> bool:
+        """Deal with the most urgent checkpoint, and return whether there was one. Raises if the store fails."""
+        self.failure = None
+        if not self._waiting:
+            return False
+        with self._ranks.together(f"upload to {self._catalog.store.location}"):
+            arrived, order = run_on_main(self._ranks, lambda: self._plan(is_awaited or not self._has_just_sent_newest))
+        if arrived:  # The answer to its commit was lost.
+            self._note_arrival(self._waiting[arrived[0]], 0.0)
+            return True
+        names = [entry.name for entry in (*order.needed, *order.spare)]
+        self._waiting = {name: self._waiting[name] for name in names}
+        self._failed = {name: error for name, error in self._failed.items() if name in names}
+        if name := next((name for name in names if name not in self._failed), None):
+            with self._pins.holding(name):
+                self._send(self._waiting[name])
+            return True
+        self.failure = next((self._failed[entry.name] for entry in order.needed), None)
+        return False
+
+    def tidy_if_needed(self) -> None:
+        """Prune and sweep, if that has failed before or an earlier job has left something."""
+        is_untidy = self._is_untidy or (self._claim.is_taken and bool(self._catalog.untidy))
+        if self._ranks.broadcast("untidy", is_untidy):
+            self._tidy(self._newest_uploaded)
+
+    def _plan(self, newest_first: bool) -> tuple[list[str], Schedule]:
+        """Return the waiting checkpoints that the store has already, and the order of all."""
+        assert self._newest
+        self._claim.take()
+        uploaded = self._catalog.scan(Ranks(), again=[name for name, one in self._waiting.items() if one.sent])
+        waiting = [checkpoint.entry for checkpoint in self._waiting.values()]
+        arrived = [entry.name for entry in waiting if is_uploaded(entry, uploaded.get(entry.name))]
+        newest, retention = self._newest.entry, self._newest.retention
+        return arrived, schedule(waiting, uploaded.values(), newest, retention, newest_first=newest_first)
+
+    def _send(self, checkpoint: LocalCheckpoint) -> None:
+        name, began, ranks = checkpoint.entry.name, time.perf_counter(), self._ranks
+        is_newest = checkpoint is self._newest
+        try:
+            with ranks.together(f"upload {name}"):
+                if checkpoint.is_gone(ranks):
+                    if is_newest:
+                        raise CheckpointError(f"{checkpoint.folder} has been deleted or replaced.")
+                    del self._waiting[name]
+                    return
+            self.sending = Sending(checkpoint, Meter())
+            checkpoint.upload(self._catalog, self._claim, self.sending.meter, ranks)
+        except (RemoteError, TakenOverError):
+            raise
+        except CheckpointError as error:
+            if not ranks.in_contact:
+                raise
+            self._failed[name] = error
+            if not checkpoint.is_gone(ranks) and ranks.is_main:  # Otherwise a later save has come in between.
+                logger.error("%s", error)
+            return
+        finally:
+            self.sending = None
+        self._has_just_sent_newest = is_newest
+        self._note_arrival(checkpoint, time.perf_counter() - began)
+
+    def _note_arrival(self, checkpoint: LocalCheckpoint, seconds: float) -> None:
+        entry, before = checkpoint.entry, self._newest_uploaded
+        del self._waiting[entry.name]
+        behind = self._lag.note_upload(entry, seconds)
+        if self._ranks.is_main:
+            line = f"Uploaded {self._catalog.store.location_of(entry.name)} ({readable_size(checkpoint.size)})"
+            lag = f"; later saves that are not there yet: {behind}" if behind else ""
+            self.log.add_line(f"{line} in {seconds:.2f} s{lag}", "uploads")
+        # A job that has rolled back prunes nothing before a save of its own has arrived.
+        if checkpoint.is_own and (before is None or before.entry.age_key < entry.age_key):
+            self._newest_uploaded = checkpoint
+        self._tidy(checkpoint if checkpoint.retention is None else self._newest_uploaded)
+
+    def _tidy(self, newest: LocalCheckpoint | None) -> None:
+        def tidy() -> None:
+            self._catalog.scan(Ranks())
+            if newest:
+                pruning.prune(self._catalog, self._claim, newest.entry, newest.retention)
+            pruning.sweep(self._catalog, self._claim)
+
+        try:
+            with self._ranks.together(f"delete old checkpoints in {self._catalog.store.location}"):
+                run_on_main(self._ranks, tidy)
+            self._is_untidy = False
+        except TakenOverError:
+            raise
+        except CheckpointError as error:
+            if not self._ranks.in_contact:
+                raise
+            self._is_untidy = True
+            if self._ranks.is_main:
+                logger.warning("%s Nothing is lost, and it is tried again after the next upload.", error)
+
+
+def is_uploaded(entry: Entry, in_store: Entry | None) -> bool:
+    """Return whether what a store has under a checkpoint's name is that checkpoint."""
+    return in_store is not None and in_store.save_id == entry.save_id and in_store.has_weights

@@ -1,0 +1,77 @@
+"""Connects a trainer to the remote tier: before a resume, as training begins, in its logs, and for its best model."""
+
+import contextlib
+from pathlib import Path
+
+from trainer_fsdp_fix import urls
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
+from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
+from trainer_fsdp_fix.checkpoint.remote.by_url import CheckpointAtUrl
+from trainer_fsdp_fix.checkpoint.remote.tier import RemoteOptions
+from trainer_fsdp_fix.errors import NoCheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.hf.trainer.context import TrainerContext
+from trainer_fsdp_fix.hf.trainer.retention import retention_of
+
+# The keys in the training log for the fields of `LagFigures`.
+_METRICS = ("checkpoint_remote_lag_steps", "checkpoint_remote_lag_seconds", "checkpoint_upload_seconds")
+
+
+class Remote:
+    """Applies the settings `remote` and `remote_limit` to a trainer. All ranks must call each method but `metrics`."""
+
+    def __init__(self, context: TrainerContext) -> None:
+        self._context = context
+        self._best: tuple[Path, Entry] | None = None  # The best checkpoint at the resume, if the remote has it.
+
+    def connect(self) -> None:
+        """Try the remote out and list it, at the start of `train()`."""
+        context, config, self._best = self._context, self._context.config, None
+        if config.remote is None:
+            if config.remote_limit:
+                raise UnsupportedSetupError("remote_limit would have no effect, because remote is not set.")
+            return
+        if context.output_dir.trial is not None:
+            raise UnsupportedSetupError(
+                "the trials of a hyperparameter search would overwrite each other in the remote. Search without remote."
+            )
+        options = RemoteOptions(str(config.remote), context.output_dir.root.absolute(), config.remote_limit)
+        context.manager.use_remote(options, writes=True)
+
+    def begin(self) -> None:
+        """Take the remote over, and upload what the job before this one could not."""
+        context, manager = self._context, self._context.manager
+        if manager.remote:
+            manager.remote.take_over()
+            retention = context.ranks.broadcast("retention", retention_of(context))
+            manager.remote.begin(manager.folders.job.origin, manager.folders.at(context.output_dir.root), retention)
+
+    def metrics(self) -> dict[str, float]:
+        """Return the lag, for the training log."""
+        remote = self._context.manager.remote
+        return dict(zip(_METRICS, remote.lag.figures(), strict=True)) if remote else {}
+
+    def find_best(self, resumed: OpenCheckpoint, step: int, local: Path | None) -> Path | None:
+        """Return the path of the best checkpoint after a resume. `local` is where the disks have it, if they do.
+
+        One in the remote is downloaded only by `fetch_best`, since a better one may come before it is needed.
+        """
+        context, remote, name = self._context, self._context.manager.remote, f"checkpoint-{step}"
+        assert resumed.entry
+        for entry in remote.fallback.entries.values() if remote else ():
+            if entry.number == step and entry.save_id and resumed.entry.continues(entry):
+                self._best = (local or context.output_dir.root / name, entry)
+                return self._best[0]
+        if local is None and resumed.url and context.trainer.args.load_best_model_at_end:
+            with contextlib.suppress(NoCheckpointError):
+                found = CheckpointAtUrl.find(f"{urls.split(resumed.url)[0]}/{name}", context.ranks)
+                if resumed.entry.continues(found.entry):
+                    return found.fetch_into(context.output_dir.root, context.ranks, context.config.copy_count)
+        return local
+
+    def fetch_best(self) -> None:
+        """Download the best checkpoint if only the remote has it, or those of its files that are damaged here."""
+        context, remote = self._context, self._context.manager.remote
+        best = context.ranks.broadcast("best", context.trainer.state.best_model_checkpoint) if remote else None
+        if remote and best and self._best and Path(best).name == self._best[0].name:
+            (folder, entry), self._best = self._best, None
+            remote.fallback.open(folder, entry, lambda: open_checkpoint(folder, context.ranks))
