@@ -43,3 +43,25 @@ def disks(tmp_path):
     from tests.support.ranks import Disks
 
     return Disks(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.support.buckets import running_server
+
+    with running_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket on a server on loopback. The variables point every client there, with static keys."""
+    from tests.support.buckets import Bucket, variables_for
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in variables_for(s3_server).items():
+        monkeypatch.setenv(name, value)
+    made = Bucket(s3_server)
+    yield made
+    made.heal()
