@@ -44,7 +44,6 @@ class Job:
         if "WORLD_SIZE" in os.environ and not dist.is_initialized():
             dist.init_process_group("gloo")
         self.manager = manager = CheckpointManager(job_ranks(self.timeout), copy_count=2)
-        manager.ranks.timeout = self.timeout
         manager.use_remote(RemoteOptions(str(self.remote), self.root, self.limit), writes=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(manager.folders.owning(self.root))

@@ -16,7 +16,7 @@ def job_ranks(timeout: float, purpose: str = "main") -> Ranks:
     Each `purpose` has a connection of its own. A thread must use a purpose that no other thread does.
     """
     if not is_distributed():
-        return Ranks()
+        return Ranks(timeout=timeout)
     known, key = _known.setdefault(dist.group.WORLD, {}), (purpose, float(timeout))
     if key not in known:
         known[key] = Ranks(dist.get_rank(), dist.get_world_size(), job_store(f"{purpose}/{timeout:g}"), timeout)

@@ -127,3 +127,20 @@ def test_a_folder_that_is_unmounted_during_the_run_is_not_made_anew(tmp_path, mo
         (tmp_path / "durable").rename(tmp_path / "away")
         job.save(2)
     assert local_names(tmp_path / "a") == ["checkpoint-1", "checkpoint-2"] and not (tmp_path / "durable").exists()
+
+
+@pytest.mark.parametrize(("is_stopping", "uploaded"), [(False, [1, 4, 3, 2]), (True, [1, 4])])
+def test_what_the_limit_has_room_for_goes_last_and_not_at_a_stop(tmp_path, bucket, is_stopping, uploaded):
+    def job():
+        with Job(tmp_path, bucket.url) as job:
+            bucket.inject(Fault("hold", "PUT run/checkpoint"))
+            job.save(1)
+            bucket.await_request("PUT run/checkpoint-1/")
+            for step in (2, 3, 4):
+                job.save(step)
+            if is_stopping:
+                job.manager.remote.note_stop()
+            bucket.heal()
+
+    alone(job)
+    assert commits(bucket) == uploaded

@@ -150,3 +150,14 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused(disks, tmp_path):
 def test_the_output_folder_is_refused_as_its_own_remote(tmp_path):
     with pytest.raises(UnsupportedSetupError, match="remote is the folder that checkpoints are saved to"):
         upload(tmp_path, tmp_path, 1)
+
+
+def test_a_job_that_names_the_last_local_checkpoint_is_told_of_a_later_one(tmp_path, remote):
+    upload(tmp_path / "second", remote, 3)
+
+    def job():
+        warnings = catch_logs(logging.WARNING)
+        return resume(tmp_path / "first", remote, resumes="checkpoint-2"), warnings
+
+    resumed, (warning,) = alone(job)
+    assert resumed == ("checkpoint-2", {2}) and f"the run came as far as {remote}/checkpoint-3" in warning

@@ -3,11 +3,12 @@
 import itertools
 import os
 import shutil
+import signal
+import sys
 
 import pytest
 
 from tests.support.buckets import Bucket, Fault
-from tests.support.faults import watch_changes
 from tests.support.ranks import launch
 from tests.support.remote_jobs import Job, alone, statuses, upload
 from trainer_fsdp_fix.storage import files
@@ -36,7 +37,14 @@ class InFolder:
         self.location = shutil.copytree(prepared, folder)
 
     def die_before(self, change):
-        watch_changes(die_at=change, ignore=("os.mkdir", "os.rmdir", "open"))
+        changes = itertools.count()
+
+        def hook(event, arguments):
+            is_change = event in ("os.link", "os.rename") or (event == "os.remove" and ".tmp" not in str(arguments[0]))
+            if is_change and next(changes) == change:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(hook)
 
     def heal(self):
         pass
@@ -90,7 +98,7 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new_and_nothing_f
 
         (outcome,) = launch(killed, ranks=1)
         remote.heal()
-        seen, (name, values) = alone(on_new_nodes)
+        seen, (name, values) = alone(on_new_nodes) if kind == "bucket" else on_new_nodes()
         assert "damaged" not in seen.values(), (change, seen)
         found.append((name.removeprefix("earlier-")[:12], values))
         others = [path for path in remote.paths() if "checkpoint-9" not in path]

@@ -232,3 +232,15 @@ def test_checkpoints_that_another_tool_has_copied_are_resumed_from_and_pruned(tm
             assert job.resumed == ("checkpoint-2", {2})
             job.save(3)
         assert {path.partition("/")[0] for path in files.walk(remote) if path[0] != "."} == {"checkpoint-3"}
+
+
+def test_the_remains_of_a_checkpoint_that_no_receipt_lists_are_set_aside(tmp_path):
+    upload(tmp_path / "a", tmp_path / "first", 1, 2)
+    remote = shutil.copytree(tmp_path / "a", tmp_path / "remote")
+    (remote / "checkpoint-2/fsdp_safe.json").unlink()
+    with Job(tmp_path / "b", remote) as job:
+        assert job.resumed == ("checkpoint-1", {1})
+        job.save(2, value=22)
+    assert resume(tmp_path / "c", remote) == ("checkpoint-2", {22})
+    (kept,) = remote.glob("damaged-checkpoint-2-*/model.safetensors")
+    assert kept.read_bytes() == (tmp_path / "a/checkpoint-2/model.safetensors").read_bytes()

@@ -22,7 +22,7 @@ from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
 from trainer_fsdp_fix.storage.retry import retried
 from trainer_fsdp_fix.storage.stores.base import UPLOADS
 
-_FILES_ONLY_WE_WRITE = (MANIFEST, for_rank(RNG_STATE, 0), optimizer_metadata(OPTIMIZER))
+FILES_ONLY_WE_WRITE = (MANIFEST, for_rank(RNG_STATE, 0), optimizer_metadata(OPTIMIZER))
 # How the names begin of what Trainer and accelerate write last, and of what holds their optimizers.
 _WRITTEN_LAST = (TRAINER_STATE, "random_states_")
 _EXTERNAL_OPTIMIZER = ("optimizer", "global_step")
@@ -81,7 +81,7 @@ def look_at(folder: Path, place: str = "", *, checksums: bool = False) -> Sighti
 
 def looks_ours(folder: Path) -> bool:
     """Return whether this package wrote a folder, even if its manifest is lost."""
-    return any((folder / path).exists() for path in _FILES_ONLY_WE_WRITE)
+    return any((folder / path).exists() for path in FILES_ONLY_WE_WRITE)
 
 
 def number_in(name: str) -> int:

@@ -1,7 +1,6 @@
 """Checks a checkpoint's files against its manifest. Each disk's ranks share the reading of that disk's files."""
 
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.lifecycle.file_copies import FileLocations
@@ -11,6 +10,7 @@ from trainer_fsdp_fix.formats.filenames import rank_of
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage.faults import Fault, find_fault
+from trainer_fsdp_fix.storage.threads import for_each
 
 # One reader does not keep an NVMe drive or a network filesystem busy.
 _READERS = 4
@@ -73,12 +73,14 @@ def _check_own_share(
     blocks = [(path, block) for path in sorted(paths) for block in range(len(record.files[path].digest.checksums) or 1)]
     mine = [(path, n) for turn, (path, n) in enumerate(blocks) if _checking_rank(path, turn, topology) == topology.rank]
 
-    def check(path: str, block: int) -> Fault | None:
-        return find_fault(folder / path, record.files[path].digest, [block])
+    faults: dict[tuple[str, int], Fault | None] = dict.fromkeys(mine)
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        results = pool.map(lambda job: check(*job), mine)
-        return {path: fault for (path, _), fault in zip(mine, results, strict=True) if fault}
+    def check(block: tuple[str, int]) -> None:
+        path, index = block
+        faults[block] = find_fault(folder / path, record.files[path].digest, [index])
+
+    for_each(mine, check, _READERS)
+    return {path: fault for (path, _), fault in faults.items() if fault}
 
 
 def _checking_rank(path: str, turn: int, topology: DiskTopology) -> int:

@@ -15,7 +15,7 @@ from trainer_fsdp_fix.checkpoint.save.log import SaveLog
 from trainer_fsdp_fix.distributed.long_work import Meter, run_on_main
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, RemoteError, TakenOverError
-from trainer_fsdp_fix.messages import logger, readable_size
+from trainer_fsdp_fix.messages import listing, logger, readable_size
 
 
 @dataclasses.dataclass
@@ -54,8 +54,13 @@ class Backlog:
         """Give the checkpoints that could not be uploaded another try."""
         self._failed.clear()
 
-    def send_next(self, *, is_awaited: bool) -> bool:
-        """Deal with the most urgent checkpoint, and return whether there was one. Raises if the store fails."""
+    def send_next(self, *, is_awaited: bool, is_stopping: bool) -> bool:
+        """Deal with the most urgent checkpoint, and return whether there was one. Raises if the store fails.
+
+        Args:
+            is_awaited: Whether training has ended, so that the newest goes before any milestone.
+            is_stopping: Whether it has been cut short. What is kept only for being within the limit then does not go.
+        """
         self.failure = None
         if not self._waiting:
             return False
@@ -64,7 +69,10 @@ class Backlog:
         if arrived:  # The answer to its commit was lost.
             self._note_arrival(self._waiting[arrived[0]], 0.0)
             return True
-        names = [entry.name for entry in (*order.needed, *order.spare)]
+        if is_stopping and order.spare and self._ranks.is_main:
+            left_out = listing(entry.name for entry in order.spare)
+            logger.warning("The job is stopping, so %s stay on its disks only. A later checkpoint goes.", left_out)
+        names = [entry.name for entry in (order.needed if is_stopping else order.needed + order.spare)]
         self._waiting = {name: self._waiting[name] for name in names}
         self._failed = {name: error for name, error in self._failed.items() if name in names}
         if name := next((name for name in names if name not in self._failed), None):

@@ -18,6 +18,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.errors import DamagedCheckpointError, UnreadableCheckpointError
 from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.formats.filenames import rank_of
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.threads import for_each
 
@@ -71,7 +72,7 @@ class LocalCheckpoint:
         ranks, record, name = source.ranks, source.manifest, self.entry.name
         upload, self.size = Upload(catalog.store, name, record, claim.require), record.size
         sizes = {path: one.digest.size for path, one in record.files.items()}
-        holders = {path: self._ranks_on(disks) for path, disks in source.files.locations.items()}
+        holders = {path: self._senders_of(path, disks) for path, disks in source.files.locations.items()}
         mine = [path for path, rank in deal(sizes, holders).items() if rank == ranks.rank]
         with self._holding_open(mine) as opened:
             sent = self._sent_by_all(ranks)
@@ -107,7 +108,11 @@ class LocalCheckpoint:
         newest = max(usable, key=lambda entry: entry.age_key).name
         return newest, set(upload.unchanged_in(newest))
 
-    def _ranks_on(self, disks: Collection[int]) -> list[int]:
+    def _senders_of(self, path: str, disks: Collection[int]) -> list[int]:
+        """Return the ranks that may send a file: the one that it is named for if that has it, or else all that do."""
+        writer = rank_of(path)
+        if writer is not None and self.topology.disk_of[writer % len(self.topology.disk_of)] in disks:
+            return [writer % len(self.topology.disk_of)]
         return [rank for disk in disks for rank in self.topology.ranks_on[disk]]
 
     def _sent_by_all(self, ranks: Ranks) -> Tags:

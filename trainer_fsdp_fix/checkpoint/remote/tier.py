@@ -94,6 +94,8 @@ class RemoteTier:
             return
         with self._ranks.together(f"list the checkpoints in {folder.path.name}"):
             local = folder.catalog.scan(self._ranks).values()
+        if self._ranks.is_main:
+            self._warn_of_later_checkpoint(origin, local)
         for entry in sorted(local, key=lambda entry: entry.age_key):
             if origin.continues(entry) and _is_unsent(entry, uploaded.get(entry.name)):
                 self._queue(
@@ -125,6 +127,10 @@ class RemoteTier:
                 warning,
             )
 
+    def note_stop(self) -> None:
+        """Upload only the newest checkpoint, the best and the milestones from now on. One rank alone may call it."""
+        self._uploader.is_stopping = True
+
     def wait(self, ranks: Ranks) -> None:
         """Wait until the store has all that it is to keep, or raise."""
         self._uploader.wait()
@@ -139,12 +145,24 @@ class RemoteTier:
             return None
         return dataclasses.replace(retention, limit=self.options.limit or retention.limit, counts_best=False)
 
+    def _warn_of_later_checkpoint(self, origin: Entry, local: Collection[Entry]) -> None:
+        """Warn a script that has looked for the last checkpoint by itself, and so on the disks only."""
+        seen = {origin.save_id, *(entry.save_id for entry in local)}
+        unseen = [entry for entry in self.fallback.entries.values() if entry.save_id not in seen and entry.finite]
+        if later := [entry for entry in unseen if entry.status is Status.WHOLE and entry.continues(origin)]:
+            logger.warning(
+                "This job goes on from %s, although the run came as far as %s. auto_resume takes the newest "
+                "checkpoint, wherever it is.",
+                origin.name,
+                self._catalog.store.location_of(max(later, key=lambda entry: entry.age_key).name),
+            )
+
     def _warn_of_other_contents(self, origin: Entry | None, uploaded: Collection[Entry]) -> None:
         location = self.options.location
         if foreign := sorted(self._catalog.foreign):
             logger.warning(
-                "%s holds %s, without a manifest. They are not resumed from, pruned or overwritten, so a checkpoint of "
-                "the same name cannot be uploaded.",
+                "%s holds %s, without a manifest. They are neither resumed from nor pruned. If another program has "
+                "written them, a checkpoint of the same name cannot be uploaded.",
                 location,
                 listing(foreign, 4),
             )

@@ -8,10 +8,11 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.naming import damaged_name, earlier_name
+from trainer_fsdp_fix.checkpoint.catalog.sighting import FILES_ONLY_WE_WRITE
 from trainer_fsdp_fix.checkpoint.remote import removal
 from trainer_fsdp_fix.checkpoint.remote.contents import Contents
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, RemoteError
@@ -53,7 +54,8 @@ class Upload:
             CheckpointError: If files that are not ours are in the way, or the folder may not be replaced.
         """
         contents = Contents.of(self._store, self._name)
-        self._refuse_to_touch_foreign_files(contents)
+        if unknown := self._unknown_files_in_the_way(contents):
+            self._set_aside(contents, unknown)
         if contents.has_manifest:
             self._displace(contents, old)
             contents = Contents.of(self._store, self._name)
@@ -130,18 +132,28 @@ class Upload:
         receipt = Receipt(self._name, self._record.save_id, self._store.location, objects)
         self._store.replace(receipt.path, receipt.encode())
 
-    def _refuse_to_touch_foreign_files(self, contents: Contents) -> None:
+    def _unknown_files_in_the_way(self, contents: Contents) -> list[str]:
+        """Return the remains of a checkpoint of ours that no receipt lists. Raises if the folder may not be changed."""
         if contents.is_protected:
             raise CheckpointError(f"{contents.url} is read-only or a link, and is not overwritten. Move it.")
         # `from_pretrained` would take another model's files instead of ours, or apply another adapter.
         in_the_way = {*self._record.files, *MODEL_ENTRY_FILES, ADAPTER_CONFIG}
         if entry := contents.entry():
             entry.require_known()
-        if foreign := sorted(in_the_way.intersection(contents.objects).difference(contents.ours())):
+        unknown = sorted(in_the_way.intersection(contents.objects).difference(contents.ours()))
+        if unknown and (contents.summary or contents.objects.keys().isdisjoint(FILES_ONLY_WE_WRITE)):
             raise CheckpointError(
-                f"{contents.url} holds {listing(foreign, 3)}, which this package is not known to have put there, and "
+                f"{contents.url} holds {listing(unknown, 3)}, which this package is not known to have put there, and "
                 "so does not overwrite. Move that folder, or give the run a remote of its own."
             )
+        return unknown
+
+    def _set_aside(self, contents: Contents, paths: Collection[str]) -> None:
+        aside = damaged_name(self._name, new_id())
+        _copy_objects(self._store, self._name, aside, {path: contents.objects[path] for path in paths})
+        self._require_claim()
+        removal.delete_in(self._store, self._name, paths)
+        logger.warning("%s has no valid manifest. The files that were in the way are kept in %s.", contents.url, aside)
 
     def _displace(self, contents: Contents, old: Entry | None) -> None:
         """Keep the checkpoint that has the name under another, since it may be the store's only one."""
@@ -161,23 +173,31 @@ class Upload:
 
 def _duplicate(store: Store, contents: Contents, name: str, *, with_receipt: bool) -> None:
     """Copy our objects in a folder to another. Without a receipt, no catalog lists the copy and nothing deletes it."""
-    objects = {path: StoredObject(found.size, "") for path, found in contents.ours().items()}
 
-    def write_receipt() -> None:
+    def write_receipt(objects: Mapping[str, StoredObject]) -> None:
         if with_receipt and contents.summary:
             receipt = Receipt(name, contents.summary.save_id, store.location, objects)
             store.replace(receipt.path, receipt.encode())
 
-    def copy(path: str) -> None:
-        source, target, size = f"{contents.name}/{path}", f"{name}/{path}", objects[path].size
-        tag = store.copy(source, target, size) or store.create(target, store.stream(source, 0, size), size)
-        objects[path] = StoredObject(size, tag or "")
-
-    write_receipt()
-    for_each(list(objects), copy, FILES_AT_ONCE)
-    write_receipt()
+    write_receipt({path: StoredObject(found.size, "") for path, found in contents.ours().items()})
+    write_receipt(_copy_objects(store, contents.name, name, contents.ours()))
     if contents.text is not None:
         _write_manifest(store, name, contents.text)
+
+
+def _copy_objects(
+    store: Store, source: str, target: str, objects: Mapping[str, StoredObject]
+) -> dict[str, StoredObject]:
+    """Copy some objects from one folder to another, and describe the copies."""
+    copies = {}
+
+    def copy(path: str) -> None:
+        old, new, size = f"{source}/{path}", f"{target}/{path}", objects[path].size
+        tag = store.copy(old, new, size) or store.create(new, store.stream(old, 0, size), size)
+        copies[path] = StoredObject(size, tag or "")
+
+    for_each(objects, copy, FILES_AT_ONCE)
+    return copies
 
 
 def _write_manifest(store: Store, name: str, text: bytes) -> None:

@@ -7,6 +7,7 @@ not at the same moment, and the threads take on those that all of them have been
 import threading
 import time
 from concurrent import futures
+from typing import NamedTuple
 
 from trainer_fsdp_fix.checkpoint.remote.backlog import Backlog
 from trainer_fsdp_fix.checkpoint.remote.local_checkpoint import LocalCheckpoint
@@ -23,6 +24,14 @@ _Request = LocalCheckpoint | futures.Future[None]
 """A checkpoint to upload, or a future that is to be resolved when all before it have been."""
 
 
+class _Report(NamedTuple):
+    """What one rank's thread tells the others before each upload."""
+
+    requests: int
+    is_exiting: bool
+    is_stopping: bool
+
+
 class Uploader:
     """Every rank must call `submit` and `wait`, in the same order.
 
@@ -31,10 +40,12 @@ class Uploader:
 
     Attributes:
         fatal: The error after which nothing more can be uploaded: another job has taken over, or a rank has died.
+        is_stopping: Any one rank may set it when training is cut short, so that only what is needed is still uploaded.
     """
 
     def __init__(self, backlog: Backlog, ranks: Ranks) -> None:
         self.fatal: Exception | None = None
+        self.is_stopping = False
         self._backlog, self._ranks = backlog, ranks
         self._changed = threading.Condition()  # Guards `fatal` and the next two.
         self._requests: list[_Request] = []
@@ -88,9 +99,11 @@ class Uploader:
 
     def _take_turn(self) -> bool:
         """Upload one checkpoint, or try to. Returns false when the thread is to end."""
-        self._take_requests()
+        reports = self._ranks.gather("requests", _Report(len(self._requests), _is_exiting(), self.is_stopping))
+        self._take_requests(reports)
+        is_stopping = any(report.is_stopping for report in reports)
         try:
-            has_sent = self._backlog.send_next(is_awaited=self._awaited_since is not None)
+            has_sent = self._backlog.send_next(is_awaited=self._awaited_since is not None, is_stopping=is_stopping)
         except RemoteError as error:
             return self._after_failure(error, may_pass=True)
         self._is_failing = False
@@ -102,9 +115,8 @@ class Uploader:
             self._backlog.tidy_if_needed()
         return self._finish(None)
 
-    def _take_requests(self) -> None:
-        reports = self._ranks.gather("requests", (len(self._requests), _is_exiting()))
-        count = min(count for count, _ in reports)
+    def _take_requests(self, reports: list[_Report]) -> None:
+        count = min(report.requests for report in reports)
         with self._changed:
             requests, self._requests = self._requests[:count], self._requests[count:]
         for request in requests:
@@ -112,7 +124,7 @@ class Uploader:
                 self._backlog.add(request)
             else:
                 self._waiters.append(request)
-        if self._awaited_since is None and (self._waiters or any(is_exiting for _, is_exiting in reports)):
+        if self._awaited_since is None and (self._waiters or any(report.is_exiting for report in reports)):
             self._awaited_since = time.monotonic()
             self._backlog.forget_failures()
 

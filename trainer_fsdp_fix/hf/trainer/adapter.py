@@ -89,6 +89,9 @@ class TrainerAdapter:
             try:
                 with self.supervisor.supervising():
                     yield str(checkpoint.folder) if checkpoint else None
+            except BaseException:
+                self.remote.note_stop()
+                raise
             finally:  # While our signal handlers are still installed, so that a SIGTERM cannot cut the save short.
                 self.resume = None
                 context.manager.background.wait_quietly()

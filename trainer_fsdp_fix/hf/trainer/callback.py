@@ -76,6 +76,8 @@ class FSDPSafeCallback(TrainerCallback):
         context = self._adapter.context
         if not self._has_started:  # A run that had finished begins no epoch.
             self._finish_start()
+        if self._adapter.supervisor.stopped:
+            self._adapter.remote.note_stop()
         context.manager.wait()
         context.manager.folders.require_ownership()
         # Until now, the last was kept beside the best.

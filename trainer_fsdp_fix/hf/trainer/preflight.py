@@ -210,5 +210,7 @@ def _checkpoints_to_come(context: TrainerContext, present: int) -> int:
     if args.save_total_limit:  # A new checkpoint is whole before an old one goes.
         config = context.config
         besides = (config.keep_best or 0) + (steps_left // config.keep_every if config.keep_every else 0)
+        if config.remote:  # The one that is being uploaded is not pruned.
+            besides += 1
         count = min(count, max(1, args.save_total_limit + 1 - present) + besides)
     return count

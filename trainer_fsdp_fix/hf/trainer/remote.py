@@ -17,15 +17,20 @@ _METRICS = ("checkpoint_remote_lag_steps", "checkpoint_remote_lag_seconds", "che
 
 
 class Remote:
-    """Applies the settings `remote` and `remote_limit` to a trainer. All ranks must call each method but `metrics`."""
+    """Applies the settings `remote` and `remote_limit` to a trainer.
+
+    Every rank must call each method, apart from `note_stop` and `metrics`.
+    """
 
     def __init__(self, context: TrainerContext) -> None:
         self._context = context
         self._best: tuple[Path, Entry] | None = None  # The best checkpoint at the resume, if the remote has it.
+        self._has_begun = False
 
     def connect(self) -> None:
         """Try the remote out and list it, at the start of `train()`."""
-        context, config, self._best = self._context, self._context.config, None
+        context, config = self._context, self._context.config
+        self._best, self._has_begun = None, False
         if config.remote is None:
             if config.remote_limit:
                 raise UnsupportedSetupError("remote_limit would have no effect, because remote is not set.")
@@ -40,10 +45,16 @@ class Remote:
     def begin(self) -> None:
         """Take the remote over, and upload what the job before this one could not."""
         context, manager = self._context, self._context.manager
-        if manager.remote:
+        if manager.remote and not self._has_begun:  # `auto_find_batch_size` may start the loop again.
+            self._has_begun = True
             manager.remote.take_over()
             retention = context.ranks.broadcast("retention", retention_of(context))
             manager.remote.begin(manager.folders.job.origin, manager.folders.at(context.output_dir.root), retention)
+
+    def note_stop(self) -> None:
+        """Note that training has been cut short, so that the process ends as soon as the run is safe."""
+        if remote := self._context.manager.remote:
+            remote.note_stop()
 
     def metrics(self) -> dict[str, float]:
         """Return the lag, for the training log."""
@@ -56,16 +67,18 @@ class Remote:
         One in the remote is downloaded only by `fetch_best`, since a better one may come before it is needed.
         """
         context, remote, name = self._context, self._context.manager.remote, f"checkpoint-{step}"
+        root = context.output_dir.root
         assert resumed.entry
         for entry in remote.fallback.entries.values() if remote else ():
             if entry.number == step and entry.save_id and resumed.entry.continues(entry):
-                self._best = (local or context.output_dir.root / name, entry)
+                # Retention knows the best only as one of the output folder's, wherever else the disks may have it.
+                self._best = (local if local and local.parent.resolve() == root.resolve() else root / name, entry)
                 return self._best[0]
         if local is None and resumed.url and context.trainer.args.load_best_model_at_end:
             with contextlib.suppress(NoCheckpointError):
                 found = CheckpointAtUrl.find(f"{urls.split(resumed.url)[0]}/{name}", context.ranks)
                 if resumed.entry.continues(found.entry):
-                    return found.fetch_into(context.output_dir.root, context.ranks, context.config.copy_count)
+                    return found.fetch_into(root, context.ranks, context.config.copy_count)
         return local
 
     def fetch_best(self) -> None:

@@ -80,6 +80,8 @@ class Checkpointer:
         manager.background.wait_quietly()
         if not (manager.last and manager.last.folder.name == f"checkpoint-{finished.trainer_state.global_step}"):
             self._save_step(finished)
+        if manager.remote:
+            manager.remote.note_stop()
         manager.drain()  # The ranks that are stuck will end without waiting for any thread.
 
     def _save_step(self, finished: FinishedStep) -> None:

@@ -1,3 +1,5 @@
+from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.remote.lag import Lag
 from trainer_fsdp_fix.hf.trainer.unattended.timer import Timer
 
 
@@ -14,6 +16,17 @@ def test_save_every_counts_from_the_last_save():
     timer.note_save(70)
     assert (timer.wants_save(129, 1), timer.wants_save(130, 1)) == (False, True)
     assert not timer.wants_stop(1e9, 1, is_saving=False)
+
+
+def test_the_stop_leaves_room_for_the_last_uploads():
+    timer, lag = after_steps(10, deadline=10_000), Lag()
+    assert lag.seconds_for_last_uploads(guess=100) == 100
+    lag.note_upload(Entry("checkpoint-1", 1, Status.WHOLE), 300)
+    lag.note_save(Entry("checkpoint-2", 2, Status.WHOLE))  # Its upload comes before that of the stop.
+    uploads = lag.seconds_for_last_uploads(guess=100)
+    latest = 10_000 - 2 * (10 + 100 + 2 * 300) - 60
+    assert not timer.wants_stop(latest - 1, 100, is_saving=False, uploads=uploads)
+    assert timer.wants_stop(latest, 100, is_saving=False, uploads=uploads)
 
 
 def test_the_stop_leaves_room_for_the_longest_step_and_a_save():
