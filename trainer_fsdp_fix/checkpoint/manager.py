@@ -185,6 +185,7 @@ class CheckpointManager:
             folder = self.folders.at(self.last.folder.parent)
             with folder.held():
                 folder.require_claim(self.folders.job, self.ranks)
+                folder.catalog.scan(self.ranks)  # The best one may have been downloaded since the last save.
                 retention = self.ranks.broadcast("retention", retention)
                 folder.prune(self.last.folder.name, self.last.manifest.save_id, retention, self.pins, self.ranks)
 

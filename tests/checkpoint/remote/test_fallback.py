@@ -1,6 +1,7 @@
 """A resume takes the newest whole checkpoint of the disks and the remote together."""
 
 import logging
+import os
 import shutil
 from collections import Counter
 
@@ -161,3 +162,15 @@ def test_a_job_that_names_the_last_local_checkpoint_is_told_of_a_later_one(tmp_p
 
     resumed, (warning,) = alone(job)
     assert resumed == ("checkpoint-2", {2}) and f"the run came as far as {remote}/checkpoint-3" in warning
+
+
+def test_a_kill_during_the_download_leaves_no_checkpoint_and_nothing_for_good(tmp_path, bucket):
+    def killed():
+        bucket.inject(Fault("kill", "GET run/checkpoint-1/optimizer", after=1, pids=[os.getpid()]))
+        resume(tmp_path / "new", bucket.url)
+
+    alone(lambda: upload(tmp_path / "first", bucket.url, 1))
+    assert failure(killed, ranks=1) == "died" and not (tmp_path / "new/checkpoint-1").exists()
+    bucket.heal()
+    assert alone(lambda: resume(tmp_path / "new", bucket.url)) == ("checkpoint-1", {1})
+    assert names_in(tmp_path / "new") == ["checkpoint-1"]
