@@ -123,16 +123,6 @@ def decay_groups(model: nn.Module, trainer: Any = None) -> list[list[str]]:
     return [[name for name in trained if name in decayed], [name for name in trained if name not in decayed]]
 
 
-def uploads_nothing(callback: Any) -> bool:
-    """Return whether a callback is a tracker's whose `on_save` is known to leave the checkpoint alone."""
-    kind = type(callback)
-    if not kind.__module__.startswith("transformers."):
-        return False
-    if kind.__name__ == "WandbCallback":
-        return bool(getattr(callback, "_log_model", "checkpoint") != "checkpoint")
-    return kind.__name__ == "MLflowCallback" and not getattr(callback, "_log_artifacts", True)
-
-
 def has_accelerator() -> bool:
     """Return whether an `Accelerator` has fixed this process's backend."""
     return "_mixed_precision" in AcceleratorState._shared_state

@@ -9,7 +9,7 @@ from tests.support.commands import ROOT
 from tests.support.ranks import run
 from tests.support.training import make_trainer
 from trainer_fsdp_fix.hf import patches
-from trainer_fsdp_fix.hf.patches import lm_eval, registry, table, trl_rollouts
+from trainer_fsdp_fix.hf.patches import lm_eval, private_attributes, registry, table, trl_rollouts
 from trainer_fsdp_fix.hf.patches.declaration import UpstreamAttribute, check_all, declared_in
 
 DECLARED = [declaration for group in registry.GROUPS for declaration in group.declarations]
@@ -50,6 +50,7 @@ def live_objects(trainer):
 @pytest.mark.training
 def test_every_attribute_of_instances_exists_on_a_live_one(tmp_path):
     elsewhere = [*declared_in(lm_eval.__name__), *declared_in(trl_rollouts.__name__)]  # In the integration tests.
+    elsewhere += private_attributes.TRACKERS  # In test_trackers.py.
     wanted = [one for one in ATTRIBUTES if one.per_instance and one.is_needed() and one not in elsewhere]
 
     def found_under(backend):

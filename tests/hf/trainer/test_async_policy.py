@@ -1,18 +1,14 @@
 """Choosing between saves that block and saves in the background."""
 
 import os
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-from transformers import TrainerCallback, TrainerState
-from transformers.integrations.integration_utils import MLflowCallback, WandbCallback, WandbLogModel
+from transformers import TrainerCallback
 
 from tests.support.faults import assert_all_whole
 from tests.support.ranks import run
 from tests.support.training import catch_logs, make_trainer
 from trainer_fsdp_fix import FSDPSafeTrainer
-from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer import async_policy
 
 pytestmark = pytest.mark.training
@@ -63,24 +59,3 @@ def test_the_snapshots_size_counts_state_that_is_not_elementwise(tmp_path):
         assert async_policy._snapshot_size(trainer._fsdp_safe.context) == sum(tensor.nbytes for tensor in tensors)
 
     run(job, 1)
-
-
-@pytest.mark.core
-@pytest.mark.parametrize(
-    ("kind", "name", "off", "on"),
-    [
-        (WandbCallback, "_log_model", WandbLogModel.END, WandbLogModel.CHECKPOINT),
-        (MLflowCallback, "_log_artifacts", False, True),
-    ],
-)
-def test_a_tracker_blocks_saves_only_if_it_uploads_them(kind, name, off, on):
-    callback = object.__new__(kind)  # Its constructor needs the tracker's own library.
-    callback._auto_end_run = False  # MLflow's destructor reads it.
-    callback._initialized = True
-    assert not compat.uploads_nothing(callback)
-    for setting, uploads in ((off, False), (on, True)):
-        setattr(callback, name, setting)
-        callback._wandb = callback._ml_flow = tracker = mock.MagicMock()
-        callback.on_save(SimpleNamespace(output_dir="out", run_name=None), TrainerState(epoch=1, global_step=3), None)
-        assert ("out/checkpoint-3" in str(tracker.mock_calls)) == uploads
-        assert compat.uploads_nothing(callback) != uploads

@@ -27,6 +27,11 @@ TRANSFORMERS = [
     ),
     *_each(
         "transformers:Trainer.",
+        "_finish_current_push",
+        "Overridden to wait for a push that follows a background save, too.",
+    ),
+    *_each(
+        "transformers:Trainer.",
         "_load_best_model _load_callback_state _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state "
         "_load_scaler",
         "Overridden to load one.",
@@ -72,6 +77,20 @@ TRANSFORMERS = [
         "Which models `save_pretrained` renames, and which tied weights it leaves out.",
         versions=_TRANSFORMERS_4,
     ),
+]
+
+_INTEGRATIONS = "transformers.integrations.integration_utils:"
+
+TRACKERS = [
+    *_each(
+        _INTEGRATIONS,
+        "ClearMLCallback._log_model DVCLiveCallback._log_model MLflowCallback._log_artifacts "
+        "NeptuneCallback._log_checkpoints WandbCallback._log_model",
+        "Whether the tracker uploads checkpoints. If this has gone, saves block.",
+        per_instance=True,
+    ),
+    *_each(_INTEGRATIONS, "MLflowCallback._ml_flow", "Leads to the active run.", per_instance=True),
+    *_each(_INTEGRATIONS, "WandbCallback._wandb", "Leads to the run's summary at the saved step.", per_instance=True),
 ]
 
 ACCELERATE = [

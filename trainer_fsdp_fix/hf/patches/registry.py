@@ -19,6 +19,7 @@ from trainer_fsdp_fix.hf.patches import (
     private_attributes,
     restarts,
     signal_handlers,
+    trackers,
     trainer_instance,
     training_loop,
     transformers_model,
@@ -109,6 +110,11 @@ GROUPS = [
     ),
     Group(title="Uploads", when="When a safe trainer is made with `push_to_hub`.", declarations=_in(hub)),
     Group(
+        title="Trackers",
+        when="When a safe trainer saves, and has the callback of a [tracker](trainer.md#trackers).",
+        declarations=_in(trackers),
+    ),
+    Group(
         title="Signals",
         when="With `enable_jit_checkpoint` or a `SaveOnSignalCallback`, and with the settings named.",
         declarations=_in(signal_handlers, loader_workers),
@@ -122,7 +128,12 @@ GROUPS = [
     Group(
         title="Private attributes",
         when="These are read, called or overridden, and not patched.",
-        declarations=[*private_attributes.TRANSFORMERS, *private_attributes.ACCELERATE, *private_attributes.TORCH],
+        declarations=[
+            *private_attributes.TRANSFORMERS,
+            *private_attributes.TRACKERS,
+            *private_attributes.ACCELERATE,
+            *private_attributes.TORCH,
+        ],
         checked_at_startup=True,
     ),
 ]

@@ -86,6 +86,7 @@ class TrainerAdapter:
             if self.resume:
                 stack.enter_context(self.resume.catching_up_on_evaluation())
             stack.enter_context(wrapping_ties_together(trainer.accelerator))
+            stack.enter_context(self.checkpointer.hooks.training())
             try:
                 with self.supervisor.supervising():
                     yield str(checkpoint.folder) if checkpoint else None

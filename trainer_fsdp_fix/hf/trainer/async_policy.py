@@ -7,8 +7,9 @@ from trainer_fsdp_fix.checkpoint.state import optimizer_per_rank
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.host_memory import host_memory
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.patches import trackers
 from trainer_fsdp_fix.hf.patches.trainer_instance import has_own_on_save
+from trainer_fsdp_fix.hf.trainer import hub_push
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import announce, readable_size
 from trainer_fsdp_fix.sharding.names import OPTIMIZER
@@ -53,8 +54,8 @@ class AsyncPolicy:
         is_cautious = context.config.async_save == "auto"
         with context.ranks.together("choose how to save"):
             mine = _who_needs_the_folder(context)
-            if mine is None and is_cautious and (method := context.overridden_save_method()):
-                mine = f"the script's {method} may need the folder at once (if it does not, set async_save=True)"
+            if mine is None and is_cautious and (method := _who_may_need_the_folder(context)):
+                mine = f"{method} may need the folder at once (if it does not, set async_save=True)"
             reason = next(filter(None, context.ranks.gather("obstacles", mine)), None)
             if reason or not is_cautious:
                 return reason
@@ -75,11 +76,20 @@ def _sentence(reason: str | None) -> str:
 
 def _who_needs_the_folder(context: TrainerContext) -> str | None:
     """Name what reads each checkpoint as soon as the loop has saved it."""
-    if context.trainer.args.push_to_hub:
-        return "push_to_hub uploads each checkpoint at once"
+    if context.trainer.args.push_to_hub and hub_push.has_own_push(context):
+        return "the script's _push_from_checkpoint needs the finished folder"
     for callback in context.trainer.callback_handler.callbacks:
-        if has_own_on_save(callback) and not compat.uploads_nothing(callback):
+        if has_own_on_save(callback) and trackers.classify(callback) is trackers.OnSave.NEEDS_FOLDER_NOW:
             return f"{type(callback).__name__}.on_save needs the finished folder"
+    return None
+
+
+def _who_may_need_the_folder(context: TrainerContext) -> str | None:
+    """Name code of the script that runs during each save, and that stock would give a finished folder."""
+    if method := context.overridden_save_method():
+        return f"the script's {method}"
+    if callback := hub_push.callback_before_push(context.trainer):
+        return f"{callback}.on_push_begin"
     return None
 
 

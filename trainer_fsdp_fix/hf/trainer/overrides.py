@@ -96,7 +96,13 @@ class Outer(Trainer):
     @override
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._fsdp_safe.checkpointer.pending is None:  # A pending one is pushed after its commit.
+            self._fsdp_safe.checkpointer.hooks.wait_for_postponed_push()
             super()._push_from_checkpoint(checkpoint_folder)
+
+    @override
+    def _finish_current_push(self) -> None:
+        self._fsdp_safe.checkpointer.hooks.wait_for_postponed_push()
+        super()._finish_current_push()
 
     @override
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -290,6 +296,8 @@ class Inner(Trainer):
         else:
             self._fsdp_safe.supervisor.release()
             folder = Path(output_dir or self.args.output_dir or ".").expanduser()
+            if folder.resolve() == Path(self.args.output_dir or ".").resolve():
+                checkpointer.hooks.wait_for_postponed_push()  # It would put an older model over this one.
             save_model.save_model(self._fsdp_safe.context, folder, during_checkpoint=checkpointer.pending is not None)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

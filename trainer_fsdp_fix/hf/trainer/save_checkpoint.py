@@ -16,6 +16,7 @@ from trainer_fsdp_fix.formats.filenames import SCALER, TRAINER_STATE
 from trainer_fsdp_fix.hf.patches.trainer_instance import after_save_callbacks, call_on_save
 from trainer_fsdp_fix.hf.trainer import best_model, output_dir, save_model
 from trainer_fsdp_fix.hf.trainer.async_policy import AsyncPolicy
+from trainer_fsdp_fix.hf.trainer.checkpoint_hooks import CheckpointHooks
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.finished_step import FinishedStep, callback_states
 from trainer_fsdp_fix.hf.trainer.retention import retention_of
@@ -43,6 +44,7 @@ class Checkpointer:
         self.owes_evaluation = False
         self.starting_point: str | None = None
         self.async_policy = AsyncPolicy(context)
+        self.hooks = CheckpointHooks(context)
         self._context = context
         self._finished: FinishedStep | None = None
         self._is_scheduled = False
@@ -64,8 +66,9 @@ class Checkpointer:
             self._is_postponed, control.should_save = False, True
         was_scheduled, self._is_scheduled = self._is_scheduled, True
         try:
-            with after_save_callbacks(
-                context.trainer, each=manager.note_edits_locally, last=manager.accept_later_edits
+            with (
+                self.hooks.scheduled(),
+                after_save_callbacks(context.trainer, each=manager.note_edits_locally, last=manager.accept_later_edits),
             ):
                 yield
         finally:
@@ -100,9 +103,10 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[PendingSave]:
-        """Save what the block adds as the checkpoint of this step. Then prune old ones, and push it to the Hub."""
+        """Save what the block adds as the checkpoint of this step. Then prune old ones, and run its hooks."""
         context, trainer, manager = self._context, self._context.trainer, self._context.manager
-        step = (self._finished.trainer_state if self._finished else trainer.state).global_step
+        state = self._finished.trainer_state if self._finished else trainer.state
+        step = state.global_step
         target = context.output_dir.root / f"checkpoint-{step}"
         context.check_layout()  # Only does something in a run that was not expected to save.
         background = self.async_policy.background_ranks() if self._is_scheduled and not self._finished else None
@@ -124,8 +128,11 @@ class Checkpointer:
             if self._finished:
                 self._finished.require_unchanged()
             pending.retention = retention_of(context)
-        if trainer.args.push_to_hub and manager.last is not before:
-            trainer._push_from_checkpoint(str(target))
+            self.hooks.prepare(target, pending, state, in_background=background is not None)
+        if not background and manager.last is not before:
+            self.hooks.after_blocking_save(target)
+        if not (self._is_scheduled or self._finished):
+            self.hooks.keep_up()
 
     def pending_at(self, folder: str | Path | None) -> PendingSave | None:
         """Return the checkpoint that is being written, if `folder` is its temporary directory or its target."""
