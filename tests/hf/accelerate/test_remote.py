@@ -109,3 +109,22 @@ def test_two_folders_of_one_name_are_refused(tmp_path):
             save_state(accelerator, tmp_path / parent / "state", safe_config=config)
 
     assert "would both be uploaded as" in failure(job, ranks=1)
+
+
+def test_on_finished_reads_each_checkpoint_in_a_thread_before_it_is_pruned(tmp_path):
+    def job():
+        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
+        accelerator, go, seen = one_model("fsdp2", project_config=project).accelerator, threading.Event(), []
+
+        def read(folder):
+            go.wait()
+            seen.append((folder.name, (folder / "model.safetensors").exists()))
+
+        for _ in range(2):
+            save_state(accelerator, on_finished=read)
+        go.set()
+        wait_for_uploads(accelerator)
+        return seen
+
+    assert run(job) == [[("checkpoint_0", True), ("checkpoint_1", True)], []]
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_1"]

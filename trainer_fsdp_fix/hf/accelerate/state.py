@@ -3,6 +3,7 @@
 import functools
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkp
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.load.unchanged import read_unchanged
 from trainer_fsdp_fix.checkpoint.manager import CheckpointManager, SaveOptions
+from trainer_fsdp_fix.checkpoint.save.hook_queue import Hook, HookQueue
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.state.frozen_base import BaseFingerprints, FrozenBase
 from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
@@ -42,9 +44,16 @@ from trainer_fsdp_fix.messages import announce, logger
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER, is_optimizer, numbered, prefix_of, registered_name
 
 Folder = str | os.PathLike[str] | None
+OnFinished = Callable[[Path], object] | None
 
 
-def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: FSDPSafeConfig | None = None) -> Path:
+def save_state(
+    accelerator: Accelerator,
+    folder: Folder = None,
+    *,
+    safe_config: FSDPSafeConfig | None = None,
+    on_finished: OnFinished = None,
+) -> Path:
     """Save all that `accelerator.save_state` saves. Every rank must call it; it returns when the folder is whole.
 
     With the setting `remote`, the upload then goes on in the background.
@@ -54,6 +63,8 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
         folder: It may differ by node, and keeps whatever else it holds. With `automatic_checkpoint_naming`,
             accelerate's names and `total_limit` apply instead.
         safe_config: The settings. Flags and variables override them.
+        on_finished: Is called with the finished folder, in a thread, on the lowest rank of each disk. Until it returns,
+            the folder is neither pruned nor replaced. Its error is raised by the next save or `wait_for_uploads`.
 
     Returns:
         This rank's path to the checkpoint.
@@ -68,22 +79,23 @@ def save_state(accelerator: Accelerator, folder: Folder = None, *, safe_config: 
     target = None if is_series else checkpoint_naming.given(folder)
     with adapter.remote.saving(project, retention):
         target = target or checkpoint_naming.next_folder(project, adapter.manager)
-        adapter.save(accelerator, target, retention)
+        adapter.save(accelerator, target, retention, on_finished)
         project.iteration += 1
+    adapter.hooks.keep_up(adapter.manager.ranks, may_wait=bool(retention and not retention.keeps_all))
     return target
 
 
 def wait_for_uploads(accelerator: Accelerator) -> None:
-    """Wait until the `remote` has the checkpoints that `save_state` has made. Every rank must call it.
+    """Wait until the `remote` has what `save_state` has made, and each `on_finished` has returned.
 
-    Without this call, the process waits for them as it exits.
+    Every rank must call it. Without this call, the process waits for them as it exits.
 
     Args:
         accelerator: The one that has saved.
 
     Raises:
         RemoteError: If the remote cannot be reached, or refuses an upload.
-        CheckpointError: If a checkpoint cannot be uploaded for another reason.
+        CheckpointError: If a checkpoint cannot be uploaded for another reason, or an `on_finished` has raised.
     """
     if adapter := _adapters.get(accelerator):
         adapter.remote.wait(accelerator.project_configuration)
@@ -131,10 +143,13 @@ class _LoopAdapter:
         self.config = config
         self.manager = CheckpointManager(ranks, copy_count=config.copy_count, checks_layout=config.check_layout)
         self.remote = LoopRemote(self.manager, config)
+        self.hooks = HookQueue(self.manager.followers, self.manager.pins)
         self._files_cache = ModelFilesCache()
         self._base = BaseFingerprints(as_loaded=False)
 
-    def save(self, accelerator: Accelerator, target: Path, retention: Retention | None) -> None:
+    def save(
+        self, accelerator: Accelerator, target: Path, retention: Retention | None, on_finished: OnFinished
+    ) -> None:
         """Save to one of a series of checkpoints, or without `retention` to a folder that stands alone."""
         prepared, on_each_node = compat.prepared_by(accelerator), accelerator.project_configuration.save_on_each_node
         options = SaveOptions(in_place=retention is None, model_on_every_disk=on_each_node)
@@ -147,6 +162,10 @@ class _LoopAdapter:
             pending.add([*optimizers, LoopState(accelerator, prepared)])
             for hook in prepared.save_hooks:
                 hook(list(prepared.models), [model.state_dict() for model in _unsharded(prepared)], str(pending.folder))
+            afterwards = []
+            if on_finished and pending.topology.is_first_on_disk:
+                afterwards.append(Hook("on_finished", functools.partial(on_finished, target)))
+            self.hooks.expect(target.name, afterwards, pending.ranks)
 
     def load_latest(self, accelerator: Accelerator, root: Path) -> None:
         trains = bool(compat.prepared_by(accelerator).optimizers)
@@ -233,6 +252,7 @@ def _adapter_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _LoopAdapt
         _adapters[accelerator] = _LoopAdapter(config)
         if before:
             before.manager.leave_remote()
+            before.hooks.wait(before.manager.ranks)
             _adapters[accelerator].manager.folders.job = before.manager.folders.job
     return _adapters[accelerator]
 

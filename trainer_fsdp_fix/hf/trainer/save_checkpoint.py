@@ -12,6 +12,7 @@ from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
+from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import SCALER, TRAINER_STATE
 from trainer_fsdp_fix.hf.patches.trainer_instance import after_save_callbacks, call_on_save
 from trainer_fsdp_fix.hf.trainer import best_model, output_dir, save_model
@@ -22,6 +23,7 @@ from trainer_fsdp_fix.hf.trainer.finished_step import FinishedStep, callback_sta
 from trainer_fsdp_fix.hf.trainer.retention import retention_of
 from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
 from trainer_fsdp_fix.hf.weights.state_items import items_to_save, model_to_save
+from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 from trainer_fsdp_fix.storage import folders
 from trainer_fsdp_fix.storage.activity import working_on
@@ -85,7 +87,11 @@ class Checkpointer:
             self._save_step(finished)
         if manager.remote:
             manager.remote.note_stop()
-        manager.drain()  # The ranks that are stuck will end without waiting for any thread.
+        try:
+            manager.drain()  # The ranks that are stuck will end without waiting for any thread.
+        except CheckpointError as error:  # The error of the step is the one that is raised.
+            if self._context.ranks.is_main:
+                logger.error("The step is saved on the job's disks, but %s", error)
 
     def _save_step(self, finished: FinishedStep) -> None:
         context, trainer, manager = self._context, self._context.trainer, self._context.manager
