@@ -266,7 +266,7 @@ def _check_info(info: dict[str, Any]) -> None:
     for name in ("step", "global_batch", "domains"):
         count(info.get(name, 0))
     retention = typed(info.get("retention", {}), dict)
-    for name in ("limit", "keep_every", "keep_best", "keep_resumable", "best"):
+    for name in ("limit", "keep_every", "keep_best", "keep_resumable", "remote_limit", "best"):
         optional_count(retention.get(name))
     typed(retention.get("metric") or "", str)
     for item in typed(info.get("owners", []), list):

@@ -39,6 +39,8 @@ class Retention:
     keep_every: int | None = None
     keep_best: int | None = None
     keep_resumable: int | None = None
+    remote_limit: int | None = None
+    """What takes the place of `limit` in the run's remote."""
     best: int | None = None
     """The step of the trainer's best checkpoint, which is kept."""
     counts_best: bool = True
@@ -53,6 +55,10 @@ class Retention:
     @property
     def keeps_all(self) -> bool:
         return self.limit is None and self.keep_resumable is None
+
+    def for_remote(self) -> "Retention":
+        """Return what the run's remote keeps."""
+        return dataclasses.replace(self, limit=self.remote_limit or self.limit, counts_best=False)
 
     def recorded(self) -> dict[str, Any]:
         """Return what a manifest records of these settings, for `inspect` and `prune` to go by."""

@@ -52,4 +52,9 @@ def retention_of(project: ProjectConfiguration, config: FSDPSafeConfig) -> Reten
             "keep_best needs a trainer's metric, so total_limit would prune a custom loop's best checkpoints. Leave "
             "keep_best out, and save the best state to a folder of its own."
         )
-    return Retention(limit=limit, keep_every=config.keep_every, keep_resumable=config.keep_resumable)
+    return Retention(
+        limit=limit,
+        keep_every=config.keep_every,
+        keep_resumable=config.keep_resumable,
+        remote_limit=config.remote_limit,
+    )

@@ -22,6 +22,7 @@ def retention_of(context: TrainerContext, *, is_finished: bool = False) -> Reten
         keep_every=config.keep_every,
         keep_best=config.keep_best,
         keep_resumable=config.keep_resumable,
+        remote_limit=config.remote_limit,
         best=step_of(best.name) if best.parent.resolve() == context.output_dir.root.resolve() else None,
         metric=metric,
         greater_is_better=bool(args.greater_is_better),
