@@ -2,17 +2,31 @@
 
 import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import bitmath
 import click
 
-from trainer_fsdp_fix.cli.output import MisuseError, echo, folders_argument, json_option, plain_errors, print_json
+from trainer_fsdp_fix.cli.output import MisuseError, echo, json_option, plain_errors, print_json, warn
+from trainer_fsdp_fix.cli.places import places_argument, refuse_url
 from trainer_fsdp_fix.messages import readable_size
+
+if TYPE_CHECKING:
+    from trainer_fsdp_fix.tools.discovery import Place
+
+
+def _to_folder(_context: click.Context, _parameter: click.Parameter, value: str) -> Path:
+    refuse_url(
+        value,
+        "export writes to a folder, and OUT is a URL. Export to a folder and upload that with the store's own tool, "
+        "or put the whole checkpoint there with trainer-fsdp-fix copy.",
+    )
+    return Path(value).expanduser().resolve()
 
 
 @click.command()
-@folders_argument
-@click.argument("out", type=click.Path(path_type=Path))
+@places_argument()
+@click.argument("out", type=click.Path(), callback=_to_folder)
 @click.option(
     "--base", metavar="MODEL", help="A Hub name or folder with the config and tokenizer, if they are missing."
 )
@@ -23,7 +37,7 @@ from trainer_fsdp_fix.messages import readable_size
 @click.option("--merge-lora", is_flag=True, help="Write the base model with the LoRA adapter merged into it.")
 @json_option
 def export(
-    folders: tuple[Path, ...],
+    folders: "tuple[Place, ...]",
     out: Path,
     base: str | None,
     dtype: str | None,
@@ -35,11 +49,12 @@ def export(
 ) -> None:
     """Write the model in a checkpoint to OUT, in the Hub's layout. From an output folder, the newest good one is taken.
 
-    FOLDERS are a checkpoint or an output folder, or one of those from each node.
+    FOLDERS are a checkpoint or an output folder, one of those from each node, or the URL of one.
     """
     from trainer_fsdp_fix.config import parse_dtype
 
-    out, limit = out.expanduser().resolve(), _parse_size(max_shard_size)
+    refuse_url(base, "--base takes a Hub name or a folder, and no URL.")
+    limit = _parse_size(max_shard_size)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise MisuseError(f"{out} exists already. Name a new folder: export overwrites nothing.")
     if resumable and dtype:
@@ -54,8 +69,7 @@ def export(
     options = tool.ExportOptions(base, precision, limit, resumable, merge_lora)
     with plain_errors():
         report = tool.export(folders, out, options, best=best)
-    for problem in report.skipped:
-        echo(f"Warning: {problem} The older {report.checkpoint} is exported instead.", err=True)
+    warn(f"{problem} The older {report.checkpoint} is exported instead." for problem in report.skipped)
     if as_json:
         print_json(report._asdict())
         return

@@ -1,6 +1,5 @@
 """`inspect`: lists checkpoints and the state that each is in."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,30 +7,31 @@ import click
 from trainer_fsdp_fix.cli.output import (
     echo,
     exit_status,
-    folders_argument,
     json_option,
     plain_errors,
     print_json,
     print_list,
     print_table,
+    warn,
 )
+from trainer_fsdp_fix.cli.places import places_argument
 from trainer_fsdp_fix.messages import readable_size
 
 if TYPE_CHECKING:
-    from trainer_fsdp_fix.tools.discovery import Discovery
+    from trainer_fsdp_fix.tools.discovery import Discovery, Place
     from trainer_fsdp_fix.tools.inspection import Found
 
 _COLUMNS = ("checkpoint", "step", "kind", "backend", "ranks", "size", "best", "state", "run", "line", "kept")
 
 
 @click.command()
-@folders_argument
+@places_argument()
 @json_option
 @click.pass_context
-def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) -> None:
+def inspect(context: click.Context, folders: "tuple[Place, ...]", as_json: bool) -> None:
     """List the checkpoints in FOLDERS with their runs, say why each is kept, and explain the broken ones.
 
-    FOLDERS are a checkpoint or an output folder, or one of those from each node.
+    FOLDERS are a checkpoint or an output folder, one of those from each node, or the URL of one.
     """
     from trainer_fsdp_fix.tools.config_shapes import examine
     from trainer_fsdp_fix.tools.discovery import Discovery
@@ -41,6 +41,7 @@ def inspect(context: click.Context, folders: tuple[Path, ...], as_json: bool) ->
         examined = (examine(candidate, checksums=False) for candidate in discovery.candidates.values())
         found = [one for one in examined if one]
         places = _places_in_history(discovery)
+    warn(discovery.notes)
     rows = [_row(one) | places.get(one.name, {}) for one in found]
     if as_json:
         print_json(rows)
@@ -95,7 +96,7 @@ def _row(found: "Found") -> dict[str, Any]:
         "kind": found.kind,
         "backend": info.backend if info else None,
         "ranks": info.ranks if info else None,
-        "size": sum(found.file_set.sizes.values()),
+        "size": found.size,
         "best": False,
         "state": found.state,
         "finite": found.entry.finite,
@@ -111,6 +112,12 @@ def _row(found: "Found") -> dict[str, Any]:
 
 def _rescue_advice(found: "Found") -> str:
     """Return what can still be recovered from a broken checkpoint, and how."""
+    if found.is_unfinished_upload:
+        return "If no upload is under way, the next run with this remote removes it, or the same copy finishes it."
+    if found.contents and found.source is None:
+        return "trainer-fsdp-fix export may rescue the weights, once you have downloaded the files to a folder."
+    if found.contents and not found.can_read("model"):
+        return "No whole weights are in it. Use an earlier checkpoint."
     if not found.can_read("model"):
         return "No whole weights are in it. Add the folders of any other nodes, or use an earlier checkpoint."
     assert found.source

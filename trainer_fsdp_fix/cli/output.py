@@ -4,12 +4,11 @@ import contextlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, UnreadableCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, RemoteError, UnreadableCheckpointError
 from trainer_fsdp_fix.messages import printable
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ class ExitStatus(IntEnum):
 
     GOOD = 0
     FAILED = 1
-    """A checkpoint is damaged, or a check of `doctor` failed."""
+    """A checkpoint is damaged or cannot be read, or a check of `doctor` failed."""
     MISUSE = 2
 
 
@@ -37,12 +36,7 @@ class MisuseError(click.ClickException):
         super().__init__(printable(message))
 
 
-def _to_paths(_context: click.Context, _parameter: click.Parameter, values: Sequence[str]) -> tuple[Path, ...]:
-    return tuple(Path(value).expanduser() for value in values)
-
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-folders_argument = click.argument("folders", nargs=-1, required=True, callback=_to_paths)
 
 
 @contextlib.contextmanager
@@ -50,7 +44,7 @@ def plain_errors() -> Iterator[None]:
     """Turn the errors that a user can act on into a message and an exit status: 1 for bad files, 2 for the rest."""
     try:
         yield
-    except (DamagedCheckpointError, UnreadableCheckpointError) as error:
+    except (DamagedCheckpointError, UnreadableCheckpointError, RemoteError) as error:
         raise click.ClickException(printable(error)) from error
     except (CheckpointError, OSError) as error:
         raise MisuseError(str(error)) from error
@@ -59,6 +53,12 @@ def plain_errors() -> Iterator[None]:
 def echo(line: str = "", *, err: bool = False) -> None:
     """Print one line. What a terminal would act on, such as an escape or a line break in a name, is written out."""
     click.echo(printable(line), err=err)
+
+
+def warn(lines: Iterable[str]) -> None:
+    """Print each line as a warning. It goes to stderr, so that `--json` stays JSON."""
+    for line in lines:
+        echo(f"Warning: {line}", err=True)
 
 
 def print_json(value: object) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from trainer_fsdp_fix.cli.output import MisuseError, echo, json_option, plain_errors, print_json, print_table
+from trainer_fsdp_fix.cli.places import refuse_url
 from trainer_fsdp_fix.hf.fallback.activations import Batch
 from trainer_fsdp_fix.hf.fallback.memory_estimate import GPU_SHARE, Fit, Hardware
 from trainer_fsdp_fix.messages import readable_size, suggestion
@@ -63,6 +64,7 @@ def plan(
     **settings: Any,
 ) -> None:
     """Estimate memory and checkpoint size for MODEL, a Hub name or a folder. Only its config is read."""
+    refuse_url(model, "plan takes a Hub name or a folder with a config.json, and no URL.")
     hardware = _parse_hardware(gpu, gpus, nodes, gpu_memory, host_memory)
     from trainer_fsdp_fix.tools.model_config import described_model
 

@@ -1,9 +1,9 @@
-"""Works out what the folders on a command line are: a checkpoint or an output folder, from one node or from several."""
+"""Works out what the folders on a command line are: a checkpoint or an output folder, from one node or several."""
 
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,14 @@ from trainer_fsdp_fix.checkpoint.lifecycle.publish import Mode, unfinished_saves
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
 from trainer_fsdp_fix.formats import trainer_state
-from trainer_fsdp_fix.formats.filenames import TRAINER_STATE
+from trainer_fsdp_fix.formats.filenames import MANIFEST, TRAINER_STATE
+from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import folders, owner
+from trainer_fsdp_fix.tools import remote_folders
+from trainer_fsdp_fix.tools.store_discovery import ONLY_OURS, StoredCandidate, look_at_url
+
+Place = Path | str
+"""A folder, or a URL as `urls.location_of` returns it."""
 
 
 class Candidate(NamedTuple):
@@ -43,55 +49,105 @@ class Candidate(NamedTuple):
                 return Entry(self.name, number_in(own_name), Status.INCOMPLETE, problem)
         return entry and dataclasses.replace(entry, name=self.name)
 
+    def trainer_state(self) -> dict[str, Any] | None:
+        """Return the content of the first `trainer_state.json` that can be read in its folders."""
+        for folder in self.folders:
+            with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
+                return trainer_state.read(folder / TRAINER_STATE)
+        return None
+
+
+AnyCandidate = Candidate | StoredCandidate
+
 
 class Discovery:
-    """The checkpoints that some paths lead to.
+    """The checkpoints that some folders, or one URL, lead to.
 
     Attributes:
-        catalog: That of the output folder, or `None` if the paths are checkpoints themselves.
+        catalog: That of the output folder, or `None` if the places are checkpoints themselves.
         candidates: By name, lowest step first.
         history: Those of them that have been committed, by their lineage.
+        is_remote: Whether the places are a run's remote, which keeps checkpoints by rules of its own.
+        notes: What the user should know of folders that are there and are no candidates.
 
     Raises:
-        NoCheckpointError: If a path is not a folder.
+        NoCheckpointError: If a path is not a folder, or a URL has no checkpoint.
+        RemoteError: If a store cannot be read.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        for path in paths:
-            if not path.is_dir():
-                raise NoCheckpointError(f"there is no folder {path}.")
-        # Listed first, so that a save which is committed meanwhile is seen under one name or the other.
-        unpublished = _unpublished_saves(paths)
-        self.catalog: Catalog | None
-        self.catalog, entries = _catalog_of(paths)
-        candidates = [Candidate(name, [root / name for root in paths if (root / name).is_dir()]) for name in entries]
-        if not (entries or unpublished or any(folders.hidden_in(path, folders.Purpose.CLAIM) for path in paths)):
-            self.catalog, unpublished = None, _as_checkpoints(paths)
-        for candidate in unpublished:
-            entry = candidate.look_up()
-            if entry and (entry.save_id or not candidate.is_unpublished):
-                entries[entry.name] = entry
-        found = [candidate for candidate in (*candidates, *unpublished) if candidate.folders]
-        self.candidates = {one.name: one for one in sorted(found, key=lambda one: number_in(one.folders[0].name))}
-        self.history = History.of(entry for entry in entries.values() if entry.name in self.candidates)
+    def __init__(self, places: Sequence[Place]) -> None:
+        self.catalog: Catalog | None = None
+        self.candidates: Mapping[str, AnyCandidate] = {}
+        self.is_remote = False
+        self.notes: list[str] = []
+        if isinstance(places[0], str):
+            entries = self._look_in_store(places[0])
+        else:
+            entries = self._look_in_folders([Path(place) for place in places])
+        self.history = History.of(entry for entry in entries if entry.name in self.candidates)
 
     def newest_trainer_state(self) -> dict[str, Any]:
         """Return the newest `trainer_state.json` that can be read on the line that was trained last, or nothing."""
         for entry in self.history.line:
-            for folder in self.candidates[entry.name].folders:
-                with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
-                    return trainer_state.read(folder / TRAINER_STATE)
+            with contextlib.suppress(DamagedCheckpointError):
+                if state := self.candidates[entry.name].trainer_state():
+                    return state
         return {}
 
     def retention(self, **changes: Any) -> Retention:
         """Return the settings that the newest checkpoint was saved with, its best step and scores, and some changes."""
         tip, state = self.history.tip, self.newest_trainer_state()
-        retention = dataclasses.replace(Retention.from_recorded(tip.retention if tip else {}), **changes)
+        recorded = Retention.from_recorded(tip.retention if tip else {})
+        retention = dataclasses.replace(recorded.for_remote() if self.is_remote else recorded, **changes)
         return dataclasses.replace(
             retention,
             best=step_of(Path(state.get("best_model_checkpoint") or "").name) or retention.best,
             scores=trainer_state.scores(state.get("log_history") or (), retention.metric) if retention.metric else {},
         )
+
+    def _look_in_store(self, url: str) -> list[Entry]:
+        store, entries, catalog = look_at_url(url)
+        self.catalog, self.is_remote = catalog, True
+        names = sorted(entries, key=lambda name: (number_in(name), name))
+        self.candidates = {name: StoredCandidate(name, store) for name in names}
+        if catalog and catalog.foreign:
+            self.notes.append(f"Left out for lack of {MANIFEST}: {listing(sorted(catalog.foreign))}. {ONLY_OURS}")
+        return _first_series(entries.values())
+
+    def _look_in_folders(self, paths: Sequence[Path]) -> list[Entry]:
+        for path in paths:
+            if not path.is_dir():
+                raise NoCheckpointError(f"there is no folder {path}.")
+        self.is_remote = all(map(remote_folders.is_remote, paths))
+        # Listed first, so that a save which is committed meanwhile is seen under one name or the other.
+        others = _unpublished_saves(paths)
+        self.catalog, entries = _catalog_of(paths)
+        candidates = [_in_each(paths, name) for name in entries]
+        if self.is_remote and not entries:  # A custom loop's uploads need not have numbers in their names.
+            names = set().union(*map(remote_folders.uploaded_names, paths))
+            others += [candidate for name in sorted(names) if (candidate := _in_each(paths, name)).folders]
+        is_claimed = any(folders.hidden_in(path, folders.Purpose.CLAIM) for path in paths)
+        if not (entries or others or is_claimed):
+            self.catalog, others = None, _as_checkpoints(paths)
+        for candidate in others:
+            entry = candidate.look_up()
+            if entry and (entry.save_id or not candidate.is_unpublished):
+                entries[entry.name] = entry
+        found = [candidate for candidate in (*candidates, *others) if candidate.folders]
+        self.candidates = {one.name: one for one in sorted(found, key=lambda one: number_in(one.folders[0].name))}
+        return list(entries.values())
+
+
+def _first_series(entries: Collection[Entry]) -> list[Entry]:
+    """Return the entries under the first scheme of names that any of them uses, or all if none has a number."""
+    for naming in Naming:
+        if series := [entry for entry in entries if Naming.of(entry.name) is naming]:
+            return series
+    return list(entries)
+
+
+def _in_each(roots: Sequence[Path], name: str) -> Candidate:
+    return Candidate(name, [root / name for root in roots if (root / name).is_dir()])
 
 
 def _locations(paths: Sequence[Path]) -> Locations:

@@ -158,10 +158,16 @@ def copy_metadata(found: Found, base: Path | None, folder: Path) -> None:
     if base is not None:
         paths = {path.name: path for path in base.iterdir() if path.is_file()} | paths
     for name, path in paths.items():
-        is_wanted = ("/" not in name or path.name == ADAPTER_CONFIG_NAME) and any(map(path.match, _METADATA))
-        if is_wanted and not _NOT_METADATA.fullmatch(name) and name not in found.bad_files:
+        if is_metadata(name) and name not in found.bad_files:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
+
+
+def is_metadata(name: str) -> bool:
+    """Return whether a checkpoint's file is a part of its config, tokenizer or remote code."""
+    path = Path(name)
+    is_in_place = "/" not in name or path.name == ADAPTER_CONFIG_NAME
+    return is_in_place and any(map(path.match, _METADATA)) and not _NOT_METADATA.fullmatch(name)
 
 
 def metadata_folder(base: str, revision: str | None = None) -> Path:

@@ -30,11 +30,11 @@ _ADAMW_OPTIONS = {"amsgrad": False, "maximize": False, "foreach": None, "captura
 def write_training_state(found: Found, source: CheckpointSource, model: LiveModel | None, folder: Path) -> None:
     """Write the optimizer, scheduler, scaler, random state and trainer state under stock's file names.
 
+    The checkpoint must have passed `require_resumable`.
+
     Raises:
-        DamagedCheckpointError: If a file of the checkpoint is bad.
         OptimizerMismatchError: If it has no optimizer state that one process could load.
     """
-    _require_resumable(found, source)
     matches = None
     if not source.has_manifest and WHOLE_OPTIMIZER in source.files:
         shutil.copyfile(source.files.path_of(WHOLE_OPTIMIZER), folder / WHOLE_OPTIMIZER)
@@ -49,7 +49,8 @@ def write_training_state(found: Found, source: CheckpointSource, model: LiveMode
     shutil.copyfile(source.files.path_of(TRAINER_STATE), folder / TRAINER_STATE)
 
 
-def _require_resumable(found: Found, source: CheckpointSource) -> None:
+def require_resumable(found: Found, source: CheckpointSource) -> None:
+    """Raise if a file is bad, or the checkpoint lacks what stock Trainer needs. No file is read for it."""
     if found.bad_files or (found.problems and not found.can_read(OPTIMIZER)):
         raise DamagedCheckpointError(f"{found.name} cannot be resumed: {listing(found.problems, 4, ' ')}")
     if not (found.can_read(OPTIMIZER) and found.trainer_state):

@@ -19,6 +19,7 @@ from trainer_fsdp_fix.checkpoint.load.file_sets import FolderFileSet
 from trainer_fsdp_fix.checkpoint.load.native import NativeSource
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointFiles, CheckpointSource
+from trainer_fsdp_fix.checkpoint.remote.contents import Contents
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.enums import StrEnum
 from trainer_fsdp_fix.errors import (
@@ -37,12 +38,14 @@ from trainer_fsdp_fix.messages import listing, progress
 from trainer_fsdp_fix.sharding.names import OPTIMIZER
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
-from trainer_fsdp_fix.storage import owner
+from trainer_fsdp_fix.storage import files, owner
 from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
+from trainer_fsdp_fix.storage.folders import HIDDEN_PREFIX
+from trainer_fsdp_fix.tools import remote_folders
 from trainer_fsdp_fix.tools.discovery import Candidate
 
 # How often a checkpoint is examined anew because a running job has changed it meanwhile.
-_ATTEMPTS = 4
+ATTEMPTS = 4
 
 
 class Kind(StrEnum):
@@ -74,6 +77,8 @@ class Found:
     is_scrambled: bool = False
     trainer_state: dict[str, Any] = field(default_factory=dict)
     """The content of `trainer_state.json`, if that can be read."""
+    contents: Contents | None = None
+    """What the store has, if it is in one. It then has no `folders`, and `file_set` is what has been downloaded."""
 
     @property
     def name(self) -> str:
@@ -83,6 +88,27 @@ class Found:
     def state(self) -> str:
         """What the commands print for its status."""
         return "scrambled" if self.is_scrambled and not self.bad_files else self.status
+
+    @property
+    def size(self) -> int:
+        """The bytes in its files, down to the depth to which `file_set` goes."""
+        if self.contents:
+            return sum(one.size for path, one in self.contents.objects.items() if path.count("/") <= 1)
+        return sum(self.file_set.sizes.values())
+
+    @property
+    def is_unfinished_upload(self) -> bool:
+        """Whether it is in a store or a remote, and lacks the manifest with which an upload ends."""
+        if self.entry.status is not Status.INCOMPLETE:
+            return False
+        return self.contents is not None or any(map(remote_folders.is_upload, self.folders))
+
+    def unlisted_files(self) -> list[str]:
+        """Return the files that lie in a checkpoint of ours, and are not in its manifest."""
+        assert isinstance(self.source, NativeSource)
+        present = set(self.contents.objects if self.contents else ())
+        present.update(path for folder in self.folders for path in files.walk(folder, links=True))
+        return sorted(p for p in present - {MANIFEST, *self.source.manifest.files} if HIDDEN_PREFIX not in p)
 
     def can_read(self, item: str) -> bool:
         """Return whether a model or optimizer is there, in files that are not known to be bad."""
@@ -114,7 +140,7 @@ def examine(
         NoCheckpointError: If the folder holds neither a checkpoint nor a model.
     """
     entry = candidate.look_up()
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         if entry is None:
             if candidate.is_unpublished or not any(folder.is_dir() for folder in candidate.folders):
                 return None
@@ -152,9 +178,8 @@ def _examine_once(
     if entry.status is Status.BEING_WRITTEN:
         return
     found.file_set = FolderFileSet(found.folders)
-    if entry.status in (Status.NEWER, Status.UNREADABLE, Status.AMBIGUOUS) or (
-        candidate.is_unpublished and entry.save_id is None
-    ):
+    is_unfinished = found.is_unfinished_upload or (candidate.is_unpublished and entry.save_id is None)
+    if is_unfinished or entry.status in (Status.NEWER, Status.UNREADABLE, Status.AMBIGUOUS):
         found.problems.append(entry.problem)
         return
     found.status = Status.WHOLE
@@ -166,13 +191,25 @@ def _examine_once(
         if entry.status is Status.CORRUPT:
             found.add_problem(f"{entry.problem}, so the optimizer's state cannot be read.")
         _examine_external(found, find_slices, checksums=checksums)
+    conclude(found)
+
+
+def take_source(found: Found, source: NativeSource) -> None:
+    """Record the good files of a checkpoint of ours, and whether they are scrambled."""
+    found.source, found.is_scrambled = source, migration.is_scrambled(source)
+    if found.is_scrambled:
+        found.add_problem(migration.SCRAMBLED)
+
+
+def conclude(found: Found) -> None:
+    """Read the trainer's state, and settle the status, once the files have been checked."""
     if TRAINER_STATE in found.file_set.paths and TRAINER_STATE not in found.bad_files:
         try:
             found.trainer_state = trainer_state.read(found.file_set.paths[TRAINER_STATE])
         except DamagedCheckpointError as error:
             found.bad_files.add(TRAINER_STATE)
             found.add_problem(str(error))
-    if found.status is Status.WHOLE and entry.status is not Status.WHOLE and not found.can_read(OPTIMIZER):
+    if found.status is Status.WHOLE and found.entry.status is not Status.WHOLE and not found.can_read(OPTIMIZER):
         found.status = Status.WEIGHTS_ONLY
 
 
@@ -189,18 +226,30 @@ def non_finite(found: Found) -> Iterator[str]:
     reader = Reader(found.source.files, quiet=True)
     with progress(f"Reading {found.name}", sum(tensor.spec.nbytes for tensor in tensors.values())) as advance:
         for key, tensor in tensors.items():
-            if count := _count_non_finite(reader, key, tensor, advance):
-                yield f"{key} has {count} values that are not finite."
+            if count := count_non_finite(reader, key, tensor, Region.whole(tensor.spec.numel), advance):
+                yield describe_non_finite(key, count)
 
 
-def _count_non_finite(reader: Reader, key: TensorKey, tensor: StoredTensor, advance: Callable[[int], object]) -> int:
+def count_non_finite(
+    reader: Reader,
+    key: TensorKey,
+    tensor: StoredTensor,
+    region: Region,
+    advance: Callable[[int], object] = lambda _: None,
+) -> int:
+    """Count the NaNs in a region of a tensor, and the infinities unless it is a mask."""
     spec, count = tensor.spec, 0
-    for chunk in Region.whole(spec.numel).chunks(WINDOW // torch.float64.itemsize):
+    for chunk in region.chunks(WINDOW // torch.float64.itemsize):
         values = torch.empty(chunk.numel, dtype=torch.float64 if spec.dtype == torch.float64 else torch.float32)
         reader.load([Load(LocalShard(key, spec, chunk, values), tensor)])
         count += int((values.isnan() if "mask" in key.name else ~values.isfinite()).sum())
         advance(chunk.numel * spec.dtype.itemsize)
     return count
+
+
+def describe_non_finite(key: TensorKey, count: int) -> str:
+    """Return the line on a tensor for which `count_non_finite` has found some."""
+    return f"{key} has {count} values that are not finite."
 
 
 def _examine_ours(found: Found, *, checksums: bool) -> None:
@@ -228,10 +277,7 @@ def _examine_ours(found: Found, *, checksums: bool) -> None:
             else:
                 found.bad_files.add(path)
     found.file_set.paths |= {path: copy for path, copy in good_copies.items() if path in found.file_set.paths}
-    found.source = NativeSource(CheckpointFiles.in_one_process(found.folders[0], good_copies), record)
-    found.is_scrambled = migration.is_scrambled(found.source)
-    if found.is_scrambled:
-        found.add_problem(migration.SCRAMBLED)
+    take_source(found, NativeSource(CheckpointFiles.in_one_process(found.folders[0], good_copies), record))
 
 
 def _find_good_copy(found: Found, path: str, entry: FileRecord, places: list[Path], *, checksums: bool) -> Path | None:

@@ -11,10 +11,13 @@ from trainer_fsdp_fix.checkpoint.catalog.history import History
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.checkpoint.catalog.retention import Decision, Reason, Retention, decide
 from trainer_fsdp_fix.checkpoint.lifecycle import pruning
+from trainer_fsdp_fix.checkpoint.remote import removal
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import folders, owner
+from trainer_fsdp_fix.storage.stores.folder import FolderStore
+from trainer_fsdp_fix.tools import remote_folders
 from trainer_fsdp_fix.tools.config_shapes import examine
 from trainer_fsdp_fix.tools.discovery import Discovery
 
@@ -52,6 +55,9 @@ def prune(paths: Sequence[Path], settings: Mapping[str, Any], *, dry_run: bool, 
             _refuse_if_in_use(root)
         for trash in [path for root in paths for path in pruning.carry_out(decision, root, root)]:
             folders.remove(trash)
+        for root in filter(remote_folders.is_remote, paths):
+            for entry in decision.delete:  # A receipt that stayed would look like an unfinished upload.
+                removal.sweep(FolderStore(root), entry.name)
     actions = {entry.name: "thin" for entry in decision.thin} | {entry.name: "delete" for entry in decision.delete}
     return [
         Outcome(entry.name, actions.get(entry.name, "keep"), entry.status, decision.kept.get(entry.name, []))
