@@ -5,7 +5,7 @@ import sys
 import click
 
 from trainer_fsdp_fix import __version__
-from trainer_fsdp_fix.cli import doctor, export, inspect, plan, prune, run, verify
+from trainer_fsdp_fix.cli import copy, doctor, export, inspect, plan, prune, run, verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,11 +13,12 @@ from trainer_fsdp_fix.cli import doctor, export, inspect, plan, prune, run, veri
 def commands() -> None:
     """Whole, exact and portable checkpoints for Hugging Face Trainer under FSDP.
 
-    Exit status: 0 for good, 1 for damaged, 2 for misuse.
+    Exit status: 0 for good, 1 for damaged or unreadable, 2 for misuse.
     """
 
 
-for _command in (run.run, inspect.inspect, verify.verify, export.export, prune.prune, plan.plan, doctor.doctor):
+_COMMANDS = (run.run, inspect.inspect, verify.verify, export.export, copy.copy, prune.prune, plan.plan, doctor.doctor)
+for _command in _COMMANDS:
     commands.add_command(_command)
 
 
