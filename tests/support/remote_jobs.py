@@ -44,14 +44,16 @@ class Job:
         if "WORLD_SIZE" in os.environ and not dist.is_initialized():
             dist.init_process_group("gloo")
         self.manager = manager = CheckpointManager(job_ranks(self.timeout), copy_count=2)
-        manager.use_remote(RemoteOptions(str(self.remote), self.root, self.limit), writes=True)
+        manager.use_remote(RemoteOptions(str(self.remote), self.root), writes=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(manager.folders.owning(self.root))
             checkpoint = self._open()
             manager.start(checkpoint)
             self.resumed = checkpoint and (checkpoint.folder.name, self.values_in(checkpoint))
             manager.remote.take_over()
-            manager.remote.begin(manager.folders.job.origin, manager.folders.at(self.root), Retention())
+            manager.remote.begin(
+                manager.folders.job.origin, manager.folders.at(self.root), Retention(remote_limit=self.limit)
+            )
             self._stack = stack.pop_all()
         return self
 
@@ -63,7 +65,7 @@ class Job:
     def save(self, step, value=None, **retention):
         value = step if value is None else value
         with self.manager.saving(self.root / f"checkpoint-{step}", SaveOptions()) as pending:
-            pending.retention = Retention(**retention)
+            pending.retention = Retention(remote_limit=self.limit, **retention)
             pending.add_write(self._whole("model", WEIGHT, "model.safetensors", value))
             pending.add_write(
                 TensorWrite("optimizer", [self._shard(MOMENT, value)], (), "optimizer/rank-*.safetensors")

@@ -64,8 +64,8 @@ def verify(context: click.Context, folders: "tuple[Place, ...]", accept_edits: b
 
 
 def _accept_edits(folders: list[Path]) -> None:
+    from trainer_fsdp_fix.checkpoint.catalog.remote_folders import is_upload
     from trainer_fsdp_fix.checkpoint.lifecycle import amendment
-    from trainer_fsdp_fix.tools.remote_folders import is_upload
 
     if any(map(is_upload, folders)):  # Its receipt would go on saying that the files have been overwritten.
         raise MisuseError(_NO_EDITS_IN_A_REMOTE)

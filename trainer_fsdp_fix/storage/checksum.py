@@ -1,5 +1,6 @@
 """Checksums of files, one for each block."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,15 @@ class Checksums:
         if self.size % BLOCK:
             checksums.append(self._hash.hexdigest())
         return Digest(self.size, tuple(checksums))
+
+
+def digest_of(chunks: Iterable[bytes], advance: Callable[[int], object] = lambda _: None) -> Digest:
+    """Return the digest of a stream. `advance` is told the length of each chunk."""
+    checksums = Checksums()
+    for chunk in chunks:
+        checksums.update(chunk)
+        advance(len(chunk))
+    return checksums.digest()
 
 
 def block_count(size: int) -> int:

@@ -44,6 +44,9 @@ def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> N
                 raise
 
     threads = [in_thread(take_items) for _ in range(min(at_once, len(waiting)))]
-    futures.wait(threads)
+    try:
+        futures.wait(threads)
+    finally:  # After Ctrl-C too.
+        waiting.clear()
     for thread in threads:
         thread.result()

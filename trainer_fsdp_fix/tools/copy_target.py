@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_fsdp_fix import urls
+from trainer_fsdp_fix.checkpoint.catalog import remote_folders
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, step_of
 from trainer_fsdp_fix.checkpoint.remote.contents import Contents
 from trainer_fsdp_fix.errors import CheckpointError
@@ -14,7 +15,6 @@ from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import folders
 from trainer_fsdp_fix.storage.stores.base import UPLOADS, Store
 from trainer_fsdp_fix.storage.stores.opening import open_store
-from trainer_fsdp_fix.tools import remote_folders
 from trainer_fsdp_fix.tools.copy_source import CopySource
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainer_fsdp_fix.checkpoint.catalog import remote_folders
 from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog, Locations, examine
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.history import History
@@ -20,7 +21,6 @@ from trainer_fsdp_fix.formats import trainer_state
 from trainer_fsdp_fix.formats.filenames import MANIFEST, TRAINER_STATE
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import folders, owner
-from trainer_fsdp_fix.tools import remote_folders
 from trainer_fsdp_fix.tools.store_discovery import ONLY_OURS, StoredCandidate, look_at_url
 
 Place = Path | str

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer_fsdp_fix.checkpoint.catalog import optimizer_files
+from trainer_fsdp_fix.checkpoint.catalog import optimizer_files, remote_folders
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.naming import step_of
 from trainer_fsdp_fix.checkpoint.catalog.sighting import looks_ours
@@ -41,7 +41,6 @@ from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.storage import files, owner
 from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
 from trainer_fsdp_fix.storage.folders import HIDDEN_PREFIX
-from trainer_fsdp_fix.tools import remote_folders
 from trainer_fsdp_fix.tools.discovery import Candidate
 
 # How often a checkpoint is examined anew because a running job has changed it meanwhile.

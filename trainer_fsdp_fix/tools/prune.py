@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainer_fsdp_fix.checkpoint.catalog import remote_folders
 from trainer_fsdp_fix.checkpoint.catalog.catalog import Catalog
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.history import History
@@ -17,7 +18,6 @@ from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage import folders, owner
 from trainer_fsdp_fix.storage.stores.folder import FolderStore
-from trainer_fsdp_fix.tools import remote_folders
 from trainer_fsdp_fix.tools.config_shapes import examine
 from trainer_fsdp_fix.tools.discovery import Discovery
 

@@ -10,7 +10,7 @@ from trainer_fsdp_fix.checkpoint.remote.download import download
 from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError
 from trainer_fsdp_fix.formats.manifest import Summary
 from trainer_fsdp_fix.messages import readable_size
-from trainer_fsdp_fix.storage.checksum import Checksums
+from trainer_fsdp_fix.storage.checksum import digest_of
 from trainer_fsdp_fix.storage.stores.base import Store
 
 Advance = Callable[[int], object]
@@ -39,14 +39,12 @@ class StoredFiles:
         """Judge a file by its checksums, and keep none of it."""
         if fault := self._check_size(path):
             return fault
-        digest, checksums = self._record.files[path].digest, Checksums()
+        digest = self._record.files[path].digest
         try:
-            for chunk in self._store.stream(f"{self._contents.name}/{path}", 0, digest.size):
-                checksums.update(chunk)
-                advance(len(chunk))
+            found = digest_of(self._store.stream(f"{self._contents.name}/{path}", 0, digest.size), advance)
         except FileNotFoundError:
             return f"{self._url_of(path)} is missing."
-        return None if checksums.digest() == digest else f"{self._url_of(path)} does not match its checksum."
+        return None if found == digest else f"{self._url_of(path)} does not match its checksum."
 
     def fetch(self, path: str, folder: Path, advance: Advance = lambda _: None) -> str | None:
         """Judge a file by its checksums, and leave it in `folder` if it is good."""

@@ -7,20 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer_fsdp_fix.checkpoint.catalog import optimizer_files
+from trainer_fsdp_fix.checkpoint.catalog import optimizer_files, remote_folders
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming
 from trainer_fsdp_fix.errors import DamagedCheckpointError, NewerFormatError, UnreadableCheckpointError
 from trainer_fsdp_fix.formats import manifest, trainer_state
 from trainer_fsdp_fix.formats.filenames import MANIFEST, RNG_STATE, TRAINER_STATE, for_rank, optimizer_metadata
 from trainer_fsdp_fix.formats.manifest import Summary
-from trainer_fsdp_fix.formats.receipt import checkpoint_of
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.names import OPTIMIZER
 from trainer_fsdp_fix.storage import folders
 from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
 from trainer_fsdp_fix.storage.retry import retried
-from trainer_fsdp_fix.storage.stores.base import UPLOADS
 
 FILES_ONLY_WE_WRITE = (MANIFEST, for_rank(RNG_STATE, 0), optimizer_metadata(OPTIMIZER))
 # How the names begin of what Trainer and accelerate write last, and of what holds their optimizers.
@@ -115,7 +113,7 @@ def _look_at_untracked(folder: Path, place: str) -> Sighting | None:
     names = [child.name for child in folders.children(folder) if not child.name.startswith(folders.HIDDEN_PREFIX)]
     if not names:
         return None
-    if any(checkpoint_of(child.name) == folder.name for child in folders.children(folder.parent / UPLOADS)):
+    if remote_folders.is_upload(folder):
         return Sighting(place, Status.INCOMPLETE, f"{folder.name} is an unfinished upload: it has no {MANIFEST}")
     if retried(looks_ours)(folder):
         return Sighting(place, Status.CORRUPT, f"{folder / MANIFEST} is missing")

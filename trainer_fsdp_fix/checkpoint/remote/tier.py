@@ -1,6 +1,5 @@
 """`RemoteTier`: the second home of a job's checkpoints. They go there in the background, and a resume looks there."""
 
-import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -37,8 +36,6 @@ class RemoteOptions(NamedTuple):
     root: Path | None
     """The local folder whose series of checkpoints it mirrors. Without one, each folder that is saved goes there under
     its own name, and none is pruned."""
-    limit: int | None = None
-    """How many it keeps besides milestones and the best. By default, that of the local folder."""
 
 
 class RemoteTier:
@@ -141,9 +138,7 @@ class RemoteTier:
         return warning
 
     def _for_store(self, retention: Retention) -> Retention | None:
-        if self.options.root is None:
-            return None
-        return dataclasses.replace(retention, limit=self.options.limit or retention.limit, counts_best=False)
+        return retention.for_remote() if self.options.root else None
 
     def _warn_of_later_checkpoint(self, origin: Entry, local: Collection[Entry]) -> None:
         """Warn a script that has looked for the last checkpoint by itself, and so on the disks only."""

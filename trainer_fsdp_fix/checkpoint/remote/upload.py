@@ -21,7 +21,7 @@ from trainer_fsdp_fix.formats.filenames import ADAPTER_CONFIG, MANIFEST, MODEL_E
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.formats.receipt import Receipt
 from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.storage.checksum import Checksums, Digest
+from trainer_fsdp_fix.storage.checksum import Checksums, Digest, digest_of
 from trainer_fsdp_fix.storage.folders import new_id
 from trainer_fsdp_fix.storage.stores.base import Store, StoredObject
 from trainer_fsdp_fix.storage.threads import for_each
@@ -121,11 +121,8 @@ class Upload:
         _write_manifest(self._store, self._name, manifest.encode(self._record))
 
     def _digest_of(self, path: str, found: StoredObject | None) -> Digest | None:
-        checksums = Checksums()
         with contextlib.suppress(FileNotFoundError):
-            for chunk in self._store.stream(f"{self._name}/{path}", 0, found.size if found else 0):
-                checksums.update(chunk)
-            return checksums.digest() if found else None
+            return digest_of(self._store.stream(f"{self._name}/{path}", 0, found.size)) if found else None
         return None
 
     def _write_receipt(self, objects: Mapping[str, StoredObject]) -> None:

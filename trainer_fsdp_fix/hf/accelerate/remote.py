@@ -35,7 +35,7 @@ class LoopRemote:
         if config.remote is None:
             return
         root = checkpoint_naming.root_of(project) if project.automatic_checkpoint_naming else None
-        options = RemoteOptions(str(config.remote), root, config.remote_limit)
+        options = RemoteOptions(str(config.remote), root)
         if remote is None or remote.options != options or (writes and not remote.writes):
             self._manager.use_remote(options, writes=writes)
             self._begun = None

@@ -39,7 +39,7 @@ class Remote:
             raise UnsupportedSetupError(
                 "the trials of a hyperparameter search would overwrite each other in the remote. Search without remote."
             )
-        options = RemoteOptions(str(config.remote), context.output_dir.root.absolute(), config.remote_limit)
+        options = RemoteOptions(str(config.remote), context.output_dir.root.absolute())
         context.manager.use_remote(options, writes=True)
 
     def begin(self) -> None:
