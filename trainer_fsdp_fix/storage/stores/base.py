@@ -11,6 +11,11 @@ UPLOADS = f"{HIDDEN_PREFIX}uploads"
 TEMPORARY = ".tmp"
 """How the names of those temporary objects end."""
 
+NO_CONDITIONAL_WRITES = (
+    "the store has no conditional writes (If-None-Match), which keep two jobs from overwriting each other. Upgrade "
+    "it, or use another store or a folder."
+)
+
 
 class StoredObject(NamedTuple):
     """What a listing says about an object. Its `tag`, such as an ETag, changes when it is overwritten."""

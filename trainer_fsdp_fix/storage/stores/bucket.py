@@ -1,27 +1,25 @@
 """`BucketStore`: a prefix in S3, Google Cloud Storage or Azure Blob Storage. obstore retries, and uploads in parts."""
 
-import contextlib
+import functools
 import posixpath
-from collections.abc import Collection, Iterator
-from datetime import timedelta
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import obstore
-from obstore.exceptions import AlreadyExistsError, BaseError
 from typing_extensions import override
 
-from trainer_fsdp_fix.errors import RemoteError
 from trainer_fsdp_fix.storage.stores.base import Store, StoredObject
+from trainer_fsdp_fix.storage.stores.client import Client
+from trainer_fsdp_fix.storage.stores.failures import Failure
 from trainer_fsdp_fix.storage.threads import in_thread
-
-# The seconds for one request and its retries. One that carries a part of a file may be sharing a slow link.
-_SHORT_SECONDS, _LONG_SECONDS = 30.0, 300.0
 
 _CHUNK = 4 << 20  # Of a download.
 _PART = 16 << 20
 _PARTS_AT_ONCE = 4
 # S3's limits.
 _MOST_PARTS, _LARGEST_COPY = 10_000, 5 << 30
+
+T = TypeVar("T")
 
 
 class BucketStore(Store):
@@ -31,50 +29,51 @@ class BucketStore(Store):
         super().__init__(location)
         scheme, _, bucket, *parts = location.split("/")
         self._prefix = "".join(f"{part}/" for part in parts)
-        with self._reporting("connect to", ""):
-            self._short = _connect(f"{scheme}//{bucket}", min(timeout, _SHORT_SECONDS))
-            self._long = _connect(f"{scheme}//{bucket}", min(timeout, _LONG_SECONDS))
+        self._client = Client(scheme.removesuffix(":"), bucket, timeout)
+        self._short, self._long = self._client.short, self._client.long
 
     @override
     def folders(self) -> set[str]:
-        with self._reporting("list", ""):
-            found = obstore.list_with_delimiter(self._short, self._prefix or None)
+        found = self._request("list", "", lambda: obstore.list_with_delimiter(self._short, self._prefix or None))
         return {prefix.removeprefix(self._prefix) for prefix in found["common_prefixes"]}
 
     @override
     def objects(self, folder: str) -> dict[str, StoredObject]:
         prefix = f"{self._prefix}{folder}/"
-        with self._reporting("list", folder):
-            found = obstore.list(self._short, prefix).collect()
+        found = self._request("list", folder, lambda: obstore.list(self._short, prefix).collect())
         return {one["path"].removeprefix(prefix): StoredObject(one["size"], _tag(one)) for one in found}
 
     @override
     def stream(self, path: str, start: int, stop: int) -> Iterator[bytes]:
-        if start < stop:
-            with self._reporting("read", path):
-                answer = obstore.get(self._long, self._prefix + path, options={"range": (start, stop)})
-                yield from answer.stream(min_chunk_size=_CHUNK)
+        if start >= stop:
+            return
+        key = self._prefix + path
+        answer = self._client.attempt(lambda: obstore.get(self._long, key, options={"range": (start, stop)}))
+        if isinstance(answer, Failure) and answer.status == 416:  # The object ends before `start`.
+            return
+        chunks = self._checked("read", path, answer).stream(min_chunk_size=_CHUNK)
+        while (chunk := self._request("read", path, lambda: next(chunks, None))) is not None:
+            yield chunk
 
     @override
     def read(self, path: str) -> bytes:
-        with self._reporting("read", path):
-            return bytes(obstore.get(self._short, self._prefix + path).bytes())
+        return bytes(self._request("read", path, lambda: obstore.get(self._short, self._prefix + path).bytes()))
 
     @override
     def replace(self, path: str, data: bytes) -> None:
-        with self._reporting("write", path):
-            obstore.put(self._short, self._prefix + path, data, use_multipart=False)
+        self._request("write", path, lambda: obstore.put(self._short, self._prefix + path, data, use_multipart=False))
 
     @override
     def create(self, path: str, chunks: Iterator[bytes], size: int) -> str | None:
         if size <= _PART:
             return self._put_unless_present(path, b"".join(chunks))
-        part = max(_PART, -(-size // _MOST_PARTS))
-        with self._reporting("write", path):
-            answer = obstore.put(
-                self._long, self._prefix + path, _pulled(chunks), chunk_size=part, max_concurrency=_PARTS_AT_ONCE
-            )
-        return _tag(answer)
+        key, source, part = self._prefix + path, _Source(chunks), max(_PART, -(-size // _MOST_PARTS))
+        answer = self._client.attempt(
+            lambda: obstore.put(self._long, key, iter(source), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+        )
+        if source.error:
+            raise source.error
+        return _tag(self._checked("write", path, answer))
 
     @override
     def create_exclusively(self, path: str, data: bytes) -> bool:
@@ -84,49 +83,62 @@ class BucketStore(Store):
     def copy(self, source: str, target: str, size: int) -> str | None:
         if size > _LARGEST_COPY and self.location.startswith("s3:"):
             return None
-        with self._reporting("copy", source):
-            obstore.copy(self._long, self._prefix + source, self._prefix + target)
-            return _tag(obstore.head(self._short, self._prefix + target))
+        answer = self._client.attempt(lambda: obstore.copy(self._long, self._prefix + source, self._prefix + target))
+        if isinstance(answer, Failure) and (answer.is_absent or answer.status == 501):
+            return None
+        self._checked("copy", source, answer)
+        return _tag(self._request("read", target, lambda: obstore.head(self._short, self._prefix + target)))
 
     @override
     def delete(self, paths: Collection[str]) -> None:
         if not paths:
             return
-        with self._reporting("delete", posixpath.commonpath(list(paths))):
-            try:
-                obstore.delete(self._short, [self._prefix + path for path in paths])
-            except FileNotFoundError:  # GCS and Azure stop at an object that is absent.
-                for path in paths:
-                    with contextlib.suppress(FileNotFoundError):
-                        obstore.delete(self._short, self._prefix + path)
+        keys = [self._prefix + path for path in paths]
+        answer = self._client.attempt(lambda: obstore.delete(self._short, keys))
+        if not (isinstance(answer, Failure) and answer.is_absent):
+            self._checked("delete", posixpath.commonpath(list(paths)), answer)
+            return
+        for path in paths:  # GCS and Azure have stopped at an object that is absent.
+            answer = self._client.attempt(functools.partial(obstore.delete, self._short, self._prefix + path))
+            if not (isinstance(answer, Failure) and answer.is_absent):
+                self._checked("delete", path, answer)
 
     def _put_unless_present(self, path: str, data: bytes) -> str | None:
-        with self._reporting("write", path), contextlib.suppress(AlreadyExistsError):
-            return _tag(obstore.put(self._long, self._prefix + path, data, mode="create"))
-        return None
+        answer = self._client.attempt(lambda: obstore.put(self._long, self._prefix + path, data, mode="create"))
+        if isinstance(answer, Failure) and answer.is_present:
+            return None
+        return _tag(self._checked("write", path, answer))
 
-    @contextlib.contextmanager
-    def _reporting(self, verb: str, path: str) -> Iterator[None]:
+    def _request(self, verb: str, path: str, request: Callable[[], T]) -> T:
+        return self._checked(verb, path, self._client.attempt(request))
+
+    def _checked(self, verb: str, path: str, answer: T | Failure) -> T:
+        if not isinstance(answer, Failure):
+            return answer
+        if verb == "read" and answer.is_absent:
+            raise FileNotFoundError(self.location_of(path))
+        raise self._client.error(verb, self.location_of(path).rstrip("/"), answer)
+
+
+class _Source:
+    """Hands chunks to obstore.
+
+    Attributes:
+        error: What they have raised. It is not the store's failure, and obstore loses it if the abort fails too.
+    """
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self.error: Exception | None = None
+        self._chunks = chunks
+
+    def __iter__(self) -> Iterator[bytes]:
         try:
-            yield
-        except (BaseError, FileNotFoundError) as error:
-            if verb == "read" and isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error):
-                raise FileNotFoundError(self.location_of(path)) from None
-            cause = str(error).partition("\n\nDebug source")[0]
-            raise RemoteError(f"cannot {verb} {self.location_of(path)}: {cause}") from None
-
-
-def _connect(bucket_url: str, seconds: float) -> Any:
-    patience = timedelta(seconds=seconds)
-    return obstore.store.from_url(
-        bucket_url, client_options={"timeout": patience, "allow_http": True}, retry_config={"retry_timeout": patience}
-    )
-
-
-def _pulled(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Get each chunk in another thread. obstore cannot be called from an iterator that it is reading."""
-    while (chunk := in_thread(lambda: next(chunks, None)).result()) is not None:
-        yield chunk
+            # In another thread, since the chunks may use a store, and obstore cannot be called from inside itself.
+            while (chunk := in_thread(lambda: next(self._chunks, None)).result()) is not None:
+                yield chunk
+        except Exception as error:
+            self.error = error
+            raise
 
 
 def _tag(answer: Any) -> str:
