@@ -5,8 +5,8 @@ import re
 
 SCHEMES = ("s3", "gs", "az")
 
-# `Path("s3://bucket")` has only one slash left.
-_URL = re.compile(rf"([a-z][a-z0-9+.-]+)://(.*)|({'|'.join(SCHEMES)}):/(.*)", re.IGNORECASE | re.DOTALL)
+# `Path("s3://bucket")` has only one slash left, and fsspec chains schemes as in `simplecache::s3://bucket`.
+_URL = re.compile(r"([a-z][a-z0-9+.:-]*[a-z0-9])://?(.*)", re.IGNORECASE | re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 _LONGEST = 900  # S3 allows a key 1,024 bytes, and a checkpoint's files add theirs.
 
@@ -14,6 +14,12 @@ _LONGEST = 900  # S3 allows a key 1,024 bytes, and a checkpoint's files add thei
 def is_url(value: object) -> bool:
     """Return whether a value is meant as a URL, whether or not it is a valid one."""
     return isinstance(value, str | os.PathLike) and _URL.fullmatch(os.fspath(value).strip()) is not None
+
+
+def refuse_as_folder(value: object, name: str, advice: str) -> None:
+    """Raise `ValueError` if the argument `name` is a URL, of which `Path` would make a local folder such as `s3:`."""
+    if is_url(value):
+        raise ValueError(f"{name} is a URL, and must be a folder. {advice}")
 
 
 def location_of(value: str | os.PathLike[str]) -> str:
@@ -25,9 +31,12 @@ def location_of(value: str | os.PathLike[str]) -> str:
     match = _URL.fullmatch(os.fspath(value).strip())
     if match is None:
         return os.path.abspath(os.path.expanduser(value))
-    scheme, rest = (match[1] or match[3]).lower(), match[2] or match[4] or ""
+    scheme, rest = match[1].lower(), match[2]
     if scheme not in SCHEMES:
-        raise ValueError(f"a URL must begin with s3://, gs:// or az://, and this one begins with {scheme[:20]}://.")
+        raise ValueError(
+            "a URL must begin with s3://, gs:// or az://, followed by the bucket. The address of a server goes into "
+            "the store's variables, such as AWS_ENDPOINT_URL."
+        )
     bucket, *parts = rest.split("/")
     if "?" in rest or "@" in bucket or ":" in bucket:
         raise ValueError(
