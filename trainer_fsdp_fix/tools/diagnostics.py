@@ -1,4 +1,4 @@
-"""The checks behind `doctor`: versions, GPUs, disks, a transfer, an all-reduce and the FSDP smoke test."""
+"""The checks behind `doctor`: versions, GPUs, disks, the remote, a transfer, an all-reduce and the FSDP smoke test."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import FullyShardedDataParallelPlugin
 
+from trainer_fsdp_fix.checkpoint.remote.access import check_access
 from trainer_fsdp_fix.config import FSDPSafeConfig
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -26,10 +27,11 @@ from trainer_fsdp_fix.hf.patches.cpu_sharding import enable_cpu_sharding
 from trainer_fsdp_fix.messages import listing, readable_size
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.storage import files, folders
+from trainer_fsdp_fix.storage.stores.opening import open_store
 
 # The size of the timed write and transfer: more than a drive takes in its first burst, and still quick on a slow one.
 _SAMPLE_BYTES = 64 << 20
-_PACKAGES = ("torch", "transformers", "accelerate", "deepspeed")
+_PACKAGES = ("torch", "transformers", "accelerate", "deepspeed", "obstore")
 
 
 class Finding(NamedTuple):
@@ -51,16 +53,21 @@ class Diagnosis(NamedTuple):
         return [finding.check for finding in self.findings if not finding.ok]
 
 
-def diagnose(output_dir: Path, timeout: float) -> Diagnosis:
-    """Start torch.distributed and run the checks. Every rank must call it."""
+def diagnose(output_dir: Path, timeout: float, remote: str | None = None) -> Diagnosis:
+    """Start torch.distributed and run the checks. Every rank must call it.
+
+    `remote` is what `urls.location_of` has returned.
+    """
     device = _start_process_group(timeout)
     ranks = registry.job_ranks(timeout)
     findings = [
         _run_check("versions", lambda: _check_versions(ranks), ranks),
         _run_check("GPUs", lambda: _check_gpus(device, ranks), ranks),
         _run_check("disks", lambda: _check_disks(output_dir, ranks), ranks),
-        _run_check("transfer", lambda: _check_transfer(ranks), ranks),
     ]
+    if any(ranks.gather_counts("has a remote", remote is not None)):
+        findings.append(_run_check("remote", lambda: _check_remote(remote, ranks), ranks))
+    findings.append(_run_check("transfer", lambda: _check_transfer(ranks), ranks))
     # A failure of either of the last two may leave a collective hanging, so the process group is not touched again.
     findings.append(all_reduce := _run_check("collective", lambda: _check_all_reduce(device, ranks), ranks))
     if all_reduce.ok:
@@ -147,6 +154,16 @@ def _measure_write_speed(folder: Path) -> float:
         return _SAMPLE_BYTES / (time.perf_counter() - began)
     finally:
         folders.remove(path)
+
+
+def _check_remote(remote: str | None, ranks: Ranks) -> str:
+    """Try the remote out as a run does before its first step."""
+    distinct = ranks.gather_distinct("remote", remote)
+    if remote is None or len(distinct) > 1:
+        differences = listing((f"rank {rank} has {theirs or 'none'}" for rank, theirs in distinct.items()), 3, "; ")
+        raise CheckpointError(f"the ranks have different remotes: {differences}")
+    check_access(open_store(remote, ranks.timeout), ranks)
+    return f"every rank wrote, read and deleted an object in {remote}"
 
 
 def _check_transfer(ranks: Ranks) -> str:
