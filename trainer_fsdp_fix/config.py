@@ -156,7 +156,7 @@ def _remote(value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
-        raise ValueError(f"remote must be a URL, a folder or None, not {value!r}.")
+        raise ValueError("remote must be a URL, a folder or None.")  # The value is left out, since it may hold a key.
     try:
         return urls.location_of(value)
     except ValueError as error:

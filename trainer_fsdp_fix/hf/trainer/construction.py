@@ -50,6 +50,8 @@ def constructing(
             "output_dir is a URL, and must be a folder. Checkpoints are committed there first: give the URL as the "
             "setting remote (--fsdp_safe_remote), and they are then uploaded in the background."
         )
+    if args is not None and urls.is_url(args.resume_from_checkpoint):
+        urls.location_of(str(args.resume_from_checkpoint))  # Refuses credentials, which training_args.bin would keep.
     on_signal = context.config.enable_jit_checkpoint or getattr(args, "enable_jit_checkpoint", False)
     with contextlib.ExitStack() as patches:
         if args is not None:
