@@ -13,7 +13,7 @@ from types import ModuleType
 import wrapt
 
 from trainer_fsdp_fix import flags
-from trainer_fsdp_fix.hf.patches import child_processes, command_line, lm_eval, merge_weights, restarts
+from trainer_fsdp_fix.hf.patches import accelerate_save, child_processes, command_line, lm_eval, merge_weights, restarts
 from trainer_fsdp_fix.hf.patches.declaration import Patch
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
 from trainer_fsdp_fix.messages import warn_once
@@ -61,6 +61,7 @@ def _register_hooks_once() -> None:
     wrapt.register_post_import_hook(_patch_harness, lm_eval.INIT.module)
     wrapt.register_post_import_hook(lambda _: restarts.separate_attempts(), restarts.CREATE_STORE.module)
     wrapt.register_post_import_hook(_patch_deepspeed_config, "transformers.integrations.deepspeed")
+    wrapt.register_post_import_hook(lambda _: accelerate_save.refuse_urls(), accelerate_save.SAVE_STATE.module)
     for patch in (merge_weights.ACCELERATE_MERGE, merge_weights.AXOLOTL_MERGE):
         wrapt.register_post_import_hook(functools.partial(_patch_merge, patch), patch.module)
     atexit.register(_warn_if_unused, os.getpid())

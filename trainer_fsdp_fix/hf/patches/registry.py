@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from trainer_fsdp_fix.hf.patches import (
+    accelerate_save,
     accelerator,
     child_processes,
     command_line,
@@ -85,7 +86,7 @@ GROUPS = [
         title="The flag",
         when="Set off by `install()` and the `run` command, even with the flag off, and by an `FSDPSafeArguments` "
         "that turns it on.",
-        declarations=_in(command_line, child_processes, restarts, merge_weights),
+        declarations=_in(command_line, child_processes, restarts, merge_weights, accelerate_save),
     ),
     Group(
         title="lm-evaluation-harness",

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer
 
+from trainer_fsdp_fix import urls
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.held import is_held
 from trainer_fsdp_fix.backends.modules import unwrap
@@ -44,6 +45,7 @@ from trainer_fsdp_fix.storage import folders
 
 _WHOLE = "whole.safetensors"
 _SAVING = "save the model with save_model"
+_COPY_IT = "Copy it to the store afterwards, or use the setting remote: each checkpoint holds the model."
 
 
 def save_model(context: TrainerContext, folder: Path, *, during_checkpoint: bool) -> None:
@@ -52,6 +54,7 @@ def save_model(context: TrainerContext, folder: Path, *, during_checkpoint: bool
     Scripts often save an unsharded model on one rank only. So there the ranks that write need no other, and those that
     do call it wait for the writer. During a checkpoint, the commit does that waiting.
     """
+    urls.refuse_as_folder(folder, "save_model's output_dir", _COPY_IT)
     if step_of(folder.name) is not None:
         context.manager.background.wait_locally()
     dtype = parse_dtype(context.config.export_dtype)
@@ -133,6 +136,7 @@ def write_metadata(
 
 def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[str, Any] | None) -> None:
     """Implement `Trainer._save`, which runs on one rank and so must be given whole tensors."""
+    urls.refuse_as_folder(folder, "_save's output_dir", _COPY_IT)
     trainer = context.trainer
     if not trainer.args.should_save:
         return

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from trainer_fsdp_fix import flags
+from trainer_fsdp_fix import flags, urls
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.meta_device import materialise
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
@@ -72,6 +72,7 @@ def load_pretrained(
         DamagedCheckpointError: If a file is missing or damaged.
         CheckpointError: If `strict` is set and the weights do not match the model, which is then unchanged.
     """
+    urls.refuse_as_folder(name_or_folder, "name_or_folder", "Download it first, or resume from it, which takes a URL.")
     config = flags.configured()
     ranks = registry.job_ranks(config.timeout if timeout is None else timeout)
     folder, only = _locate(os.fspath(name_or_folder), revision, ranks)
