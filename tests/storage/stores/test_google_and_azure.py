@@ -54,6 +54,17 @@ def test_gcs_goes_on_deleting_after_a_missing_object(bucket):
     assert bucket.requests("DELETE run/b")
 
 
+def test_a_bare_404_to_a_delete_is_looked_into(bucket):
+    def job():
+        store = open_store(f"az://{bucket.name}/run")
+        bucket.inject(Fault(404, "GET", text=error_body("BlobNotFound")), Fault(404))
+        store.delete(["a"])
+        bucket.inject(Fault(404, "GET", text=error_body("ContainerNotFound")), Fault(404))
+        return refusal(lambda: store.delete(["a"]), [SIGNATURE])
+
+    assert "there is no such bucket or container" in in_rank(job)
+
+
 def test_a_gcs_emulator(bucket, monkeypatch):
     from trainer_fsdp_fix.storage.stores.services import google
 

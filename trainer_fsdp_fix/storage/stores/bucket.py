@@ -1,6 +1,5 @@
 """`BucketStore`: a prefix in S3, Google Cloud Storage or Azure Blob Storage. obstore retries, and uploads in parts."""
 
-import functools
 import posixpath
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
@@ -95,13 +94,21 @@ class BucketStore(Store):
             return
         keys = [self._prefix + path for path in paths]
         answer = self._client.attempt(lambda: obstore.delete(self._short, keys))
-        if not (isinstance(answer, Failure) and answer.is_absent):
+        if isinstance(answer, Failure) and answer.status == 404:  # GCS and Azure stop at an object that is absent.
+            for path in paths:
+                self._delete_if_present(path)
+        else:
             self._checked("delete", posixpath.commonpath(list(paths)), answer)
-            return
-        for path in paths:  # GCS and Azure have stopped at an object that is absent.
-            answer = self._client.attempt(functools.partial(obstore.delete, self._short, self._prefix + path))
-            if not (isinstance(answer, Failure) and answer.is_absent):
-                self._checked("delete", path, answer)
+
+    def _delete_if_present(self, path: str) -> None:
+        answer = self._client.attempt(lambda: obstore.delete(self._short, self._prefix + path))
+        if isinstance(answer, Failure) and answer.status == 404 and answer.code is None:
+            # Azure does not say whether the object or the container is missing. Its answer to a read does.
+            reading = self._client.attempt(lambda: obstore.get(self._short, self._prefix + path))
+            if isinstance(reading, Failure):
+                answer = reading
+        if not (isinstance(answer, Failure) and answer.is_absent):
+            self._checked("delete", path, answer)
 
     def _put_unless_present(self, path: str, data: bytes) -> str | None:
         answer = self._client.attempt(lambda: obstore.put(self._long, self._prefix + path, data, mode="create"))

@@ -97,6 +97,8 @@ class Failure:
             return f"this machine's clock differs too much from the store's{answer}. Set the clock."
         if code in _WRONG_KEY or status == 401:
             return f"{_place(connection)} does not accept {credentials}{answer}. Check them, and the endpoint."
+        if code == "AuthorizationFailure":
+            return f"access is denied{answer}. Check {credentials}, and that the account's firewall admits this node."
         if code == "AccessDenied" or status == 403:
             return f"access is denied{answer}. To {verb}, {credentials} need {connection.permissions[verb]}."
         if verb == "write" and (status == 501 or self._kind == "NotImplementedError"):
