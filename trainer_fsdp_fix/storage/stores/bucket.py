@@ -1,5 +1,6 @@
 """`BucketStore`: a prefix in S3, Google Cloud Storage or Azure Blob Storage. obstore retries, and uploads in parts."""
 
+import contextlib
 import posixpath
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
@@ -8,9 +9,9 @@ import obstore
 from typing_extensions import override
 
 from trainer_fsdp_fix.storage.stores.base import Store, StoredObject
+from trainer_fsdp_fix.storage.stores.chunk_reader import ChunkReader
 from trainer_fsdp_fix.storage.stores.client import Client
 from trainer_fsdp_fix.storage.stores.failures import Failure
-from trainer_fsdp_fix.storage.threads import in_thread
 
 _CHUNK = 4 << 20  # Of a download.
 _PART = 16 << 20
@@ -66,12 +67,13 @@ class BucketStore(Store):
     def create(self, path: str, chunks: Iterator[bytes], size: int) -> str | None:
         if size <= _PART:
             return self._put_unless_present(path, b"".join(chunks))
-        key, source, part = self._prefix + path, _Source(chunks), max(_PART, -(-size // _MOST_PARTS))
-        answer = self._client.attempt(
-            lambda: obstore.put(self._long, key, iter(source), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
-        )
-        if source.error:
-            raise source.error
+        key, part = self._prefix + path, max(_PART, -(-size // _MOST_PARTS))
+        with contextlib.closing(ChunkReader(chunks)) as reader:
+            answer = self._client.attempt(
+                lambda: obstore.put(self._long, key, reader, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+            )
+        if reader.error:
+            raise reader.error
         return _tag(self._checked("write", path, answer))
 
     @override
@@ -125,27 +127,6 @@ class BucketStore(Store):
         if verb == "read" and answer.is_absent:
             raise FileNotFoundError(self.location_of(path))
         raise self._client.error(verb, self.location_of(path).rstrip("/"), answer)
-
-
-class _Source:
-    """Hands chunks to obstore.
-
-    Attributes:
-        error: What they have raised. It is not the store's failure, and obstore loses it if the abort fails too.
-    """
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.error: Exception | None = None
-        self._chunks = chunks
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            # In another thread, since the chunks may use a store, and obstore cannot be called from inside itself.
-            while (chunk := in_thread(lambda: next(self._chunks, None)).result()) is not None:
-                yield chunk
-        except Exception as error:
-            self.error = error
-            raise
 
 
 def _tag(answer: Any) -> str:
