@@ -1,12 +1,14 @@
 """Measures checkpoints against stock Trainer, torch and the hardware's limits. Writes JSON and a chart."""
 
 import argparse
+import functools
 import json
 import os
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
-PART_NAMES = ("speed", "memory", "scaling", "checks", "plan")
+PART_NAMES = ("speed", "memory", "scaling", "checks", "remote", "plan")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -17,7 +19,12 @@ parser.add_argument(
     "--disk", type=Path, help="a folder on the disk to measure, with 20 GB free (default: the temporary one)"
 )
 parser.add_argument("--output", type=Path, default=Path("docs"), help="where benchmark.json and benchmark.png go")
+parser.add_argument(
+    "--s3", metavar="URL", help="an S3 server on 127.0.0.1 whose key and secret are `test` (default: moto)"
+)
 options = parser.parse_args()
+if options.s3 and urlsplit(options.s3).hostname != "127.0.0.1":
+    parser.error("--s3 must be on loopback, such as http://127.0.0.1:8333")
 if options.ranks < 2:
     parser.error("--ranks must be at least 2, or nothing is sharded")
 os.environ["TEST_DEVICE"] = options.device  # The imports below read it.
@@ -29,15 +36,21 @@ from benchmarks.chart import draw  # noqa: E402
 from benchmarks.measure import describe_setup  # noqa: E402
 from benchmarks.parts import PARTS, on  # noqa: E402
 
-report, targets = {"setup": on(options.ranks, describe_setup)[0]}, []
+parts = PARTS | {"remote": functools.partial(PARTS["remote"], endpoint=options.s3)}
+report, file = {"setup": on(options.ranks, describe_setup)[0]}, options.output / "benchmark.json"
+if file.exists() and set(options.only) != set(PART_NAMES):  # The other parts stay, if they are of the same set-up.
+    earlier = json.loads(file.read_text())
+    if earlier["setup"] == report["setup"]:
+        report = earlier
+targets = {target["what"]: target for target in report.pop("targets", ())}
 options.output.mkdir(parents=True, exist_ok=True)
 for name in options.only:
     with tempfile.TemporaryDirectory(dir=options.disk) as scratch:
-        results, found = PARTS[name](Path(scratch), options.ranks, options.rounds)
+        results, found = parts[name](Path(scratch), options.ranks, options.rounds)
     report |= results
     for what, value, limit in found:
-        targets.append({"what": what, "measured": value, "limit": limit, "met": value <= limit})
+        targets[what] = {"what": what, "measured": value, "limit": limit, "met": value <= limit}
         print(f"{'met ' if value <= limit else 'MISS'}  {what}: {value:.2f} (at most {limit})", flush=True)
-    (options.output / "benchmark.json").write_text(json.dumps(report | {"targets": targets}, indent=1) + "\n")
-if "saves" in report:
+    file.write_text(json.dumps(report | {"targets": list(targets.values())}, indent=1) + "\n")
+if "speed" in options.only:
     draw(report["saves"], options.output / "benchmark.png")

@@ -2,8 +2,9 @@
 
 import functools
 import statistics
+from importlib.metadata import version
 
-from benchmarks import gpu_memory, scale, speed
+from benchmarks import gpu_memory, scale, speed, transfers
 from tests.support.device import ON_GPU
 from tests.support.ranks import run
 
@@ -89,6 +90,33 @@ def checks(root, ranks, rounds):
     return {"layout check": layout, "between steps": between}, targets
 
 
+def spread(values):
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def remote(root, ranks, rounds, endpoint=None):
+    with transfers.bucket_at(endpoint) as url:
+        layers = transfers.LAYERS if endpoint else transfers.LAYERS_FOR_MOTO
+        found = on(ranks, transfers.measure, root, url, layers, rounds)
+        downloads = on(ranks, transfers.download_memory, root, found[0]["last"])
+    seconds = {name: spread(values) for name, values in found[0]["seconds"].items()}
+    added = {"upload": max(one["memory"] for one in found), "download": max(downloads)}
+
+    def ratio(name, *baselines):
+        return seconds[name]["median"] / min(seconds[baseline]["median"] for baseline in baselines)
+
+    results = {"server": "given with --s3" if endpoint else "moto", "obstore": version("obstore")}
+    results |= {"bytes": found[0]["bytes"], "rounds": rounds, "seconds": seconds, "memory": added}
+    return {"remote": results}, [
+        ("upload / bare obstore", ratio("upload", "bare upload"), 1.25),
+        ("download / bare obstore", ratio("download", "bare download, whole files", "bare download, ranges"), 1.25),
+        ("MB added by an upload", added["upload"] / MB, 256),
+        ("MB added by a download", added["download"] / MB, 256),
+        ("stall with a remote / without", ratio("stall, remote", "stall, no remote"), 1.25),  # It varies by a quarter.
+        ("stall during an upload / without a remote", ratio("stall, during an upload", "stall, no remote"), 1.25),
+    ]
+
+
 def plan(root, ranks, rounds):
     """Only on GPUs. The tests compare the estimate with CPU ranks."""
     peaks, targets = {}, []
@@ -99,4 +127,11 @@ def plan(root, ranks, rounds):
     return {"peak of a step": peaks} if peaks else {}, targets
 
 
-PARTS = {"speed": saves_and_loads, "memory": memory, "scaling": scaling, "checks": checks, "plan": plan}
+PARTS = {
+    "speed": saves_and_loads,
+    "memory": memory,
+    "scaling": scaling,
+    "checks": checks,
+    "remote": remote,
+    "plan": plan,
+}
