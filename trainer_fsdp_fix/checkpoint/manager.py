@@ -154,8 +154,9 @@ class CheckpointManager:
                     return
                 link_from = self.last if pending.frozen else None
                 index = self._copier.add_copies(pending.folder, index, pending.topology, ranks, link_from)
-                elsewhere = self.remote.known if self.remote else ()
-                saved = commit_checkpoint(pending, index, transaction, destination, self.folders.job, ranks, elsewhere)
+                elsewhere, least = (self.remote.known, self.remote.least_generation) if self.remote else ((), 0)
+                job = self.folders.job
+                saved = commit_checkpoint(pending, index, transaction, destination, job, ranks, elsewhere, least)
             self._note_commit(saved, time.perf_counter() - began, stall)
             if isinstance(destination, OutputFolder):
                 destination.prune(saved.folder.name, saved.manifest.save_id, saved.retention, self.pins, ranks)
@@ -195,6 +196,11 @@ class CheckpointManager:
             self.last = accept_later_edits(self.last, self._copier, self.ranks)
             self.followers.hand_over(self.last, self.ranks)
 
+    def hand_over(self) -> None:
+        """Give the followers the last checkpoint, if it was awaiting edits and `accept_later_edits` has not come."""
+        if not self.background.is_pending:
+            self.followers.hand_over(self.last, self.ranks)
+
     def note_edits_locally(self) -> None:
         """Do this disk's part of `accept_later_edits` ahead of it. A rank may call this by itself."""
         if self.last and not self.background.is_pending:
@@ -207,19 +213,19 @@ class CheckpointManager:
         timing, self._timing = self._timing, None
         return timing
 
-    def use_remote(self, options: RemoteOptions, *, writes: bool) -> None:
+    def use_remote(self, options: RemoteOptions, *, writes: bool) -> RemoteTier:
         """Upload the saves from now on, and look for checkpoints in the remote too. See `RemoteTier`."""
-        self.leave_remote()
+        if self.remote and self.remote.options != options:
+            self.leave_remote()
+        self._forget_remote()
         self.remote = RemoteTier(options, self.ranks, self.pins, self._copy_count, writes=writes)
         self.followers["remote"] = self.remote
+        return self.remote
 
     def leave_remote(self) -> None:
-        """Let the uploads end that an error has left running. If they fail, a resume makes them again."""
-        if self.remote:
-            with contextlib.suppress(CheckpointError):
-                self.remote.wait(self.ranks)
-            self.remote = None
-            del self.followers["remote"]
+        """Upload no more saves. Wait for the uploads that are under way, and raise if they fail."""
+        if remote := self._forget_remote():
+            remote.wait(self.ranks)
 
     def start(self, checkpoint: OpenCheckpoint | None) -> None:
         """Make the saves from now on continue `checkpoint`, or with `None` begin a new run."""
@@ -238,10 +244,7 @@ class CheckpointManager:
         wait_for_background_saves()
         recovery.finish_commits(folder, self.ranks)
         open_here = functools.partial(open_checkpoint, folder, self.ranks, repair_to=self._copy_count)
-        if self.remote is None:
-            return open_here()
-        self.remote.fallback.scan()
-        return self.remote.fallback.open_named(folder, open_here, may_fetch=self.remote.mirrors(folder.parent))
+        return self.remote.open(folder, open_here) if self.remote else open_here()
 
     def open_weights(self, folder: Path, item: str, subject: str) -> OpenCheckpoint:
         """Check the files of one model only, and change nothing on disk. `subject` names the model in messages."""
@@ -256,9 +259,9 @@ class CheckpointManager:
         recovery.finish_commits(root, self.ranks, is_root=True)
         with self.ranks.together("find the newest checkpoint"):
             catalog = self.folders.at(root, naming).catalog
-        if fallback := self._fallback_for(root):
-            fallback.scan()
-        return open_latest(
+        fallback = self._fallback_for(root)
+        find = functools.partial(
+            open_latest,
             root,
             catalog,
             self.ranks,
@@ -267,6 +270,7 @@ class CheckpointManager:
             skip=skip,
             fallback=fallback,
         )
+        return fallback.search(find) if fallback else find()
 
     def history(self, root: Path, naming: Naming = Naming.STEPS) -> History:
         """Return the checkpoints that `root` holds now, and those that its remote held at the last look."""
@@ -301,6 +305,12 @@ class CheckpointManager:
         """Have `check_layout` check each model again, since it may have been wrapped anew."""
         self._checked.clear()
 
+    def _forget_remote(self) -> RemoteTier | None:
+        remote, self.remote = self.remote, None
+        if remote:
+            del self.followers["remote"]
+        return remote
+
     def _fallback_for(self, root: Path) -> RemoteFallback | None:
         return self.remote.fallback if self.remote and self.remote.mirrors(root) else None
 
@@ -310,7 +320,7 @@ class CheckpointManager:
         """Make sure of the right to save to `target`, which lasts until `claim` is closed."""
         with self._writing(target, self.ranks):
             if self.remote:
-                self.remote.require_suitable(target)
+                self.remote.prepare_save(target)
             topology = detect_topology(target, self.ranks)
             destination = self.folders.destination_of(target, topology, stands_alone=options.in_place)
             claim.enter_context(destination.held())

@@ -1,5 +1,6 @@
 """A custom loop with `remote`."""
 
+import shutil
 import threading
 
 import pytest
@@ -10,7 +11,14 @@ from tests.support.buckets import Fault
 from tests.support.loops import Loop
 from tests.support.ranks import failure, run
 from tests.support.training import names_in
-from trainer_fsdp_fix import FSDPSafeConfig, load_state, save_state, wait_for_uploads
+from trainer_fsdp_fix import (
+    FSDPSafeConfig,
+    NoCheckpointError,
+    load_state,
+    save_state,
+    wait_for_uploads,
+)
+from trainer_fsdp_fix.checkpoint.remote import uploader
 
 pytestmark = pytest.mark.training
 
@@ -128,3 +136,49 @@ def test_on_finished_reads_each_checkpoint_in_a_thread_before_it_is_pruned(tmp_p
 
     assert run(job) == [[("checkpoint_0", True), ("checkpoint_1", True)], []]
     assert names_in(tmp_path / "checkpoints") == ["checkpoint_1"]
+
+
+def go_on(folder, config, epochs):
+    """The usual script, which loads its folder if that is there. Returns how many steps the run has made."""
+    loop = one_model("single")
+    if folder.exists():
+        load_state(loop.accelerator, folder, safe_config=config)
+    for _ in range(epochs):
+        loop.epoch()
+        save_state(loop.accelerator, folder, safe_config=config)
+        wait_for_uploads(loop.accelerator)
+    return len(loop.history.losses)
+
+
+def test_neither_stale_nor_new_nodes_cost_a_named_folder_its_furthest_save(tmp_path):
+    config = FSDPSafeConfig(remote=tmp_path / "remote")
+    run(lambda: go_on(tmp_path / "a/latest", config, 1), ranks=1)
+    shutil.copytree(tmp_path / "a", tmp_path / "stale")
+    furthest = run(lambda: go_on(tmp_path / "a/latest", config, 2), ranks=1)
+    assert "is out of date" in failure(lambda: go_on(tmp_path / "stale/latest", config, 1), ranks=1)
+    run(lambda: go_on(tmp_path / "new/latest", config, 2), ranks=1)
+    (kept,) = (tmp_path / "remote").glob("earlier-latest-*")
+    assert run(lambda: go_on(kept, None, 0), ranks=1) == furthest
+
+
+def test_a_missing_folder_is_not_filled_with_the_upload_of_its_namesake(tmp_path):
+    config = FSDPSafeConfig(remote=tmp_path / "remote")
+
+    def job():
+        accelerator = one_model("single").accelerator
+        save_state(accelerator, tmp_path / "student/best", safe_config=config)
+        wait_for_uploads(accelerator)
+        load_state(accelerator, tmp_path / "teacher/best", safe_config=config)
+
+    assert failure(job, ranks=1).startswith(NoCheckpointError.__name__)
+
+
+def test_a_call_with_other_settings_raises_the_failure_of_an_upload(tmp_path, bucket):
+    def job():
+        uploader._PATIENCE = 0
+        accelerator = one_model("single").accelerator
+        save_state(accelerator, tmp_path / "final", safe_config=FSDPSafeConfig(remote=bucket.url))
+        load_state(accelerator, tmp_path / "final")
+
+    bucket.inject(Fault(403, "PUT run/final/"))
+    assert "access is denied" in failure(job, ranks=1)

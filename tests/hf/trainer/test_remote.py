@@ -8,9 +8,10 @@ import threading
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from tests.support.buckets import Fault
+from tests.support.faults import flip_a_byte
 from tests.support.ranks import failure, launch, rank, run
 from tests.support.training import (
     At,
@@ -24,6 +25,8 @@ from tests.support.training import (
     train,
     trained,
 )
+from trainer_fsdp_fix import OptimizerMismatchError
+from trainer_fsdp_fix.checkpoint.remote import uploader
 
 pytestmark = pytest.mark.training
 
@@ -165,3 +168,68 @@ def test_a_store_that_refuses_a_write_stops_the_run_before_step_1(tmp_path, buck
 )
 def test_what_would_not_work_is_refused(tmp_path, safe, trial, text):
     assert text in failure(lambda: make_trainer(tmp_path, "single", safe=safe).train(trial=trial), ranks=1)
+
+
+def test_a_second_run_of_one_script_is_refused_the_remote_of_the_first(tmp_path):
+    def job():
+        for fold in ("fold-0", "fold-1"):
+            train(tmp_path / fold, "single", max_steps=1, safe={"remote": tmp_path / "remote", "auto_resume": True})
+
+    assert "a remote of its own" in failure(job, ranks=1)
+
+
+def test_a_new_trainer_takes_over_the_uploads_of_one_that_has_raised(tmp_path, bucket):
+    def job():
+        uploader._PATIENCE = 0
+        options = {"safe": {"remote": bucket.url}, "save_total_limit": 1}
+        bucket.inject(Fault(403, "PUT run/checkpoint-3/"))
+        train(tmp_path, "single", stop=4, **options)
+        train(tmp_path, "single", resume=True, **options)
+        threading._shutdown()  # As at the exit, where an upload that fails ends the process.
+
+    run(job, ranks=1)
+    assert bucket.checkpoints() == ["checkpoint-6"]
+
+
+def test_a_best_that_the_remote_has_lost_is_an_error_at_the_start_and_only_if_it_is_to_be_loaded(tmp_path):
+    remote = tmp_path / "remote"
+
+    def job(folder, **options):
+        return train(tmp_path / folder, "single", safe={"remote": remote}, **best_at(1) | options)
+
+    run(lambda: job("a"), ranks=1)
+    shutil.rmtree(tmp_path / "a")
+    shutil.rmtree(remote / "checkpoint-4")
+    flip_a_byte(remote / "checkpoint-1/model.safetensors")
+    assert "best checkpoint so far" in failure(lambda: job("b", resume=True), ranks=1)
+    assert run(lambda: job("c", resume=True, load_best_model_at_end=False), ranks=1)[0].first_step == 3
+
+
+def test_a_best_that_stock_trainer_has_saved_is_said_to_stay_on_the_disks(tmp_path):
+    def job():
+        make_trainer(tmp_path / "a", "single", cls=Trainer, **best_at(1) | {"max_steps": 2}).train()
+        return train(tmp_path / "a", "single", resume=True, safe={"remote": tmp_path / "remote"}, **best_at(1))
+
+    assert any("checkpoint-1, the best checkpoint so far" in line for line in run(job, ranks=1)[0].warnings)
+
+
+def test_a_save_that_a_callback_makes_is_uploaded_without_waiting_for_the_next(tmp_path, bucket):
+    def job():
+        class Saves(TrainerCallback):
+            def on_evaluate(self, args, state, control, **kwargs):
+                trainer._save_checkpoint(trainer.model, None)
+
+        given = {"callbacks": [Saves(), At(3, lambda _: bucket.await_request("PUT run/checkpoint-2/"))]}
+        options = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 100, "max_steps": 3}
+        trainer = make_trainer(tmp_path, "single", safe={"remote": bucket.url}, given=given, **options)
+        trainer.train()
+
+    run(job, ranks=1)
+    assert "checkpoint-2" in bucket.checkpoints()
+
+
+def test_an_error_after_a_download_is_not_taken_for_a_later_job(tmp_path):
+    safe = {"remote": tmp_path / "remote"}
+    run(lambda: train(tmp_path / "a", "single", safe=safe, save_only_model=True, max_steps=1), ranks=1)
+    error = failure(lambda: train(tmp_path / "b", "single", safe=safe, resume=True), ranks=1)
+    assert error.startswith(OptimizerMismatchError.__name__)

@@ -14,7 +14,8 @@ from trainer_fsdp_fix.storage.folders import new_id
 # node that was away or a backup that is put back. So it does not grow with the number of restarts.
 _REMEMBERED = 32
 
-# A script may well save to one folder through several trainers or accelerators. They are no rivals.
+# The jobs whose checkpoints this process has put on the disk. A script may well save to one folder through several
+# trainers or accelerators, or download a checkpoint into it. Those are no rivals.
 _jobs_of_this_process: set[str] = set()
 
 
@@ -45,13 +46,16 @@ class Job:
         others = (e for e in entries if e.lineage and e.lineage.job not in _jobs_of_this_process)
         return _next_generation(others) > self._generation_in[folder]
 
-    def next_lineage(self, folder: Path, root: Path, entries: Collection[Entry], ranks: Ranks) -> Lineage:
+    def next_lineage(
+        self, folder: Path, root: Path, entries: Collection[Entry], ranks: Ranks, least_generation: int = 0
+    ) -> Lineage:
         """Return the lineage for a save. Every rank must call it.
 
         Args:
             folder: What the job has entered.
             root: The folder that the new checkpoint will be in.
             entries: The checkpoints that it is to be ordered after.
+            least_generation: Orders it after jobs whose checkpoints cannot be seen.
         """
         last = self._last or self._first(root, entries)
         lineages = [entry.lineage for entry in entries if entry.lineage]
@@ -64,7 +68,7 @@ class Job:
         of_other_jobs = (entry for entry in entries if entry.lineage and entry.lineage.job != last.job)
         lineage = dataclasses.replace(
             last,
-            generation=max(last.generation, _next_generation(of_other_jobs)),
+            generation=max(last.generation, _next_generation(of_other_jobs), least_generation),
             count=last.count + 1,
             parent=self._parent,
             earlier_jobs={job: last.earlier_jobs[job] for job in jobs},
@@ -100,6 +104,11 @@ class Job:
         # A folder's untracked checkpoints count as one run, however often it is resumed.
         runs = (entry.lineage.run for entry in entries if entry.lineage and entry.lineage.base is not None)
         return Lineage(next(runs, new_id()), new_id(), count=origin.progress, base=origin.number)
+
+
+def note_download(lineage: Lineage) -> None:
+    """Keep a checkpoint that this process is putting into a folder from passing for a sign of a later job."""
+    _jobs_of_this_process.add(lineage.job)
 
 
 def _continuing(before: Lineage) -> Lineage:

@@ -3,19 +3,22 @@
 import dataclasses
 import time
 
-from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
 from trainer_fsdp_fix.checkpoint.lifecycle.pins import Pins
 from trainer_fsdp_fix.checkpoint.remote import pruning
 from trainer_fsdp_fix.checkpoint.remote.catalog import RemoteCatalog
 from trainer_fsdp_fix.checkpoint.remote.claim import RemoteClaim
 from trainer_fsdp_fix.checkpoint.remote.lag import Lag
 from trainer_fsdp_fix.checkpoint.remote.local_checkpoint import LocalCheckpoint
-from trainer_fsdp_fix.checkpoint.remote.schedule import Schedule, schedule
+from trainer_fsdp_fix.checkpoint.remote.renewal import Renewal
+from trainer_fsdp_fix.checkpoint.remote.schedule import Schedule, is_uploaded, schedule
 from trainer_fsdp_fix.checkpoint.save.log import SaveLog
 from trainer_fsdp_fix.distributed.long_work import Meter, run_on_main
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, RemoteError, TakenOverError
 from trainer_fsdp_fix.messages import listing, logger, readable_size
+
+# A checkpoint that the store has refused so many times in a row lets the others have a turn.
+_ATTEMPTS_IN_A_TURN = 3
 
 
 @dataclasses.dataclass
@@ -39,6 +42,7 @@ class Backlog:
         self.failure: CheckpointError | None = None
         self.log = SaveLog()
         self._catalog, self._claim, self._lag, self._pins, self._ranks = catalog, claim, lag, pins, ranks
+        self._renewal = Renewal(catalog, claim)
         self._waiting: dict[str, LocalCheckpoint] = {}
         self._failed: dict[str, CheckpointError] = {}
         self._newest: LocalCheckpoint | None = None
@@ -75,9 +79,12 @@ class Backlog:
         names = [entry.name for entry in (order.needed if is_stopping else order.needed + order.spare)]
         self._waiting = {name: self._waiting[name] for name in names}
         self._failed = {name: error for name, error in self._failed.items() if name in names}
-        if name := next((name for name in names if name not in self._failed), None):
-            with self._pins.holding(name):
-                self._send(self._waiting[name])
+        if candidates := [self._waiting[name] for name in names if name not in self._failed]:
+            checkpoint = min(candidates, key=lambda one: one.refusals // _ATTEMPTS_IN_A_TURN)
+            if self._ranks.broadcast("leftovers", bool(self._catalog.untidy.difference(names))):
+                self._tidy(self._newest_uploaded)  # They may be what a full store lacks room for.
+            with self._pins.holding(checkpoint.entry.name):
+                self._send(checkpoint)
             return True
         self.failure = next((self._failed[entry.name] for entry in order.needed), None)
         return False
@@ -91,9 +98,11 @@ class Backlog:
     def _plan(self, newest_first: bool) -> tuple[list[str], Schedule]:
         """Return the waiting checkpoints that the store has already, and the order of all."""
         assert self._newest
-        self._claim.take()
-        uploaded = self._catalog.scan(Ranks(), again=[name for name, one in self._waiting.items() if one.sent])
         waiting = [checkpoint.entry for checkpoint in self._waiting.values()]
+        self._claim.take(max(entry.lineage.generation if entry.lineage else 0 for entry in waiting))
+        uploaded = self._catalog.scan(Ranks(), again=[name for name, one in self._waiting.items() if one.sent])
+        self._renewal.renew(entry for entry in uploaded.values() if entry.name in self._waiting)
+        uploaded = dict(self._catalog.known)
         arrived = [entry.name for entry in waiting if is_uploaded(entry, uploaded.get(entry.name))]
         newest, retention = self._newest.entry, self._newest.retention
         return arrived, schedule(waiting, uploaded.values(), newest, retention, newest_first=newest_first)
@@ -111,6 +120,7 @@ class Backlog:
             self.sending = Sending(checkpoint, Meter())
             checkpoint.upload(self._catalog, self._claim, self.sending.meter, ranks)
         except (RemoteError, TakenOverError):
+            checkpoint.refusals += 1
             raise
         except CheckpointError as error:
             if not ranks.in_contact:
@@ -142,7 +152,9 @@ class Backlog:
             self._catalog.scan(Ranks())
             if newest:
                 pruning.prune(self._catalog, self._claim, newest.entry, newest.retention)
-            pruning.sweep(self._catalog, self._claim)
+                if self._renewal.renew(self._catalog.known.values()):  # Only the pruning's closer look shows new tags.
+                    pruning.prune(self._catalog, self._claim, newest.entry, newest.retention)
+            pruning.sweep(self._catalog, self._claim, sparing=self._waiting.keys() - self._failed.keys())
 
         try:
             with self._ranks.together(f"delete old checkpoints in {self._catalog.store.location}"):
@@ -153,11 +165,6 @@ class Backlog:
         except CheckpointError as error:
             if not self._ranks.in_contact:
                 raise
+            if self._ranks.is_main and not self._is_untidy:
+                logger.warning("%s Nothing is lost, and it is tried again after each upload.", error)
             self._is_untidy = True
-            if self._ranks.is_main:
-                logger.warning("%s Nothing is lost, and it is tried again after the next upload.", error)
-
-
-def is_uploaded(entry: Entry, in_store: Entry | None) -> bool:
-    """Return whether what a store has under a checkpoint's name is that checkpoint."""
-    return in_store is not None and in_store.save_id == entry.save_id and in_store.has_weights

@@ -71,7 +71,7 @@ class RemoteCatalog(Catalog):
             contents = Contents.of(self.store, name, uploads)
             self.untidy.discard(name)
             self.foreign.discard(name)
-            if contents.leftovers() or contents.stale_receipts():
+            if contents.needs_sweep:
                 self.untidy.add(name)
             if entry := contents.entry():
                 entries[name] = entry

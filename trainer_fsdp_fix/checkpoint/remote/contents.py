@@ -12,6 +12,7 @@ from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.formats.manifest import Manifest, Summary
 from trainer_fsdp_fix.formats.receipt import Receipt, checkpoint_of
+from trainer_fsdp_fix.storage.checksum import Digest, digest_of
 from trainer_fsdp_fix.storage.stores.base import UPLOADS, Store, StoredObject
 
 
@@ -105,6 +106,13 @@ class Contents:
             return False
         return receipt is None or receipt.describes(path, found, self.location)
 
+    def matches(self, store: Store, path: str, digest: Digest) -> bool:
+        """Return whether an object is here and has these checksums, by reading it."""
+        if path in self.objects and self.objects[path].size == digest.size:
+            with contextlib.suppress(FileNotFoundError):
+                return digest_of(store.stream(f"{self.name}/{path}", 0, digest.size)) == digest
+        return False
+
     def ours(self) -> dict[str, StoredObject]:
         """Return the objects that the manifest or a receipt shows to be ours, apart from the manifest itself."""
         listed = self.summary.files if self.summary else {}
@@ -113,6 +121,17 @@ class Contents:
             for path, found in self.objects.items()
             if path in listed or any(receipt.describes(path, found, self.location) for receipt in self.receipts)
         }
+
+    @property
+    def needs_sweep(self) -> bool:
+        """Whether something of ours can be deleted here.
+
+        An upload that was cut short knows its objects by their sizes alone. That is no proof beside another program's.
+        """
+        is_unproven = any(not found.tag for receipt in self.receipts for found in receipt.objects.values())
+        if is_unproven and self.summary is None and len(self.ours()) < len(self.objects):
+            return False
+        return bool(self.leftovers() or self.stale_receipts())
 
     def leftovers(self) -> list[str]:
         """Return the objects of ours that are known to belong to no checkpoint."""

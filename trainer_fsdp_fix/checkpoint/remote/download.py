@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
+from trainer_fsdp_fix.checkpoint.catalog.job import note_download
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, earlier_name
 from trainer_fsdp_fix.checkpoint.catalog.optimizer_files import THINNED, was_removed, without_optimizer
 from trainer_fsdp_fix.checkpoint.catalog.sighting import look_at, merge
@@ -59,6 +60,8 @@ def fetch(store: Store, entry: Entry, folder: Path, ranks: Ranks, copy_count: in
         fetchers = deal({path: record.files[path].digest.size for path in lost}, candidates)
         mine = {path: record.files[path].digest for path in lost if fetchers[path] == ranks.rank}
         total = sum(record.files[path].digest.size for path in lost)
+        if record.lineage:
+            note_download(record.lineage)
         mode = _mode_for(folder, is_present=topology.my_disk in present)
         transaction = Transaction(folder, mode, folders.Purpose.SCRATCH, topology, ranks)
         try:

@@ -7,19 +7,21 @@ from pathlib import Path
 from trainer_fsdp_fix.checkpoint.catalog.catalog import examine_one
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.naming import Naming, is_earlier_name_of
+from trainer_fsdp_fix.checkpoint.load.latest import Latest
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint
 from trainer_fsdp_fix.checkpoint.remote.catalog import RemoteCatalog
 from trainer_fsdp_fix.checkpoint.remote.download import fetch
 from trainer_fsdp_fix.distributed.long_work import run_on_main
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.topology import detect_topology
-from trainer_fsdp_fix.errors import DamagedCheckpointError, NoCheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, DamagedCheckpointError, NoCheckpointError
 from trainer_fsdp_fix.messages import logger
 
 Opener = Callable[[], OpenCheckpoint]
 """Opens a checkpoint from the job's disks."""
 
 _UNUSABLE = (Status.CORRUPT, Status.INCOMPLETE)
+_SEARCHES = 3
 
 
 class RemoteFallback:
@@ -38,6 +40,19 @@ class RemoteFallback:
         with self._ranks.together(f"list the checkpoints in {self._catalog.store.location}"):
             found = run_on_main(self._ranks, lambda: self._catalog.scan(Ranks()))
         self.entries = {name: entry for name, entry in found.items() if entry.status is not Status.INCOMPLETE}
+
+    def search(self, find: Callable[[], Latest]) -> Latest:
+        """List the remote, and `find` the newest checkpoint with its help.
+
+        An older job that is still alive may upload another meanwhile, and prune the one that is being fetched.
+        """
+        self.scan()
+        latest = find()
+        for _ in range(_SEARCHES - 1):
+            if not (latest.passed_over and self._has_new_saves()):
+                break
+            latest = find()
+        return latest
 
     def combined(self, local: Iterable[Entry], naming: Naming) -> list[Entry]:
         """Return one entry for each save that is in a local folder, in the remote or in both: the better of the two."""
@@ -71,9 +86,8 @@ class RemoteFallback:
         here = self._examine(folder)
         theirs = self._named(self._ranks.broadcast("name", folder.name)) if may_fetch else None
         if here and here.save_id:
-            if theirs and theirs.lineage and theirs.lineage.follows(here.lineage, here.number) and self._ranks.is_main:
-                url = self._catalog.store.location_of(theirs.name)
-                logger.warning("%s is loaded, although %s is a later save. To load that, name it instead.", folder, url)
+            if theirs:
+                self._note_later_save(folder, here, theirs)
             return self.open(folder, here, open_here)
         try:
             return open_here()
@@ -81,6 +95,24 @@ class RemoteFallback:
             if theirs is None or (here and here.status not in _UNUSABLE):
                 raise
         return self.open(folder, theirs, open_here)
+
+    def _has_new_saves(self) -> bool:
+        before = {entry.save_id for entry in self.entries.values()}
+        self.scan()
+        return any(entry.save_id not in before for entry in self.entries.values())
+
+    def _note_later_save(self, folder: Path, here: Entry, theirs: Entry) -> None:
+        """Warn if the remote has a later save of a folder's name. Raise if the name does not show how old it is."""
+        if not (theirs.has_weights and theirs.lineage and theirs.lineage.follows(here.lineage, here.number)):
+            return
+        url = self._catalog.store.location_of(theirs.name)
+        if Naming.of(theirs.name) is None and here.lineage and here.lineage.run == theirs.lineage.run:
+            raise CheckpointError(
+                f"{self._ranks.broadcast('folder', folder)} is out of date: {url} is a later save of the same run. "
+                "To go on from there, load that, or delete the local folder. To roll back, rename the local folder."
+            )
+        if self._ranks.is_main:
+            logger.warning("%s is loaded, although %s is a later save. To load that, name it instead.", folder, url)
 
     def _examine(self, folder: Path) -> Entry | None:
         with self._ranks.together(f"load {folder.name}"):

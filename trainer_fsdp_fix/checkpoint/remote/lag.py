@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from typing import NamedTuple
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
@@ -9,6 +10,8 @@ from trainer_fsdp_fix.messages import readable_time
 
 # One save that is being sent and one that waits behind it are normal.
 _SAVES_BEFORE_WARNING = 3
+# Few, so that an upload which an outage has held up is soon forgotten.
+_UPLOADS_REMEMBERED = 3
 
 
 class LagFigures(NamedTuple):
@@ -28,7 +31,7 @@ class Lag:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._reached: Entry | None = None  # The newest checkpoint of the job's line that the remote has.
-        self._last_upload = self._longest_upload = 0.0
+        self._uploads: deque[float] = deque(maxlen=_UPLOADS_REMEMBERED)  # Their seconds.
         self._ahead: list[tuple[Entry, float]] = []  # The saves that are newer than the remote's, with their times.
         self._warn_at = _SAVES_BEFORE_WARNING
 
@@ -52,7 +55,7 @@ class Lag:
     def note_upload(self, entry: Entry, seconds: float) -> int:
         """Note that a checkpoint has arrived. Returns how many saves the remote is still behind."""
         with self._lock:
-            self._last_upload, self._longest_upload = seconds, max(self._longest_upload, seconds)
+            self._uploads.append(seconds)
             self._reached = max(self._reached or entry, entry, key=lambda one: one.age_key)
             self._ahead = [(other, saved) for other, saved in self._ahead if other.age_key > entry.age_key]
             if len(self._ahead) < _SAVES_BEFORE_WARNING - 1:
@@ -61,13 +64,14 @@ class Lag:
 
     def seconds_for_last_uploads(self, guess: float) -> float:
         """Return how long a stop would wait for uploads. Until one has been timed, it is taken to last `guess`."""
-        with self._lock:
-            return (self._longest_upload or guess) * (2 if self._ahead else 1)
+        with self._lock:  # The stop's own may have to wait for one that is under way, and for the best.
+            return (max(self._uploads, default=0) or guess) * (1 + min(len(self._ahead), 2))
 
     def figures(self) -> LagFigures:
         """Return the lag as it is now."""
         with self._lock:
+            last_upload = self._uploads[-1] if self._uploads else 0.0
             if not self._ahead:
-                return LagFigures(0, 0.0, self._last_upload)
+                return LagFigures(0, 0.0, last_upload)
             steps = max(0, self._ahead[-1][0].progress - (self._reached.progress if self._reached else 0))
-            return LagFigures(steps, time.monotonic() - self._ahead[0][1], self._last_upload)
+            return LagFigures(steps, time.monotonic() - self._ahead[0][1], last_upload)

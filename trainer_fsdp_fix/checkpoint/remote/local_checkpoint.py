@@ -33,6 +33,7 @@ class LocalCheckpoint:
         is_own: Whether this job has saved it.
         sent: The files that this rank has sent in any attempt. A later attempt does not send them again.
         size: Its bytes, once an attempt has begun.
+        refusals: How many attempts have failed although the store could be listed.
     """
 
     entry: Entry
@@ -42,6 +43,7 @@ class LocalCheckpoint:
     is_own: bool = False
     sent: dict[str, str | None] = field(default_factory=dict)
     size: int = 0
+    refusals: int = 0
 
     def is_gone(self, ranks: Ranks) -> bool:
         """Return whether it has been pruned, or replaced by another save."""

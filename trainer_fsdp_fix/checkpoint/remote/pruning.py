@@ -1,6 +1,6 @@
 """Applies retention to a store. The decision is the same as for a local folder. One process calls these functions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry, Status
 from trainer_fsdp_fix.checkpoint.catalog.history import History
@@ -18,7 +18,7 @@ from trainer_fsdp_fix.messages import listing, logger
 def prune(catalog: RemoteCatalog, claim: RemoteClaim, newest: Entry, retention: Retention | None) -> None:
     """Delete and thin what the store's checkpoint `newest` makes needless. A damaged checkpoint stays where it is.
 
-    Without `retention`, only the earlier saves that had its name are deleted.
+    Without `retention`, only earlier saves that had its name are deleted.
     """
 
     def decide_now(entries: Mapping[str, Entry]) -> Decision:
@@ -26,8 +26,7 @@ def prune(catalog: RemoteCatalog, claim: RemoteClaim, newest: Entry, retention: 
         if tip is None or tip.save_id != newest.save_id or not tip.has_weights:
             return Decision({}, [], [], [])
         if retention is None:
-            replaced = [one for one in entries.values() if is_earlier_name_of(one.name, tip.name) and one.has_weights]
-            return Decision({}, [one for one in replaced if tip.finite or not one.finite], [], [])
+            return Decision({}, _superseded_by(tip, entries.values()), [], [])
         committed = [entry for entry in entries.values() if entry.status is not Status.INCOMPLETE]
         return decide(History.of(same_series(committed, tip), tip), retention)
 
@@ -41,12 +40,27 @@ def prune(catalog: RemoteCatalog, claim: RemoteClaim, newest: Entry, retention: 
         logger.info("Deleted %s in %s", listing(entry.name for entry in decision.delete), catalog.store.location)
 
 
-def sweep(catalog: RemoteCatalog, claim: RemoteClaim) -> None:
-    """Delete what unfinished uploads and deletions have left. No upload of this job may be under way."""
+def sweep(catalog: RemoteCatalog, claim: RemoteClaim, sparing: Collection[str]) -> None:
+    """Delete what unfinished uploads and deletions have left, except under some names. No upload may be under way."""
     catalog.scan(Ranks())
-    for name in sorted(catalog.untidy):
+    for name in sorted(catalog.untidy.difference(sparing)):
         claim.require()
         removal.sweep(catalog.store, name)
     claim.require()
     removal.sweep_temporary_objects(catalog.store)
     catalog.refresh(set(catalog.untidy), Ranks())
+
+
+def _superseded_by(tip: Entry, entries: Iterable[Entry]) -> list[Entry]:
+    """Return the earlier saves of a folder that stands alone, apart from the furthest if `tip` has not caught up.
+
+    A script that looks for the folder on its own disk starts anew on new nodes, and that must not cost the run.
+    """
+    earlier = [one for one in entries if is_earlier_name_of(one.name, tip.name) and one.has_weights]
+    ahead = [one for one in earlier if one.finite and not tip.continues(one) and _saves(one) >= _saves(tip)]
+    furthest = max(ahead, key=_saves, default=None)
+    return [one for one in earlier if one is not furthest and (tip.finite or not one.finite)]
+
+
+def _saves(entry: Entry) -> int:
+    return entry.lineage.count if entry.lineage else 0

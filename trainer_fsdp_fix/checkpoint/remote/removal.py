@@ -45,8 +45,9 @@ def thin(store: Store, entry: Entry) -> None:
 def sweep(store: Store, name: str) -> None:
     """Delete the leftovers under one name, and then their receipts."""
     contents = Contents.of(store, name)
-    delete_in(store, name, contents.leftovers())
-    store.delete([receipt.path for receipt in contents.stale_receipts()])
+    if contents.needs_sweep:
+        delete_in(store, name, contents.leftovers())
+        store.delete([receipt.path for receipt in contents.stale_receipts()])
 
 
 def sweep_temporary_objects(store: Store) -> None:

@@ -1,6 +1,6 @@
-"""Decides which of the checkpoints that wait for their upload goes next. It is a pure function of their entries."""
+"""Decides which of the checkpoints that wait for their upload goes next, from their entries alone."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
@@ -52,6 +52,27 @@ def schedule(
         return not is_best, (entry.save_id == newest.save_id) != newest_first, entry.age_key
 
     return Schedule(sorted(needed, key=urgency), sorted(spare, key=lambda entry: entry.age_key, reverse=True))
+
+
+def left_unsent(
+    local: Iterable[Entry], uploaded: Mapping[str, Entry], origin: Entry, retention: Retention
+) -> list[Entry]:
+    """Return the local checkpoints up to `origin` that the store lacks and would keep, from the oldest on."""
+    unsent = [entry for entry in local if origin.continues(entry) and _is_unsent(entry, uploaded.get(entry.name))]
+    needed, spare = schedule(unsent, uploaded.values(), origin, retention, newest_first=True)
+    return sorted(needed + spare, key=lambda entry: entry.age_key)
+
+
+def is_uploaded(entry: Entry, in_store: Entry | None) -> bool:
+    """Return whether what a store has under a checkpoint's name is that checkpoint."""
+    return in_store is not None and in_store.save_id == entry.save_id and in_store.has_weights
+
+
+def _is_unsent(entry: Entry, in_store: Entry | None) -> bool:
+    """Return whether a local checkpoint can be uploaded, and the store has neither it nor a later one of its name."""
+    if not (entry.save_id and entry.has_weights) or entry.is_displaced or is_uploaded(entry, in_store):
+        return False
+    return in_store is None or in_store.age_key <= entry.age_key
 
 
 def same_series(entries: Iterable[Entry], member: Entry) -> list[Entry]:

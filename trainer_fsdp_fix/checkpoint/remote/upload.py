@@ -21,7 +21,7 @@ from trainer_fsdp_fix.formats.filenames import ADAPTER_CONFIG, MANIFEST, MODEL_E
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.formats.receipt import Receipt
 from trainer_fsdp_fix.messages import listing, logger
-from trainer_fsdp_fix.storage.checksum import Checksums, Digest, digest_of
+from trainer_fsdp_fix.storage.checksum import Checksums
 from trainer_fsdp_fix.storage.folders import new_id
 from trainer_fsdp_fix.storage.stores.base import Store, StoredObject
 from trainer_fsdp_fix.storage.threads import for_each
@@ -105,11 +105,12 @@ class Upload:
 
     def commit(self, sent: Tags) -> None:
         """Make the files a checkpoint. One whose tag is not that in `sent` is read back, and must be right."""
-        found = self._store.objects(self._name)
+        contents = Contents(self._store.location, self._name, self._store.objects(self._name))
+        found = contents.objects
         doubtful = [path for path in self._record.files if path not in found or found[path].tag != sent.get(path)]
 
         def read_back(path: str) -> None:
-            if self._digest_of(path, found.get(path)) != self._record.files[path].digest:
+            if not contents.matches(self._store, path, self._record.files[path].digest):
                 raise RemoteError(
                     f"{self._store.location_of(self._name)}/{path} is not what was sent. Is another program writing "
                     "there?"
@@ -119,11 +120,6 @@ class Upload:
         self._require_claim()
         self._write_receipt({path: found[path] for path in self._record.files})
         _write_manifest(self._store, self._name, manifest.encode(self._record))
-
-    def _digest_of(self, path: str, found: StoredObject | None) -> Digest | None:
-        with contextlib.suppress(FileNotFoundError):
-            return digest_of(self._store.stream(f"{self._name}/{path}", 0, found.size)) if found else None
-        return None
 
     def _write_receipt(self, objects: Mapping[str, StoredObject]) -> None:
         receipt = Receipt(self._name, self._record.save_id, self._store.location, objects)

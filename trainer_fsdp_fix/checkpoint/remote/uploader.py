@@ -16,7 +16,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, RemoteError
 from trainer_fsdp_fix.messages import logger, progress
 
-# The seconds between two attempts while the store fails, and for how long they go on once somebody is waiting.
+# The seconds between two attempts while the store fails, and for how long it may fail once somebody is waiting.
 _PAUSE, _PATIENCE = 5.0, 30.0
 _POLL_SECONDS = 0.1
 
@@ -52,7 +52,7 @@ class Uploader:
         self._is_running = False
         self._waiters: list[futures.Future[None]] = []
         self._awaited_since: float | None = None
-        self._is_failing = False
+        self._failing_since: float | None = None
 
     def submit(self, checkpoint: LocalCheckpoint) -> None:
         """Queue a checkpoint. It never waits."""
@@ -106,7 +106,7 @@ class Uploader:
             has_sent = self._backlog.send_next(is_awaited=self._awaited_since is not None, is_stopping=is_stopping)
         except RemoteError as error:
             return self._after_failure(error, may_pass=True)
-        self._is_failing = False
+        self._failing_since = None
         if has_sent:
             return True
         if self._backlog.failure:
@@ -130,16 +130,17 @@ class Uploader:
 
     def _after_failure(self, error: CheckpointError, *, may_pass: bool) -> bool:
         """Pause before the next attempt, or give up if somebody has waited for long enough."""
+        now, is_first = time.monotonic(), self._failing_since is None
+        self._failing_since = self._failing_since or now
         if self._awaited_since is not None:
-            is_overdue = time.monotonic() - self._awaited_since > min(_PATIENCE, self._ranks.timeout)
+            is_overdue = now - max(self._awaited_since, self._failing_since) >= min(_PATIENCE, self._ranks.timeout)
             if self._ranks.broadcast("gives up", is_overdue or not may_pass):
-                error = type(error)(f"{error}\nThe local checkpoints are untouched, and a resume on them uploads them.")
+                error = type(error)(f"{error}\nThe local checkpoints are untouched. The command `copy` uploads one.")
                 if not self._waiters:
                     raise error
                 return self._finish(error)
-        if may_pass and not self._is_failing and self._ranks.is_main:
+        if may_pass and is_first and self._ranks.is_main:
             logger.warning("%s\nTraining goes on, and the upload is tried again.", error)
-        self._is_failing = may_pass
         with self._changed:
             self._changed.wait_for(lambda: self._requests, min(_PAUSE, self._ranks.timeout / 4))
         return True

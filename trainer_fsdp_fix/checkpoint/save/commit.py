@@ -26,17 +26,20 @@ def commit_checkpoint(
     job: Job,
     ranks: Ranks,
     elsewhere: Collection[Entry] = (),
+    least_generation: int = 0,
 ) -> CommittedSave:
     """Publish a save as the job's next checkpoint on every disk. Every rank must call it.
 
-    It is also ordered after rank 0's `elsewhere`, which are the checkpoints in the remote.
+    It is also ordered after rank 0's `elsewhere`, which are the checkpoints in the remote, and after the jobs below its
+    `least_generation`.
     """
     target, topology = transaction.target, transaction.topology
     mine = (target.name, time.time(), pending.info, pending.retention)
     name, created, info, retention = ranks.broadcast("info", mine)
     not_finite = next(filter(None, ranks.gather("not finite", pending.not_finite)), None)
     entries = destination.confirm(job, name, transaction.id, ranks)
-    lineage = job.next_lineage(destination.path, destination.root, [*entries.values(), *elsewhere], ranks)
+    earlier = [*entries.values(), *elsewhere]
+    lineage = job.next_lineage(destination.path, destination.root, earlier, ranks, least_generation)
     info = {**info, "ranks": ranks.size, "domains": len(topology.ranks_on), "owners": pending.items}
     info |= {"writer": __version__, "retention": retention.recorded()}
     status = Status.WHOLE if any(map(is_optimizer_file, index.records)) else Status.WEIGHTS_ONLY

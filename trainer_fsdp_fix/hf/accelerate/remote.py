@@ -37,8 +37,9 @@ class LoopRemote:
         root = checkpoint_naming.root_of(project) if project.automatic_checkpoint_naming else None
         options = RemoteOptions(str(config.remote), root)
         if remote is None or remote.options != options or (writes and not remote.writes):
-            self._manager.use_remote(options, writes=writes)
-            self._begun = None
+            remote, self._begun = self._manager.use_remote(options, writes=writes), None
+            if config.auto_resume:
+                remote.refuse_second_run()
 
     @contextlib.contextmanager
     def saving(self, project: ProjectConfiguration, retention: Retention | None) -> Iterator[None]:

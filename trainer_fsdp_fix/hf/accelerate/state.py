@@ -251,9 +251,8 @@ def _adapter_for(accelerator: Accelerator, config: FSDPSafeConfig) -> _LoopAdapt
     if before is None or before.config != config:
         _adapters[accelerator] = _LoopAdapter(config)
         if before:
-            before.manager.leave_remote()
-            before.hooks.wait(before.manager.ranks)
             _adapters[accelerator].manager.folders.job = before.manager.folders.job
+            before.manager.followers.wait(before.manager.ranks)
     return _adapters[accelerator]
 
 

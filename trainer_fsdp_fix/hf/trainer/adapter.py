@@ -73,7 +73,7 @@ class TrainerAdapter:
         with contextlib.ExitStack() as stack:
             # A trial's folder is not known yet. Its first save takes that over, as does any save that was not planned.
             owns_folder = trial is None and preflight.will_checkpoint(context)
-            self.remote.connect()
+            self.remote.connect(is_told_to_resume=bool(resume_from))
             if owns_folder:
                 stack.enter_context(context.manager.folders.owning(context.output_dir.root))
             checkpoint, self.checkpointer.starting_point = resume_argument.open_requested(context, resume_from)

@@ -84,7 +84,7 @@ class FSDPSafeCallback(TrainerCallback):
         keeps_only_best = args.save_total_limit == 1 and not self._adapter.supervisor.stopped
         context.manager.drain(retention_of(context, is_finished=True) if keeps_only_best else None)
         if not self._adapter.supervisor.stopped:  # The script may go on to read it.
-            self._adapter.remote.fetch_best()
+            self._adapter.remote.offer_best()
 
     def _finish_start(self) -> None:
         """Do what has to wait until every callback has had `on_train_begin`."""

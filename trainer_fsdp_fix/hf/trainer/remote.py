@@ -8,9 +8,10 @@ from trainer_fsdp_fix.checkpoint.catalog.entry import Entry
 from trainer_fsdp_fix.checkpoint.load.opening import OpenCheckpoint, open_checkpoint
 from trainer_fsdp_fix.checkpoint.remote.by_url import CheckpointAtUrl
 from trainer_fsdp_fix.checkpoint.remote.tier import RemoteOptions
-from trainer_fsdp_fix.errors import NoCheckpointError, UnsupportedSetupError
+from trainer_fsdp_fix.errors import CheckpointError, NoCheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.retention import retention_of
+from trainer_fsdp_fix.messages import logger
 
 # The keys in the training log for the fields of `LagFigures`.
 _METRICS = ("checkpoint_remote_lag_steps", "checkpoint_remote_lag_seconds", "checkpoint_upload_seconds")
@@ -27,7 +28,7 @@ class Remote:
         self._best: tuple[Path, Entry] | None = None  # The best checkpoint at the resume, if the remote has it.
         self._has_begun = False
 
-    def connect(self) -> None:
+    def connect(self, *, is_told_to_resume: bool) -> None:
         """Try the remote out and list it, at the start of `train()`."""
         context, config = self._context, self._context.config
         self._best, self._has_begun = None, False
@@ -40,7 +41,9 @@ class Remote:
                 "the trials of a hyperparameter search would overwrite each other in the remote. Search without remote."
             )
         options = RemoteOptions(str(config.remote), context.output_dir.root.absolute())
-        context.manager.use_remote(options, writes=True)
+        remote = context.manager.use_remote(options, writes=True)
+        if not any(context.ranks.gather_counts("resumes", is_told_to_resume)):
+            remote.refuse_second_run()
 
     def begin(self) -> None:
         """Take the remote over, and upload what the job before this one could not."""
@@ -70,7 +73,7 @@ class Remote:
         root = context.output_dir.root
         assert resumed.entry
         for entry in remote.fallback.entries.values() if remote else ():
-            if entry.number == step and entry.save_id and resumed.entry.continues(entry):
+            if entry.number == step and entry.save_id and entry.has_weights and resumed.entry.continues(entry):
                 # Retention knows the best only as one of the output folder's, wherever else the disks may have it.
                 self._best = (local if local and local.parent.resolve() == root.resolve() else root / name, entry)
                 return self._best[0]
@@ -80,6 +83,16 @@ class Remote:
                 if resumed.entry.continues(found.entry):
                     return found.fetch_into(root, context.ranks, context.config.copy_count)
         return local
+
+    def offer_best(self) -> None:
+        """As `fetch_best`, for a script that may read it after training. The run does not depend on that."""
+        try:
+            self.fetch_best()
+        except CheckpointError as error:
+            if not self._context.ranks.in_contact:
+                raise
+            if self._context.ranks.is_main:
+                logger.warning("The best checkpoint is not in the output folder: %s", error)
 
     def fetch_best(self) -> None:
         """Download the best checkpoint if only the remote has it, or those of its files that are damaged here."""

@@ -73,6 +73,7 @@ class Checkpointer:
                 after_save_callbacks(context.trainer, each=manager.note_edits_locally, last=manager.accept_later_edits),
             ):
                 yield
+                manager.hand_over()  # No `on_save` follows a save that a callback has made.
         finally:
             self._is_scheduled = was_scheduled
 

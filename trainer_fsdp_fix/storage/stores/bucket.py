@@ -18,6 +18,8 @@ _PART = 16 << 20
 _PARTS_AT_ONCE = 4
 # S3's limits.
 _MOST_PARTS, _LARGEST_COPY = 10_000, 5 << 30
+# The answers of a store that cannot or may not copy. Sending the bytes may still work.
+_NO_COPY = (400, 403, 405, 501)
 
 T = TypeVar("T")
 
@@ -85,7 +87,7 @@ class BucketStore(Store):
         if size > _LARGEST_COPY and self.location.startswith("s3:"):
             return None
         answer = self._client.attempt(lambda: obstore.copy(self._long, self._prefix + source, self._prefix + target))
-        if isinstance(answer, Failure) and (answer.is_absent or answer.status == 501):
+        if isinstance(answer, Failure) and (answer.is_absent or answer.status in _NO_COPY):
             return None
         self._checked("copy", source, answer)
         return _tag(self._request("read", target, lambda: obstore.head(self._short, self._prefix + target)))

@@ -29,6 +29,15 @@ def test_the_stop_leaves_room_for_the_last_uploads():
     assert timer.wants_stop(latest, 100, is_saving=False, uploads=uploads)
 
 
+def test_an_upload_that_an_outage_has_held_up_is_forgotten_and_a_backlog_counts():
+    lag = Lag()
+    for step, seconds in enumerate([5000, 10, 20, 10]):
+        lag.note_upload(Entry(f"checkpoint-{step}", step, Status.WHOLE), seconds)
+    for step in range(4, 9):
+        lag.note_save(Entry(f"checkpoint-{step}", step, Status.WHOLE))
+    assert lag.seconds_for_last_uploads(guess=100) == 3 * 20
+
+
 def test_the_stop_leaves_room_for_the_longest_step_and_a_save():
     timer = after_steps(500, 510, 560, 570, deadline=10_000)  # The first step was a warm-up; one has evaluated.
     latest = 10_000 - 2 * (50 + 100) - 60
