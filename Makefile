@@ -29,7 +29,7 @@ test-slow: $(VENV)/ready
 	$(VENV)/bin/python $(PYTEST) -m slow
 
 test-oldest: $(OLDEST)/ready
-	$(OLDEST)/bin/python $(PYTEST) -m core
+	$(OLDEST)/bin/python $(PYTEST) -m "core and not slow"
 
 test-lowbit: $(VENV)/ready $(LOWBIT)/ready
 	PYTHONPATH=$(LOWBIT) $(VENV)/bin/python $(PYTEST) tests/quantization

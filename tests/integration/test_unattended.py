@@ -74,6 +74,7 @@ def test_torchrun_restarts_two_nodes_after_a_signal_and_after_an_error(tmp_path,
     assert_opens(tmp_path / "out", whole, tolerance=0)
 
 
+@pytest.mark.slow
 def test_a_requeue_loop_sees_75_until_the_work_is_done(tmp_path, base, whole, plan_faults):
     """One process for each rank and no launcher, as under `srun`."""
 

@@ -68,8 +68,15 @@ SCENARIOS = {
 }
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("kind", ["bucket", "folder"])
+@pytest.mark.parametrize(
+    ("kind", "scenario"),
+    [
+        ("bucket", "next step"),
+        pytest.param("bucket", "same step again", marks=pytest.mark.slow),
+        pytest.param("folder", "next step", marks=pytest.mark.slow),
+        ("folder", "same step again"),
+    ],
+)
 def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new_and_nothing_for_good(
     tmp_path, bucket, kind, scenario
 ):

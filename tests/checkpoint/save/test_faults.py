@@ -100,5 +100,6 @@ def test_a_rank_that_never_comes_to_a_save_costs_a_bounded_wait(tmp_path):
     assert "within 4 s" in outcome.error
 
 
+@pytest.mark.slow
 def test_random_kills(tmp_path):
     assert sum(faults["kills"] for faults in soak.soak(tmp_path, kills=5, seed=1, per_run=3).values()) == 5

@@ -21,7 +21,16 @@ def assert_at_step_2(results, folder, backend, **options):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "grad-op", "ddp", "single", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "fsdp2",
+        "fsdp1",
+        "single",
+        "zero3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp1-flat", "grad-op", "ddp", "zero2")),
+    ],
+)
 def test_with_save_only_model_and_a_limit_of_one(tmp_path, backend):
     results = trained(tmp_path / "run", backend, save_only_model=True, save_total_limit=1, **best_at(2))
     assert_at_step_2(results, tmp_path, backend)

@@ -17,13 +17,15 @@ pytestmark = pytest.mark.training
 WITH_DROPOUT = functools.partial(models.llama, dropout=0.3)
 NOISY = {"model": WITH_DROPOUT, "given": {"data_collator": models.noisy_collator}}
 CORE = ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
+VARIANTS = ("grad-op", "no-shard", "hybrid-zero2", "zero2_offload")
 
 
 @pytest.mark.parametrize(
     "backend",
     [
         *(pytest.param(name, marks=[pytest.mark.core, pytest.mark.smoke]) for name in CORE),
-        *(name for name in BACKENDS if name not in (*CORE, "on-load")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS),
+        *(name for name in BACKENDS if name not in (*CORE, *VARIANTS, "on-load")),
     ],
 )
 def test_with_dropout_warm_up_ties_and_accumulation(tmp_path, backend):
