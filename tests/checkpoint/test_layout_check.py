@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 
+import deepspeed
 import pytest
 import torch
 from accelerate import Accelerator
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 from tests.support import models
-from tests.support.backends import accelerator_options, live_backend, zero_config
+from tests.support.backends import BACKENDS, accelerator_options, live_backend, zero_config
 from tests.support.device import DEVICE, allow_sharding, join_ranks
 from tests.support.layout_faults import ignore_strides, trust_deepspeeds_table
 from tests.support.loops import Loop, resumed
@@ -243,6 +244,28 @@ def test_an_edit_of_a_parameter_that_zero_3_keeps_whole_is_saved_and_survives(tm
     logits, outcome = run(job)[0]
     assert torch.equal(models.logits_of(AutoModelForCausalLM.from_pretrained(tmp_path)).float(), logits.float())
     assert run(lambda: resumed("zero3", tmp_path, **options))[0] == outcome
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("persistence_threshold", [0, 1 << 30])
+def test_zero_3_has_finished_gathering_a_large_weight_that_a_small_bias_overtakes(persistence_threshold):
+    def job():
+        join_ranks()
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1 << 20, 4)
+        expected = model.weight.detach().clone().to(DEVICE)
+        zero = {"stage": 3, "stage3_param_persistence_threshold": persistence_threshold}
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero | {"reduce_bucket_size": 10_000}}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+        assert live_backend(engine) == BACKENDS["zero3"].live
+        view, ends = backend_of(engine), []
+        for _ in range(10):
+            view.sync_compute_weights()
+            with next(view.gathered_units()) as gathered:
+                ends.append(torch.equal(gathered["weight"][:, -8:], expected[:, -8:]))
+        return ends
+
+    assert run(job) == [[True] * 10] * 2
 
 
 def test_a_shard_that_no_unit_of_fsdp2_manages_is_checked_too():

@@ -4,7 +4,7 @@ Trainable weights are read from those masters, because the model's own are round
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -165,6 +165,7 @@ class ZeROBackend(Backend):
             if is_partitioned(tensor):  # hpZ keeps a copy on each node, and drops only those of trainable weights.
                 tensor.ds_secondary_tensor = None
         if is_training:
+            _gather_each(zero.persistent_parameters)
             zero.checkpoint_event_epilogue()
 
     @override
@@ -202,7 +203,8 @@ class ZeROBackend(Backend):
 
         @contextlib.contextmanager
         def gathered(params: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
-            with GatheredParameters(list(params.values())):
+            _gather_each(params.values())
+            with GatheredParameters(list(params.values())):  # It finds them gathered, and releases them at the end.
                 yield params
 
         for prefix, module in named_modules(self.model):
@@ -344,6 +346,15 @@ class ZeROOptimizer(LiveOptimizer):
     def _autocast_scaler(self) -> Any:
         """Return torch's `GradScaler`, which DeepSpeed uses under `torch_autocast`, or `None`."""
         return getattr(self._zero, "torch_autocast_gradscaler", None)
+
+
+def _gather_each(params: Iterable[Any]) -> None:
+    """Gather those of `params` that stage 3 has partitioned, one at a time. Every rank must call it.
+
+    Given several at once, older DeepSpeed waits only for the last, and over gloo that one can be the first to arrive.
+    """
+    for param in filter(is_partitioned, params):
+        param.all_gather()
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
