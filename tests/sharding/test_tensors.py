@@ -45,6 +45,17 @@ def test_views_share_a_storage_and_copies_do_not():
     assert not shares_storage(MATRIX, MATRIX.clone())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("part", [slice(0, 8), slice(1, 9), slice(0, 7), slice(0, 16, 2)])
+def test_a_change_to_any_element_is_seen_at_any_alignment(dtype, part):
+    first = torch.arange(16, dtype=dtype)[part]
+    assert same_values(first, first.clone()) and same_values(first * 0, first * -0.0)
+    for index in range(len(first)):
+        second = torch.arange(16, dtype=dtype)[part]
+        second[index] += 1
+        assert not same_values(first, second)
+
+
 def test_nan_is_the_same_as_nan_and_nothing_else():
     values = torch.tensor([1, math.nan, math.inf])
     for compare in (same_values, within_rounding):

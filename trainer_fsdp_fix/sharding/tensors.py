@@ -31,7 +31,17 @@ def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Return whether two tensors of one type are equal, with NaN equal to NaN."""
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+    if _has_words(first) and _has_words(second):  # torch compares one element at a time, so wider ones are faster.
+        is_equal = torch.equal(first.view(torch.int64), second.view(torch.int64))
+    else:
+        is_equal = torch.equal(first, second)
+    return is_equal or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _has_words(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor can be viewed as 64-bit integers."""
+    is_aligned = tensor.nbytes % 8 == tensor.storage_offset() * tensor.element_size() % 8 == 0
+    return tensor.stride() == (1,) and is_aligned
 
 
 def within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
