@@ -188,10 +188,13 @@ class LiveOptimizer:
         optimized: OptimizerParam,
         slots: Mapping[str, torch.dtype],
         counters: Mapping[str, ScalarState],
+        *,
+        zeroed: bool = True,
     ) -> None:
-        """Replace one parameter's state by `counters` and by zeroed `slots` for a load to write into.
+        """Replace one parameter's state by `counters` and by `slots` for a load to write into.
 
-        A slot that the parameter already has keeps its memory. The optimizer takes no step.
+        A slot that the parameter already has keeps its memory. The optimizer takes no step. The slots need not be
+        `zeroed` if the load will write all of their elements.
         """
         param = optimized.param
         if param.numel() == 0:  # FSDP1 never steps a parameter that is empty on this rank.
@@ -208,11 +211,12 @@ class LiveOptimizer:
         for slot, dtype in slots.items():
             if slot in old and old[slot].dtype == dtype:
                 state[slot] = old[slot]
-                local(state[slot]).zero_()
             elif self.is_bitsandbytes:
                 state[slot] = optimizer_bitsandbytes.new_moment(self.optimizer, param, param.shape, dtype)
             else:
-                state[slot] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
+                state[slot] = torch.empty_like(param, dtype=dtype, requires_grad=False)
+            if zeroed:
+                local(state[slot]).zero_()
         self.optimizer.state[param] = state
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from trainer_fsdp_fix.storage.retry import retried
 
 # Bytes in one write. It is large because a background thread waits up to 5 ms for the GIL after each one.
 _STEP = 16 << 20
+# The threads with which a rank reads a checkpoint. One does not keep an NVMe drive or a network filesystem busy.
+READERS = 4
 
 
 class Stamp(NamedTuple):
@@ -29,14 +31,17 @@ class FileWriter:
     """Writes a new file from front to back, and checksums it on the way.
 
     An old file at `path` is unlinked, not overwritten, since it may be a hard link into another checkpoint.
-    `expected_size` only serves the message about a full disk.
+    `expected_size` only serves the message about a full disk. With an `offset`, it writes a part of a file that exists
+    instead, and the digest is that part's.
     """
 
-    def __init__(self, path: Path, expected_size: int) -> None:
+    def __init__(self, path: Path, expected_size: int, offset: int | None = None) -> None:
         with working_on("writing", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            self._file = path.open("xb", buffering=0)
+            if offset is None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)
+            self._file = path.open("xb" if offset is None else "r+b", buffering=0)
+            self._start = self._file.seek(offset or 0)
         self._path, self._expected_size = path, expected_size
         self._checksums, self._flushed = Checksums(), 0
 
@@ -71,7 +76,7 @@ class FileWriter:
         """Have the kernel start writing to the disk now, and drop the pages that it has written from its cache."""
         self._flushed = self._checksums.size
         with working_on("writing", self._path), contextlib.suppress(OSError):
-            os.posix_fadvise(self._file.fileno(), 0, self._flushed, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self._file.fileno(), self._start, self._flushed, os.POSIX_FADV_DONTNEED)
 
     def _with_details(self, error: OSError) -> OSError:
         """Return `error` with the file's name in its text and, if the disk is full, the space needed and free."""
@@ -117,13 +122,13 @@ def sync_and_checksum(path: Path) -> Digest:
     return Digest(size, tuple(block_checksum(path, index, size) for index in range(block_count(size))))
 
 
-def link_if_intact(source: Path, target: Path, digest: Digest) -> bool:
+def link_if_intact(source: Path, target: Path, digest: Digest, trusted: Stamp | None = None) -> bool:
     """Hard-link `source` to `target` if it still matches `digest`, and return whether it did.
 
-    On a filesystem without hard links, the file is copied.
+    On a filesystem without hard links, the file is copied. It is not read if its stamp is `trusted`.
     """
     try:
-        if sync_and_checksum(source) != digest:
+        if not (trusted and stamp(source) == trusted) and sync_and_checksum(source) != digest:
             return False
     except OSError:
         return False

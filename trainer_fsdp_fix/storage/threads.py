@@ -4,13 +4,15 @@ A `ThreadPoolExecutor` will not do for transfers. It takes no work once the scri
 have to be finished, and after Ctrl-C it keeps the process alive for as long as a store does not answer.
 """
 
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def in_thread(work: Callable[[], T]) -> futures.Future[T]:
@@ -25,6 +27,17 @@ def in_thread(work: Callable[[], T]) -> futures.Future[T]:
 
     threading.Thread(target=run, name="fsdp_safe transfer", daemon=True).start()
     return future
+
+
+def worked_ahead(items: Iterable[T], work: Callable[[T], R], at_once: int) -> Iterator[R]:
+    """Yield the result of `work` for each item in order, while threads work on the next `at_once`."""
+    running: deque[futures.Future[R]] = deque()
+    for item in items:
+        running.append(in_thread(functools.partial(work, item)))
+        if len(running) > at_once:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> None:

@@ -1,9 +1,11 @@
 """A checkpoint continues on another number of ranks and another backend, with its optimizer."""
 
 import pytest
+import torch
 
 from tests.support import models
-from tests.support.training import assert_close, reference, trained
+from tests.support.ranks import run
+from tests.support.training import assert_close, reference, train, trained
 from trainer_fsdp_fix.hf.trainer.data.global_batch import batch_advice
 
 pytestmark = pytest.mark.training
@@ -39,6 +41,17 @@ def test_continues_as_if_uninterrupted(tmp_path, whole, first, second):
     resumed = trained(tmp_path, second[0], ranks=second[1], resume=True)
     assert_close(resumed, whole)
     assert not [text for result in resumed for text in result.warnings if "batch" in text]
+
+
+@pytest.mark.parametrize("backend", ["fsdp1-flat", "zero3"])
+def test_padding_in_the_optimizers_state_is_zero_though_no_file_has_it(tmp_path, backend):
+    def job():
+        torch.use_deterministic_algorithms(True)  # Uninitialised memory is then full of NaN.
+        return train(tmp_path, backend, resume=True, max_steps=4).state["slots"]
+
+    reference(tmp_path, "single", stop=3)
+    for slots in run(job, 3):
+        assert slots and all(one["exp_avg"].isfinite().all() for one in slots)
 
 
 def test_the_comparison_notices_a_lost_optimizer(tmp_path, whole):

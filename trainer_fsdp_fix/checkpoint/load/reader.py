@@ -16,7 +16,8 @@ from trainer_fsdp_fix.messages import progress
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
-from trainer_fsdp_fix.storage.files import read_into
+from trainer_fsdp_fix.storage.files import READERS, read_into
+from trainer_fsdp_fix.storage.threads import for_each, worked_ahead
 
 
 class Load(NamedTuple):
@@ -47,6 +48,18 @@ class _ReadItem(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.part.numel * self.entry.dtype.itemsize
+
+    @property
+    def needs_no_buffer(self) -> bool:
+        """Whether the file's bytes can be read straight into the shard."""
+        data = self.shard.data
+        return data.is_cpu and data.is_contiguous() and data.dtype == self.entry.dtype
+
+    def windows(self) -> Iterator["_ReadItem"]:
+        """Split it into parts of at most `WINDOW` bytes."""
+        numel = WINDOW // self.entry.dtype.itemsize
+        for part, in_entry in zip(self.part.chunks(numel), self.in_entry.chunks(numel), strict=True):
+            yield _ReadItem(self.shard, part, self.entry, in_entry)
 
 
 class Reader:
@@ -97,24 +110,36 @@ class Reader:
     def _run(self, items: list[_ReadItem]) -> None:
         files, total = self._files, sum(item.nbytes for item in items)
         with progress(f"Loading {files.folder.name}", total, shown=self._shows_progress) as advance:
-            elsewhere = []
-            for item in items:
-                if files.is_on_this_disk(item.entry.path):
-                    self._read_from_disk(item)
-                    advance(item.nbytes)
-                else:
-                    elsewhere.append(item)
+            self._read_from_disk([item for item in items if files.is_on_this_disk(item.entry.path)], advance)
             if self._has_several_disks:
-                self._receive(elsewhere, advance)
+                self._receive([item for item in items if not files.is_on_this_disk(item.entry.path)], advance)
 
-    def _read_from_disk(self, item: _ReadItem) -> None:
-        shard, part, entry, in_entry = item
-        size = entry.dtype.itemsize
-        if shard.data.is_cpu and shard.data.is_contiguous() and shard.data.dtype == entry.dtype:
-            self._read_into(entry, in_entry.start * size, as_bytes(part.relative_to(shard.region).read(shard.data)))
-            return
-        for chunk, stored_chunk in zip(part.chunks(WINDOW // size), in_entry.chunks(WINDOW // size), strict=True):
-            shard.write(chunk, self._read(entry, stored_chunk.scale(size)).view(entry.dtype))
+    def _read_from_disk(self, items: list[_ReadItem], advance: Callable[[int], object]) -> None:
+        """Read in several threads. Only this one copies to a GPU, since others would not follow its stream."""
+        direct: list[tuple[_ReadItem, torch.Tensor]] = []
+        buffered: list[_ReadItem] = []
+        for item in items:
+            if self._place_of(item.entry).strides:  # It is read whole, so one at a time.
+                item.shard.write(item.part, self._read_values(item))
+                advance(item.nbytes)
+            elif item.needs_no_buffer:
+                data, region = item.shard.data, item.shard.region
+                direct += [(one, as_bytes(one.part.relative_to(region).read(data))) for one in item.windows()]
+            else:
+                buffered += item.windows()
+
+        def read_in_place(job: tuple[_ReadItem, torch.Tensor]) -> None:
+            item, target = job
+            self._read_into(item.entry, item.in_entry.start * item.entry.dtype.itemsize, target)
+            advance(item.nbytes)
+
+        for_each(direct, read_in_place, READERS)
+        for item, values in zip(buffered, worked_ahead(buffered, self._read_values, READERS), strict=True):
+            item.shard.write(item.part, values)
+            advance(item.nbytes)
+
+    def _read_values(self, item: _ReadItem) -> torch.Tensor:
+        return self._read(item.entry, item.in_entry.scale(item.entry.dtype.itemsize)).view(item.entry.dtype)
 
     def _receive(self, items: list[_ReadItem], advance: Callable[[int], object]) -> None:
         """Get these items from ranks on other disks, and serve their requests meanwhile. Every rank must call it."""
@@ -137,13 +162,15 @@ class Reader:
         return self._read_into(entry, in_bytes.start, torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu"))
 
     def _read_into(self, entry: _Entry, start: int, buffer: torch.Tensor) -> torch.Tensor:
-        place = entry.place or self._find_in_header(entry)
+        place = self._place_of(entry)
         if place.strides:
             return buffer.copy_(Region.at(start, len(buffer)).read(self._row_major(entry.path, place)))
         read_into(self._files.path_of(entry.path), place.offset + start, buffer.numpy().data)
         return buffer
 
-    def _find_in_header(self, entry: _Entry) -> TensorInFile:
+    def _place_of(self, entry: _Entry) -> TensorInFile:
+        if entry.place:
+            return entry.place
         place = self._header(entry.path).get(entry.name)
         if not place or (place.spec.dtype, place.spec.numel) != (entry.dtype, entry.numel):
             raise DamagedCheckpointError(f"{entry.path} does not hold {entry.name} as the manifest describes it.")

@@ -10,10 +10,8 @@ from trainer_fsdp_fix.formats.filenames import rank_of
 from trainer_fsdp_fix.formats.manifest import Manifest
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.storage.faults import Fault, find_fault
+from trainer_fsdp_fix.storage.files import READERS
 from trainer_fsdp_fix.storage.threads import for_each
-
-# One reader does not keep an NVMe drive or a network filesystem busy.
-_READERS = 4
 
 Faults = dict[str, dict[int, Fault]]
 """For each file, what is wrong with it on each disk that has a bad copy. To lack a file is no fault."""
@@ -79,7 +77,7 @@ def _check_own_share(
         path, index = block
         faults[block] = find_fault(folder / path, record.files[path].digest, [index])
 
-    for_each(mine, check, _READERS)
+    for_each(mine, check, READERS)
     return {path: fault for (path, _), fault in faults.items() if fault}
 
 
