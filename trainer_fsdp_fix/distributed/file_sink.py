@@ -21,6 +21,8 @@ class IncomingFile(NamedTuple):
     path: str
     size: int
     consume: Callable[[FileWriter], Consumer]
+    offset: int | None = None
+    """Where those bytes go, if they are a part of a file that exists."""
 
 
 def receive_files(
@@ -50,7 +52,7 @@ def append(size: int, writer: FileWriter) -> Consumer:
 
 def _write_each(incoming: Sequence[IncomingFile], folder: Path, digests: dict[str, Digest]) -> Consumer:
     for file in incoming:
-        writer = FileWriter(folder / file.path, file.size)
+        writer = FileWriter(folder / file.path, file.size, file.offset)
         try:
             yield from file.consume(writer)
             digests[file.path] = writer.finish()

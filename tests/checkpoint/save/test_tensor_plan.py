@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage
+from trainer_fsdp_fix.checkpoint.save.file_parts import deal_files
 from trainer_fsdp_fix.checkpoint.save.tensor_plan import assign_files, requests_for
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.formats.stored_tensor import extents_cover
@@ -25,10 +26,11 @@ def test_each_file_has_one_writer_and_each_tensor_is_stored_once(sizes, ranks, p
     coverage = evenly_sharded(sizes, ranks)
     files = [TensorFile.of(key.name, [SliceEntry.whole(key.name, spec, key)]) for key, spec in coverage.specs.items()]
     write = TensorWrite("model", (), files[:public], "rank-*")
-    plans = [assign_files(write, coverage, rank, range(min(ranks, 2))) for rank in range(ranks)]
+    dealt = deal_files(write.files, coverage, range(min(ranks, 2)), dict.fromkeys(range(ranks), "host"))
+    plans = [assign_files(write, coverage, rank, dealt) for rank in range(ranks)]
     written = [file for mine, _ in plans for file in mine]
     assert len({file.path for file in written}) == len(written)
-    assert sum(spec.numel for file in written for spec in file.specs.values()) == sum(sizes)
+    assert sum(entry.spec.numel for file in written for entry in file.entries) == sum(sizes)
     for _, stored in plans:
         assert stored == plans[0][1]
         assert all(extents_cover(stored[key].extents, spec) for key, spec in coverage.specs.items())
@@ -47,6 +49,6 @@ def test_a_file_in_another_precision_does_not_count_as_the_stored_tensor():
     coverage = evenly_sharded([6], 2)
     ((key, spec),) = coverage.specs.items()
     rounded = TensorFile.of("model.safetensors", [SliceEntry.whole("w", spec._replace(dtype=torch.bfloat16), key)])
-    files, stored = assign_files(TensorWrite("model", (), [rounded], "rank-*"), coverage, 0, [0])
+    files, stored = assign_files(TensorWrite("model", (), [rounded], "rank-*"), coverage, 0, {rounded.path: [0]})
     assert [file.path for file in files] == ["model.safetensors", "rank-00000"]
     assert [extent.file for extent in stored[key].extents] == ["rank-*"]

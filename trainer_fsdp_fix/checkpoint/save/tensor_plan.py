@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
 
 import xxhash
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage, agree_on_coverage
+from trainer_fsdp_fix.checkpoint.save.file_parts import FilePart, deal_files, is_streamed
 from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
@@ -24,8 +24,10 @@ class TensorPlan:
     """One rank's part in a `TensorWrite`. It holds no values, so it serves every save of the same shards."""
 
     coverage: Coverage
-    files: list[TensorFile]
-    """Those that this rank writes."""
+    files: list[FilePart]
+    """What this rank writes."""
+    shared: dict[str, list[int]]
+    """The files that have several writers, and those in the order of their parts."""
     transfer: TransferPlan
     """Delivers the bytes of those files, in order."""
     stored: dict[TensorKey, StoredTensor]
@@ -35,23 +37,27 @@ class TensorPlan:
 def plan_tensors(write: TensorWrite, writers: Sequence[int], ranks: Ranks) -> TensorPlan:
     """Agree with the other ranks on how to carry out a write. Every rank must call it."""
     coverage = agree_on_coverage(write.shards, ranks)
-    digests = ranks.gather("files to write", xxhash.xxh3_64_intdigest(repr(write.files).encode()))
+    digest = xxhash.xxh3_64_intdigest(repr(write.files).encode())
+    digests, hosts = zip(*ranks.gather("files to write", (digest, ranks.host)), strict=True)
     if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
         raise CheckpointError(
             f"rank 0 and rank {odd[0]} would write different files. Give all ranks the same settings."
         )
-    files, stored = assign_files(write, coverage, ranks.rank, writers)
+    dealt = deal_files(write.files, coverage, writers, dict(enumerate(hosts)))
+    files, stored = assign_files(write, coverage, ranks.rank, dealt)
     mine = {shard.key: shard for shard in write.shards}
     entries = [entry for file in files for entry in file.entries]
     requests = [request for entry in entries for request in requests_for(entry, coverage, mine, ranks.rank)]
-    return TensorPlan(coverage, files, TransferPlan(ranks, requests), stored)
+    shared = {path: its for path, its in dealt.items() if len(its) > 1}
+    return TensorPlan(coverage, files, shared, TransferPlan(ranks, requests), stored)
 
 
 def assign_files(
-    write: TensorWrite, coverage: Coverage, rank: int, writers: Sequence[int]
-) -> tuple[list[TensorFile], dict[TensorKey, StoredTensor]]:
-    """Return the files that `rank` writes, and where each tensor will be found."""
-    files = [file for index, file in enumerate(write.files) if writers[index % len(writers)] == rank]
+    write: TensorWrite, coverage: Coverage, rank: int, dealt: Mapping[str, Sequence[int]]
+) -> tuple[list[FilePart], dict[TensorKey, StoredTensor]]:
+    """Return what `rank` writes, given the result of `deal_files`, and where each tensor will be found."""
+    mine = [(file, dealt[file.path]) for file in write.files if rank in dealt[file.path]]
+    files = [FilePart.of(file, writers.index(rank), len(writers)) for file, writers in mine]
     stored = _held_exactly(write.files, coverage.specs)
     if write.rank_files is None:
         return files, stored
@@ -69,13 +75,8 @@ def assign_files(
                 region = series.region_of(rank)
                 entries.append(SliceEntry(name, TensorSpec(spec.dtype, (region.numel,)), key, region))
     if entries:
-        files.append(TensorFile.of(for_rank(write.rank_files, rank), entries))
+        files.append(FilePart.of(TensorFile.of(for_rank(write.rank_files, rank), entries)))
     return files, stored
-
-
-def is_streamed(entry: FileEntry, coverage: Coverage) -> TypeGuard[SliceEntry]:
-    """Return whether an entry's bytes go straight to its file. For any other, the writer assembles whole tensors."""
-    return isinstance(entry, SliceEntry) and entry.key not in coverage.dim_orders
 
 
 def requests_for(

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage
-from trainer_fsdp_fix.checkpoint.save.tensor_plan import TensorPlan, is_streamed
-from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, TensorFile
+from trainer_fsdp_fix.checkpoint.save.file_parts import FilePart, is_streamed
+from trainer_fsdp_fix.checkpoint.save.tensor_plan import TensorPlan
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry
 from trainer_fsdp_fix.distributed.file_sink import Consumer, IncomingFile, append, receive_files
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.formats.safetensors_file import encode_header
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes, unflatten
@@ -28,19 +28,34 @@ def write_files(
         key, dtype = ref
         return shards[key].read(in_bytes.unscale(dtype.itemsize), dtype)
 
+    for path, writers in plan.shared.items():
+        if writers[0] == ranks.rank:
+            FileWriter(folder / path, 0).close()
+    if plan.shared:
+        ranks.barrier("shared files created")
     incoming = []
-    for file in plan.files:
-        specs = file.specs
-        header = encode_header(specs)
-        size = len(header) + sum(spec.nbytes for spec in specs.values())
-        incoming.append(IncomingFile(file.path, size, functools.partial(_write_file, file, header, plan.coverage)))
-    return receive_files(incoming, folder, plan.transfer, read, ranks)
+    for part in plan.files:
+        consume, offset = functools.partial(_write_part, part, plan.coverage), part.span.start
+        incoming.append(IncomingFile(part.path, part.span.numel, consume, offset if part.path in plan.shared else None))
+    digests = receive_files(incoming, folder, plan.transfer, read, ranks)
+    return _joined(digests, plan.shared, ranks) if plan.shared else digests
 
 
-def _write_file(file: TensorFile, header: bytes, coverage: Coverage, writer: FileWriter) -> Consumer:
+def _joined(digests: dict[str, Digest], shared: Mapping[str, list[int]], ranks: Ranks) -> dict[str, Digest]:
+    """Give the first writer of each shared file the digest of all of it, and the others none."""
+    parts = ranks.gather("parts written", {path: digest for path, digest in digests.items() if path in shared})
+    joined = {path: digest for path, digest in digests.items() if path not in shared}
+    for path, writers in shared.items():
+        if writers[0] == ranks.rank:
+            own = [parts[rank][path] for rank in writers]
+            joined[path] = Digest(sum(one.size for one in own), tuple(text for one in own for text in one.checksums))
+    return joined
+
+
+def _write_part(part: FilePart, coverage: Coverage, writer: FileWriter) -> Consumer:
     """Write the header and then each entry. No delivery spans two tensors."""
-    writer.write(header)
-    for entry in file.entries:
+    writer.write(part.header)
+    for entry in part.entries:
         if is_streamed(entry, coverage):
             yield from append(entry.spec.nbytes, writer)
         else:
