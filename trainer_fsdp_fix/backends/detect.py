@@ -54,6 +54,11 @@ def live_optimizer(optimizer: Any, models: Mapping[str, nn.Module]) -> LiveOptim
     backends = {prefix: backend_of(model) for prefix, model in models.items()}
     for backend in backends.values():
         backend.reshard()
+    return optimizer_over(optimizer, backends)
+
+
+def optimizer_over(optimizer: Any, backends: Mapping[str, Backend]) -> LiveOptimizer:
+    """Do what `live_optimizer` does, for models that have just been resharded."""
     if is_zero_optimizer(optimizer):
         return ZeROOptimizer(optimizer, backends)
     return LiveOptimizer(optimizer, backends)

@@ -47,13 +47,22 @@ def unwrap(module: nn.Module) -> nn.Module:
             return module
 
 
-def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def named_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield each unwrapped module with the prefix of its tensors' names. A shared module comes once for each name."""
-    module = unwrap(module)
-    yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from named_modules(child, f"{prefix}{name}.")
+    stack = [("", module)]
+    while stack:
+        prefix, module = stack.pop()
+        if module._modules:
+            module = unwrap(module)
+            children = reversed(module._modules.items())
+            stack += [(f"{prefix}{name}.", child) for name, child in children if child is not None]
+        yield prefix, module
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    """Return the hooks of a module's own forward and backward pass."""
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for hooks in kinds for hook in hooks.values()]
 
 
 def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:

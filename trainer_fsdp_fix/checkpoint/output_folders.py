@@ -87,6 +87,11 @@ class OutputFolders:
             if is_first_save and isinstance(destination, OutputFolder):
                 check_earlier_run(destination.path, destination.catalog, self.job.origin, self._ranks)
 
+    def owned(self, root: Path) -> OutputFolder | None:
+        """Return the folder `root`, if `owning` holds it and the job has begun there. A rank may call it alone."""
+        folders = (folder for folder in self._owned() if folder.path == root.absolute())
+        return next((folder for folder in folders if self.job.has_entered(folder.path)), None)
+
     def require_ownership(self) -> None:
         """Raise `TakenOverError` if another job has started in the folder that `owning` holds."""
         with self._ranks.together("go on"):

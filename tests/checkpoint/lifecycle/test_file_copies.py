@@ -1,5 +1,6 @@
 """Nodes whose disks are private."""
 
+import functools
 import json
 import os
 import shutil
@@ -73,6 +74,18 @@ def test_three_nodes_become_two_and_then_one(disks, whole):
     assert_close(on(disks, (2, 1), "fsdp1", resume=True), whole)
     shutil.rmtree(disks[1] / "out/checkpoint-6")
     assert_close(on(disks, (1,), "single", resume=True), whole)
+
+
+def test_a_ranks_small_files_are_not_on_every_disk_and_it_finds_them_from_any(disks):
+    options = {"model": functools.partial(models.llama, dropout=0.3), "max_steps": 4}
+    whole = on(disks, (0, 1, 2), **options)
+    copies = [[(disks[n] / f"out/checkpoint-3/rng/rank-0000{rank}.pt").exists() for n in range(3)] for rank in range(3)]
+    assert list(map(sum, copies)) == [3, 2, 2]
+    for number in range(3):
+        shutil.rmtree(disks[number] / "out/checkpoint-4")
+    order = (0, copies[1].index(False), 3 - copies[1].index(False)) if copies[1][0] else (1, 0, 2)
+    assert not copies[1][order[1]]  # Rank 1 comes back on a disk that lacks its file.
+    assert_same(on(disks, order, resume=True, **options), whole, resumed_at=3)
 
 
 def test_with_one_copy_ranges_are_sent_to_whoever_needs_them(disks, whole):

@@ -70,9 +70,7 @@ class NativeSource(CheckpointSource):
 
     @override
     def module_state(self, item: str, rank: int, prefixes: Collection[str]) -> SavedModuleState:
-        path = filenames.for_rank(filenames.module_state(item), rank)
-        self.fetch([path] if path in self.files else [])
-        state = self.read_state(path)
+        state = self.read_own_state(filenames.for_rank(filenames.module_state(item), rank))
         return SavedModuleState(state["buffers"], state["extra"]) if state else SavedModuleState({}, {})
 
     @override

@@ -161,6 +161,11 @@ class CheckpointSource(ABC):
             OptimizerMismatchError: If the parameters cannot be named.
         """
 
+    def read_own_state(self, path: str) -> Any:
+        """Do what `read_state` does, for a rank's file that may be on another disk. Every rank must call it."""
+        self.fetch([path] if path in self.files else [])
+        return self.read_state(path)
+
     def fetch(self, paths: Collection[str]) -> None:  # noqa: B027
         """Copy to each rank's disk the files that the rank names, if the source can. Every rank must call it."""
 

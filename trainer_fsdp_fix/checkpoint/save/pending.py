@@ -14,10 +14,10 @@ from trainer_fsdp_fix.checkpoint.lifecycle.amendment import Header
 from trainer_fsdp_fix.checkpoint.lifecycle.transaction import require_files
 from trainer_fsdp_fix.checkpoint.save.committed import CommittedSave
 from trainer_fsdp_fix.checkpoint.save.file_index import FileIndex, WrittenFile, index_files
-from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles, fingerprint_shards, link_if_unchanged
-from trainer_fsdp_fix.checkpoint.save.plan import PlannedTensors, Planner, Saveable, SavePlan
+from trainer_fsdp_fix.checkpoint.save.incremental import FrozenFiles, link_if_unchanged
+from trainer_fsdp_fix.checkpoint.save.plan import Captured, PlannedTensors, Planner, Saveable, SavePlan
 from trainer_fsdp_fix.checkpoint.save.replica_check import check_replicas
-from trainer_fsdp_fix.checkpoint.save.snapshot import SnapshotBuffers
+from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.save.tensor_plan import plan_tensors
 from trainer_fsdp_fix.checkpoint.save.writer import write_files
 from trainer_fsdp_fix.checkpoint.save.writes import OwnTensorWrite, TensorWrite, Write
@@ -26,6 +26,7 @@ from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.formats.manifest import FileRecord, Placement
 from trainer_fsdp_fix.formats.stored_tensor import StoredTensor
+from trainer_fsdp_fix.sharding.fingerprint import fingerprint_of
 from trainer_fsdp_fix.sharding.finite import first_not_finite
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import files
@@ -38,6 +39,7 @@ class PendingSave:
     Args:
         model_placement: Which disks get the files of whole tensors.
         snapshots: If given, `add` only copies the items into these buffers, and `write` does the rest later.
+        blocks: Whether training waits while the files are written.
         previous: The checkpoint whose frozen weights may be linked.
 
     Attributes:
@@ -54,7 +56,8 @@ class PendingSave:
         planner: Planner,
         *,
         model_placement: Placement = Placement.MAIN,
-        snapshots: SnapshotBuffers | None = None,
+        snapshots: Snapshots | None = None,
+        blocks: bool = True,
         previous: CommittedSave | None = None,
     ) -> None:
         self.folder, self.topology, self.ranks = folder, topology, ranks
@@ -65,7 +68,7 @@ class PendingSave:
         self.tensors: dict[TensorKey, StoredTensor] = {}
         self.headers: dict[str, Header] = {}
         self.frozen: dict[str, FrozenFiles] = {}
-        self._planner, self._snapshots = planner, snapshots
+        self._planner, self._snapshots, self._blocks = planner, snapshots, blocks
         self._model_placement, self._previous = model_placement, previous
         self._unwritten: list[SavePlan] = []
         self._written: dict[str, WrittenFile] = {}
@@ -75,7 +78,7 @@ class PendingSave:
         """Return whether a model or optimizer of this name has been added."""
         return item in self.items
 
-    def add(self, items: Iterable[Saveable]) -> None:
+    def add(self, items: Iterable[Saveable | Captured]) -> None:
         """Write some items, or take a snapshot of them. Every rank must call it, unless they have no tensors."""
         self._carry_out(self._planner.plan(items, writers=self.topology.ranks_on[0]))
 
@@ -90,6 +93,8 @@ class PendingSave:
 
     def write(self, ranks: Ranks) -> None:
         """Write the snapshots, if there are any. Every rank must call it."""
+        if self._snapshots:
+            self._snapshots.finish()
         while self._unwritten:
             self._write_plan(self._unwritten.pop(0), ranks)
 
@@ -121,7 +126,7 @@ class PendingSave:
         for own in plan.own_tensors:
             self._write_own_tensors(own)
         for small in plan.small_files:
-            self._record(small.path, files.write_file(self.folder / small.path, small.data), Placement.ALL)
+            self._record(small.path, files.write_file(self.folder / small.path, small.data), small.placement)
         for large in plan.pickles:  # `_carry_out` has written them.
             self._record(large.path, files.sync_and_checksum(self.folder / large.path), Placement.ANY)
 
@@ -151,7 +156,7 @@ class PendingSave:
         check = functools.partial(first_not_finite, numbers, write.may_be_infinite)
         # A background save holds nobody up. On a GPU, another thread would not follow this one's stream.
         is_exiting = not threading.main_thread().is_alive()  # An exit handler can start no thread.
-        if self._snapshots or is_exiting or any(shard.data.is_cuda for shard in write.shards):
+        if not self._blocks or is_exiting or any(shard.data.is_cuda for shard in write.shards):
             found = check()
             yield
         else:
@@ -166,24 +171,21 @@ class PendingSave:
         return write_files(tensors.plan, tensors.shards, self.folder, ranks)
 
     def _link_or_write(self, tensors: PlannedTensors, ranks: Ranks) -> dict[str, Digest]:
-        name, values, digests = tensors.write.name, fingerprint_shards(tensors.write.shards), None
-        if self._previous and (before := self._previous.frozen.get(name)):
-            digests = link_if_unchanged(tensors.plan, values, before, self._previous.folder, self.folder, ranks)
-        if digests is None:
-            digests = self._check_and_write(tensors, ranks)
-        self.frozen[name] = FrozenFiles(tensors.plan, values, digests)
-        return digests
+        (write, plan), previous, linked = tensors, self._previous, None
+        values = fingerprint_of(shard.data for shard in write.shards)
+        if previous and (before := previous.frozen.get(write.name)):
+            linked = link_if_unchanged(plan, values, before, previous.folder, self.folder, ranks, blocks=self._blocks)
+        frozen = linked or FrozenFiles.in_folder(self.folder, plan, values, self._check_and_write(tensors, ranks))
+        self.frozen[write.name] = frozen
+        return frozen.digests
 
     def _record(self, path: str, digest: Digest, placement: Placement) -> None:
         self._written[path] = WrittenFile(FileRecord(digest, placement), files.stamp(self.folder / path))
 
 
-def _snapshot_of(plan: SavePlan, buffers: SnapshotBuffers) -> SavePlan:
+def _snapshot_of(plan: SavePlan, snapshots: Snapshots) -> SavePlan:
     """Return the same plan without any reference to live memory."""
-    tensors = [
-        PlannedTensors(replace(write, shards=buffers.take(write.name, write.shards)), tensor_plan)
-        for write, tensor_plan in plan.tensors
-    ]
-    own_tensors = [replace(write, shards=buffers.take(write.name, write.shards)) for write in plan.own_tensors]
+    tensors = [PlannedTensors(snapshots.of(write), tensor_plan) for write, tensor_plan in plan.tensors]
+    own_tensors = [snapshots.of(write) for write in plan.own_tensors]
     pickles = [replace(large, value=None) for large in plan.pickles]
     return replace(plan, tensors=tensors, own_tensors=own_tensors, pickles=pickles)

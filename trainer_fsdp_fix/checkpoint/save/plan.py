@@ -1,6 +1,6 @@
 """Turns stateful items into a `SavePlan`: the writes of a save, as data that can be inspected before any is made."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,12 @@ class Saveable(Protocol):
 
     def writes(self, ranks: Ranks) -> Sequence[Write]:
         """Return what this rank has to write. The `TensorWrite`s must have the same names on every rank."""
+
+
+class Captured(NamedTuple):
+    """An item as it was at one moment. Its `writes` read nothing live, so any thread may ask for them later."""
+
+    writes: Callable[[Ranks], Sequence[Write]]
 
 
 class PlannedTensors(NamedTuple):
@@ -45,7 +51,13 @@ class Planner:
         self._ranks = ranks
         self._known: dict[str, tuple[object, TensorPlan]] = {}
 
-    def plan(self, items: Iterable[Saveable], writers: Sequence[int]) -> SavePlan:
+    def on(self, ranks: Ranks) -> "Planner":
+        """Return a planner with the same plans that talks over another connection. Only one may be in use at a time."""
+        other = Planner(ranks)
+        other._known = self._known
+        return other
+
+    def plan(self, items: Iterable[Saveable | Captured], writers: Sequence[int]) -> SavePlan:
         """Plan the writes of `items`. Every rank must call it, unless they have no tensors.
 
         `writers` are the ranks among which the files of whole tensors are dealt out.
@@ -71,7 +83,7 @@ class Planner:
         outline = [(shard.key, shard.spec, shard.region, shard.dim_order) for shard in write.shards]
         signature = (outline, write.files, write.rank_files, writers)
         known_signature, plan = self._known.get(write.name, (None, None))
-        if not all(self._ranks.gather(f"plan {write.name}", known_signature == signature)) or plan is None:
+        if not all(self._ranks.gather_counts(f"plan {write.name}", known_signature == signature)) or plan is None:
             plan = plan_tensors(write, writers, self._ranks)
             self._known[write.name] = (signature, plan)
         return PlannedTensors(write, plan)

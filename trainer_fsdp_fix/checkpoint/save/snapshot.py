@@ -1,71 +1,146 @@
-"""Copies live shards to host memory, so that training can go on while they are written."""
+"""Copies live shards to host memory, so that training can go on while they are written.
+
+Weights that training changes are copied at once. The rest of a snapshot, its **late part**, may overlap the next
+forward and backward pass: the copy of the optimizer's state, and the check whether frozen weights are as they were.
+"""
 
 import contextlib
-import mmap
-import os
-import weakref
-from collections.abc import Sequence
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from trainer_fsdp_fix.messages import logger
-from trainer_fsdp_fix.sharding.shard import LocalShard
+from trainer_fsdp_fix.backends.copy_on_write import lazy_clones, unshare
+from trainer_fsdp_fix.checkpoint.save.host_buffer import HostBuffer
+from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite, Write
+from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.sharding.fingerprint import fingerprint_of
 
-# A cache line, and a multiple of every element size.
-_ALIGNMENT = 64
+W = TypeVar("W", bound=Write)
+_Work = Callable[[HostBuffer, Sequence[torch.Tensor]], None]
 
 
-class SnapshotBuffers:
-    """Host memory that is allocated at the first save and reused by all later ones. For a GPU it is pinned."""
+class Overlap(NamedTuple):
+    """What a snapshot may leave to its late part. The caller then calls `wait` before the optimizer's next step."""
+
+    optimizer: bool = False
+    """The copy of an optimizer's state. It is made from lazy clones, so no later change can get into it."""
+    frozen: Callable[[], bool] = lambda: False
+    """Whether the check of frozen weights may. Nothing must change those until `wait` has returned."""
+
+
+class _Job(NamedTuple):
+    work: _Work
+    buffer: HostBuffer
+    tensors: list[torch.Tensor]
+    ready: dict[torch.device, torch.cuda.Event]
+    """For each GPU, the end of the work that was queued at the save. The optimizer's step may be a part of that."""
+
+
+class Snapshots:
+    """Takes the snapshots of one manager's saves. Each lasts until the next `begin`.
+
+    Attributes:
+        waited: The seconds that `wait` has taken since then.
+    """
 
     def __init__(self) -> None:
-        self._buffers: dict[str, torch.Tensor] = {}
+        self.waited = 0.0
+        self._buffers: defaultdict[str, HostBuffer] = defaultdict(HostBuffer)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._overlap = Overlap()
+        self._shared: list[torch.Tensor] = []  # The live tensors that have lazy clones.
+        self._lock = threading.Lock()  # Guards the next two.
+        self._late: list[_Job] = []
+        self._failure: Exception | None = None
 
-    def take(self, name: str, shards: Sequence[LocalShard]) -> list[LocalShard]:
-        """Return finished copies of `shards`, which last until the next call with the same `name`."""
-        sizes = [-(-shard.data.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards]
-        gpus = {shard.data.device for shard in shards if shard.data.is_cuda}
-        if name not in self._buffers or len(self._buffers[name]) < sum(sizes):
-            self._buffers.pop(name, None)
-            self._buffers[name] = _allocate(sum(sizes), pinned=bool(gpus))
-        parts = self._buffers[name][: sum(sizes)].split(sizes) if sizes else ()
+    def begin(self, overlap: Overlap) -> None:
+        """Start a snapshot. The one before must have been written or given up."""
+        self.discard()
+        self._overlap, self._failure, self.waited = overlap, None, 0.0
+
+    def of(self, write: W) -> W:
+        """Return a write with copies in place of its live shards. Call `finish` before reading those."""
+        if not isinstance(write, TensorWrite):
+            return write
+        buffer, tensors = self._buffers[write.name], [shard.data for shard in write.shards]
+        buffer.fit(write.shards)
+        job = _Job(_fill_if_changed if write.frozen else HostBuffer.fill, buffer, tensors, _record_events(tensors))
+        if write.frozen and self._overlap.frozen():
+            self._late.append(job)
+        elif write.is_optimizer_state and self._overlap.optimizer and (clones := self._clones_of(tensors)):
+            self._late.append(job._replace(tensors=clones))
+        else:
+            self._run(job)
+        return replace(write, shards=buffer.shards)
+
+    def finish(self) -> None:
+        """Carry out the late part. The thread that writes the snapshot calls this first."""
+        self._run_late_part()
+        if self._failure:
+            raise self._failure
+
+    def wait(self) -> None:
+        """Return once the snapshot reads live memory no more. A failure is left to `finish`."""
+        began = time.perf_counter()
+        self._run_late_part()
+        unshare(self._shared)
+        self._shared = []
+        self.waited += time.perf_counter() - began
+
+    def discard(self) -> None:
+        """Give up a snapshot that no thread is writing."""
+        while self._late:
+            self._late.pop().tensors.clear()
+        self.wait()
+
+    def _clones_of(self, tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        self._shared += tensors
+        return lazy_clones(tensors)
+
+    def _run_late_part(self) -> None:
+        with self._lock:
+            while self._late:
+                job = self._late.pop(0)
+                try:
+                    self._run(job)
+                except Exception as error:
+                    self._failure = error
+                except BaseException:
+                    self._failure = CheckpointError("the copy of its state was interrupted.")
+                    raise
+                finally:
+                    job.tensors.clear()
+
+    def _run(self, job: _Job) -> None:
+        with self._beside_training(job.ready):
+            job.work(job.buffer, job.tensors)
+
+    @contextlib.contextmanager
+    def _beside_training(self, ready: dict[torch.device, torch.cuda.Event]) -> Iterator[None]:
+        """Run a block on streams of our own, and wait for them."""
         with contextlib.ExitStack() as streams:
-            for gpu in gpus:
+            for gpu, event in ready.items():
                 if gpu not in self._streams:
                     self._streams[gpu] = torch.cuda.Stream(gpu)
                 stream = self._streams[gpu]
-                stream.wait_stream(torch.cuda.current_stream(gpu))  # The optimizer's step may still be queued there.
+                stream.wait_event(event)
                 streams.callback(stream.synchronize)
                 streams.enter_context(torch.cuda.stream(stream))
-            return [_copy_into(part, shard) for shard, part in zip(shards, parts, strict=True)]
+            yield
 
 
-def _copy_into(memory: torch.Tensor, shard: LocalShard) -> LocalShard:
-    copy = memory[: shard.data.nbytes].view(shard.data.dtype).view(shard.data.shape)
-    return replace(shard, data=copy.copy_(shard.data, non_blocking=shard.data.is_cuda))
+def _record_events(tensors: Iterable[torch.Tensor]) -> dict[torch.device, torch.cuda.Event]:
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    return {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
 
 
-def _allocate(size: int, *, pinned: bool) -> torch.Tensor:
-    """Map `size` bytes of host memory. torch's pinned allocator would round the size up to a power of two."""
-    memory = mmap.mmap(-1, max(size, _ALIGNMENT), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):  # A data loader's workers would keep the old pages alive.
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(getattr(mmap, advice))
-    buffer = torch.frombuffer(memory, dtype=torch.uint8)
-    if pinned:
-        runtime = torch.cuda.cudart()
-        if int(runtime.cudaHostRegister(buffer.data_ptr(), len(buffer), 0)):
-            logger.warning("Host memory could not be pinned, so saves will hold up training for longer.")
-            with contextlib.suppress(RuntimeError):  # CUDA reports that failure once more, at the next kernel.
-                torch.ones(1, device="cuda").add_(1)
-        else:
-            weakref.finalize(buffer, _unpin, os.getpid(), buffer.data_ptr(), memory).atexit = False
-    return buffer
-
-
-def _unpin(process: int, address: int, memory: mmap.mmap) -> None:
-    """Unpin a buffer. `memory` is an argument only so that it stays mapped until then."""
-    if os.getpid() == process:
-        torch.cuda.cudart().cudaHostUnregister(address)
+def _fill_if_changed(buffer: HostBuffer, tensors: Sequence[torch.Tensor]) -> None:
+    fingerprint = fingerprint_of(tensors)
+    if fingerprint != buffer.fingerprint:
+        buffer.fill(tensors)
+        buffer.fingerprint = fingerprint

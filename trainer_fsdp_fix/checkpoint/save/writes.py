@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from trainer_fsdp_fix.formats import safe_pickle
+from trainer_fsdp_fix.formats.filenames import rank_of
+from trainer_fsdp_fix.formats.manifest import Placement
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
@@ -88,6 +90,8 @@ class TensorWrite:
     Without one, such tensors are not saved."""
     frozen: bool = False
     """Whether the values are likely to be the same at the next save, which can then link these files."""
+    is_optimizer_state: bool = False
+    """Whether nothing is expected to use the tensors before the optimizer's next step."""
     supplementary: bool = False
     """Whether the tensors are only a part of an item, so that the manifest does not list `name` as an item."""
     may_be_infinite: Collection[str] = ()
@@ -112,10 +116,15 @@ class OwnTensorWrite(TensorWrite):
 
 @dataclass(frozen=True)
 class BytesWrite:
-    """A small file that this rank writes by itself, and every disk gets."""
+    """A small file that this rank writes by itself."""
 
     path: str
     data: bytes
+
+    @property
+    def placement(self) -> Placement:
+        """Every disk, except for the own file of a rank other than 0. Those would make ranks times disks copies."""
+        return Placement.ANY if rank_of(self.path) else Placement.ALL
 
     @classmethod
     def pickled(cls, path: str, value: object, what: str) -> "BytesWrite":

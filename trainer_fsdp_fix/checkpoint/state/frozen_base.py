@@ -5,6 +5,7 @@ Floats are first rounded to bf16, so that a run may move between fp32 and bf16. 
 with it, which tell rounding errors from another model. A quantised layer's tensors are summed as bytes.
 """
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from typing_extensions import override
 from trainer_fsdp_fix.backends.base import Weight
 from trainer_fsdp_fix.backends.modules import holds_data
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.save.plan import Captured
+from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state.item import StatefulItem
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -42,6 +45,13 @@ class _Known(NamedTuple):
     sample: torch.Tensor
 
 
+class Reading(NamedTuple):
+    """One rank's parts of the fingerprints, and the type in which each weight is compared, with its shape."""
+
+    shards: dict[tuple[str, Region], tuple[int, list[float]]]
+    types: dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
+
 class BaseFingerprints:
     """Reads each frozen shard once, and again only if a sample of it has changed by more than rounding.
 
@@ -59,14 +69,27 @@ class BaseFingerprints:
 
     def encode(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
         """Return the file of fingerprints on rank 0, and `None` on the others. Every rank must call it."""
-        found = self._describe(item, weights, ranks) if weights else None
+        return self.encode_reading(self.read(item, weights), ranks)
+
+    def read(self, item: str, weights: Sequence[Weight]) -> Reading:
+        """Do the part of `encode` that needs the live weights and no other rank."""
+        shards = {}
+        for weight in weights:
+            if holds_data(weight.data) and weight.data.numel():
+                known = self._read(item, weight)
+                shards[weight.name, weight.region] = (known.total, known.values)
+        return Reading(shards, {weight.name: (_compared_as(weight), weight.spec.shape) for weight in weights})
+
+    def encode_reading(self, reading: Reading, ranks: Ranks) -> bytes | None:
+        """Do the rest of `encode`. Every rank must call it."""
+        found = _describe(reading, ranks) if reading.types else None
         return json.dumps({"as_loaded": self._as_loaded, "weights": found}).encode() if found else None
 
     def check(self, item: str, saved: bytes, weights: Sequence[Weight], ranks: Ranks) -> None:
         """Raise unless the weights are those that `saved` describes. Every rank must call it."""
         record = json.loads(saved)
         then = record["weights"]
-        now = self._describe(item, [weight for weight in weights if weight.name in then], ranks)
+        now = _describe(self.read(item, [weight for weight in weights if weight.name in then]), ranks)
         differing = [n for n in now if now[n]["type"] == then[n]["type"] and now[n]["sum"] != then[n]["sum"]]
         is_exact = self._as_loaded and record["as_loaded"]
         changed = [name for name in differing if is_exact or not _are_close(now[name], then[name])]
@@ -85,29 +108,12 @@ class BaseFingerprints:
                 listing(differing, 3),
             )
 
-    def _describe(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> dict[str, dict[str, Any]]:
-        """Return each weight's fingerprint on rank 0. Of several replicas of a shard, the first rank's counts."""
-        mine = {}
-        for weight in weights:
-            if holds_data(weight.data) and weight.data.numel():
-                known = self._read(item, weight)
-                mine[weight.name, weight.region] = (known.total, known.values)
-        reports = ranks.exchange("fingerprints", {0: mine})
-        shards = {place: part for rank in sorted(reports, reverse=True) for place, part in reports[rank].items()}
-        types = {weight.name: [str(_compared_as(weight)), *weight.spec.shape] for weight in weights}
-        found: dict[str, dict[str, Any]] = {}
-        for (name, _), (total, values) in sorted(shards.items()):
-            entry = found.setdefault(name, {"type": types[name], "sum": 0, "values": []})
-            entry["sum"] += total
-            entry["values"] += values
-        return found
-
     def _read(self, item: str, weight: Weight) -> _Known:
         flat = as_bytes(weight.data) if _is_packed_in_floats(weight) else weight.data.reshape(-1)
         place = (item, weight.name, weight.spec, weight.region)
         step = len(flat) // _SAMPLE | 1  # Odd, so that it does not keep to one column of a matrix.
         sample, known = flat[::step].to("cpu", copy=True), self._known.get(place)
-        if known is None or not within_rounding(sample, known.sample):
+        if known is None or not (torch.equal(sample, known.sample) or within_rounding(sample, known.sample)):
             known = self._known[place] = _Known(_sum_of_bits(flat), _values_to_store(weight, flat), sample)
         return known
 
@@ -122,7 +128,14 @@ class FrozenBase(StatefulItem):
 
     @override
     def writes(self, ranks: Ranks) -> list[BytesWrite]:
-        data = self.fingerprints.encode(self.name, self.weights, ranks)
+        return self._writes(self.fingerprints.read(self.name, self.weights), ranks)
+
+    @override
+    def capture(self, snapshots: Snapshots, ranks: Ranks) -> Captured:
+        return Captured(functools.partial(self._writes, self.fingerprints.read(self.name, self.weights)))
+
+    def _writes(self, reading: Reading, ranks: Ranks) -> list[BytesWrite]:
+        data = self.fingerprints.encode_reading(reading, ranks)
         return [BytesWrite(base_fingerprints(self.name), data)] if data else []
 
     @override
@@ -158,6 +171,19 @@ class SavedFingerprints:
             return True
         values = flat[:: len(flat) // _STORED | 1].to(dtype).tolist()
         return not self._as_loaded and _are_close({"values": values}, then)
+
+
+def _describe(reading: Reading, ranks: Ranks) -> dict[str, dict[str, Any]]:
+    """Return each weight's fingerprint on rank 0. Of several replicas of a shard, the first rank's counts."""
+    reports = ranks.exchange("fingerprints", {0: reading.shards})
+    shards = {place: part for rank in sorted(reports, reverse=True) for place, part in reports[rank].items()}
+    found: dict[str, dict[str, Any]] = {}
+    for (name, _), (total, values) in sorted(shards.items()):
+        dtype, shape = reading.types[name]
+        entry = found.setdefault(name, {"type": [str(dtype), *shape], "sum": 0, "values": []})
+        entry["sum"] += total
+        entry["values"] += values
+    return found
 
 
 def _is_packed_in_floats(weight: Weight) -> bool:

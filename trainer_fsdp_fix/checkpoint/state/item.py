@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
+from trainer_fsdp_fix.checkpoint.save.plan import Captured
+from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.save.writes import Write
 from trainer_fsdp_fix.distributed.ranks import Ranks
 
@@ -21,6 +23,14 @@ class StatefulItem(ABC):
     @abstractmethod
     def writes(self, ranks: Ranks) -> Sequence[Write]:
         """Return what this rank has to write. The `TensorWrite`s must have the same names on every rank."""
+
+    def capture(self, snapshots: Snapshots, ranks: Ranks) -> Captured:
+        """Return the item as it is now, with its tensors in a snapshot. It must use no collective.
+
+        So an item whose `writes` uses any has to override it, if it is to be captured.
+        """
+        writes = [snapshots.of(write) for write in self.writes(ranks)]
+        return Captured(lambda _: writes)
 
     @abstractmethod
     def prepare_load(self, source: CheckpointSource) -> Restore | None:

@@ -1,7 +1,10 @@
 """Saves and loads the state of a model that may differ by rank: its buffers and its modules' extra state."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from typing_extensions import override
 
@@ -9,6 +12,8 @@ from trainer_fsdp_fix.backends.base import Backend, Weight
 from trainer_fsdp_fix.backends.modules import modules_with_extra_state
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.coverage import fingerprint
+from trainer_fsdp_fix.checkpoint.save.plan import Captured
+from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state.item import Restore, StatefulItem
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -28,11 +33,20 @@ class ModuleState(StatefulItem):
 
     @override
     def writes(self, ranks: Ranks) -> list[BytesWrite]:
-        buffers = {weight.name: weight for weight in self.weights if is_whole_buffer(weight)}
-        mine = {name: fingerprint(buffer.shard(self.name)) for name, buffer in buffers.items()}
+        return self._writes(self._buffers(), self.backend.extra_states(), ranks)
+
+    @override
+    def capture(self, snapshots: Snapshots, ranks: Ranks) -> Captured:
+        buffers = [replace(one, data=one.data.to("cpu", copy=True)) for one in self._buffers()]
+        return Captured(functools.partial(self._writes, buffers, copy.deepcopy(self.backend.extra_states())))
+
+    def _buffers(self) -> list[Weight]:
+        return list(filter(is_whole_buffer, self.weights))
+
+    def _writes(self, buffers: Sequence[Weight], extra: Mapping[str, Any], ranks: Ranks) -> list[BytesWrite]:
+        mine = {buffer.name: fingerprint(buffer.shard(self.name)) for buffer in buffers}
         on_rank_0 = ranks.broadcast("buffer digests", mine)
-        differing = {name: buffer.data.clone() for name, buffer in buffers.items() if mine[name] != on_rank_0.get(name)}
-        extra = self.backend.extra_states()
+        differing = {one.name: one.data.clone() for one in buffers if mine[one.name] != on_rank_0.get(one.name)}
         if not (differing or extra):
             return []
         path = filenames.for_rank(filenames.module_state(self.name), ranks.rank)

@@ -1,27 +1,37 @@
 """Saves and loads an optimizer: element-wise slots as shards, and any other state rank by rank."""
 
+import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import OptimizerParam
+from trainer_fsdp_fix.backends.dtensor import local
 from trainer_fsdp_fix.backends.optimizer import BITSANDBYTES, DEEPSPEED_ADAMS, LiveOptimizer
 from trainer_fsdp_fix.checkpoint.load.reader import Load, Reader
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource, LiveParameters, SavedOptimizer
-from trainer_fsdp_fix.checkpoint.optimizer_metadata import NOT_STATE, OptimizerMetadata
+from trainer_fsdp_fix.checkpoint.optimizer_metadata import NOT_STATE, OptimizerMetadata, SavedGroup, Scalars
 from trainer_fsdp_fix.checkpoint.save.coverage import agree_on_coverage
+from trainer_fsdp_fix.checkpoint.save.plan import Captured
+from trainer_fsdp_fix.checkpoint.save.snapshot import Snapshots
 from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite, TensorWrite, Write
 from trainer_fsdp_fix.checkpoint.state import optimizer_per_rank, param_groups
 from trainer_fsdp_fix.checkpoint.state.item import Restore, StatefulItem
-from trainer_fsdp_fix.checkpoint.state.optimizer_elementwise import agree_on_state, step_of
+from trainer_fsdp_fix.checkpoint.state.optimizer_elementwise import (
+    agree_on_own_states,
+    agree_on_state,
+    is_known_to_agree,
+    step_of,
+)
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.errors import OptimizerMismatchError
+from trainer_fsdp_fix.errors import CheckpointError, OptimizerMismatchError
 from trainer_fsdp_fix.formats import filenames
 from trainer_fsdp_fix.messages import listing, logger
+from trainer_fsdp_fix.sharding.shard import LocalShard
 
 # These keep the same slots with the same meaning, so a run can move between them.
 _ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
@@ -55,21 +65,36 @@ class OptimizerState(StatefulItem):
 
     @override
     def writes(self, ranks: Ranks) -> list[Write]:
-        live = self.live
-        groups = param_groups.describe_groups(live.groups)
-        metadata = OptimizerMetadata(live.kind, groups, live.extra_state(), sorted(self.added))
-        writes: list[Write] = []
-        if state := agree_on_state(self.name, live, ranks):
-            dtypes = {segment.name: one.at_rest.dtype for one in live.optimizer_params for segment in one.segments}
-            metadata = replace(metadata, dtypes=dtypes, scalars=state.scalars)
-            shards = state.shards
-        else:
-            per_rank, shards, writes = optimizer_per_rank.plan(self.name, live, ranks)
-            metadata = replace(metadata, per_rank=per_rank)
-        writes.append(TensorWrite(self.name, shards, rank_files=filenames.optimizer_shards(self.name)))
-        if ranks.is_main:
-            writes.append(self._metadata_file(metadata))
-        return writes
+        metadata = self._metadata()
+        if state := agree_on_state(self.name, self.live, ranks):
+            write = replace(self._write_of(state.shards), is_optimizer_state=True)
+            return [write, *self._metadata_writes(replace(metadata, scalars=state.scalars), ranks)]
+        per_rank, shards, writes = optimizer_per_rank.plan(self.name, self.live, ranks)
+        metadata = replace(metadata, dtypes={}, per_rank=per_rank)
+        return [*writes, self._write_of(shards), *self._metadata_writes(metadata, ranks)]
+
+    def can_be_captured(self) -> bool:
+        """Return whether this rank's state is element-wise, and the ranks' is known to fit together as shards."""
+        return self.live.is_elementwise() and is_known_to_agree(self.live, self._counters)
+
+    @override
+    def capture(self, snapshots: Snapshots, ranks: Ranks) -> Captured:
+        """The result can be written only if `can_be_captured` holds on every rank."""
+        metadata, counters = self._metadata(), self._counters
+        groups = [SavedGroup(group.names, copy.deepcopy(group.options)) for group in metadata.groups]
+        metadata = replace(metadata, groups=groups, extra=copy.deepcopy(metadata.extra))
+        write = snapshots.of(replace(self._write_of(self.live.shards(self.name)), is_optimizer_state=True))
+
+        def writes(ranks: Ranks) -> list[Write]:
+            state = agree_on_own_states(self.live, write.shards, counters, ranks)
+            if state is None:
+                raise CheckpointError(
+                    "the optimizer's step counts have come to differ in type between the ranks. Look for code that "
+                    "replaces them on some ranks only."
+                )
+            return [write, *self._metadata_writes(replace(metadata, scalars=state.scalars), ranks)]
+
+        return Captured(writes)
 
     def check_saveable(self, ranks: Ranks) -> None:
         """Raise what a save would raise about this optimizer, but copy none of its state. Every rank must call it."""
@@ -93,6 +118,22 @@ class OptimizerState(StatefulItem):
                 logger.warning(message, self.name, error)
             return None
         return restore
+
+    @functools.cached_property
+    def _counters(self) -> Scalars:
+        return self.live.counters()
+
+    def _metadata(self) -> OptimizerMetadata:
+        live = self.live
+        dtypes = {segment.name: one.at_rest.dtype for one in live.optimizer_params for segment in one.segments}
+        groups = param_groups.describe_groups(live.groups)
+        return OptimizerMetadata(live.kind, groups, live.extra_state(), sorted(self.added), dtypes=dtypes)
+
+    def _write_of(self, shards: Sequence[LocalShard]) -> TensorWrite:
+        return TensorWrite(self.name, shards, rank_files=filenames.optimizer_shards(self.name))
+
+    def _metadata_writes(self, metadata: OptimizerMetadata, ranks: Ranks) -> list[BytesWrite]:
+        return [self._metadata_file(metadata)] if ranks.is_main else []
 
     def _metadata_file(self, metadata: OptimizerMetadata) -> BytesWrite:
         path = filenames.optimizer_metadata(self.name)
@@ -181,7 +222,9 @@ def _allocate(live: LiveOptimizer, saved: SavedOptimizer) -> list[str]:
             scalars = {segment.name: saved.metadata.scalars.get(segment.name) or {} for segment in param.segments}
             latest = max(scalars.values(), key=lambda slots: step_of(slots) or 0)
             uneven += [name for name, slots in scalars.items() if step_of(slots) != step_of(latest)]
-            live.allocate(group, param, _slot_types(param, stored_types, weight_types), dict(latest))
+            slots = _slot_types(param, stored_types, weight_types)
+            stored = [one.region.numel for one in param.segments if stored_types[one.name].keys() == slots.keys()]
+            live.allocate(group, param, slots, dict(latest), zeroed=sum(stored) != local(param.param).numel())
     return uneven
 
 

@@ -19,12 +19,13 @@ from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.sharding.shard import LocalShard
 
 _differs_by_rank: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+_has_agreed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 class ElementwiseState(NamedTuple):
     """This rank's shards of an optimizer's slots, and the scalars of all parameters."""
 
-    shards: list[LocalShard]
+    shards: Sequence[LocalShard]
     scalars: Scalars
 
 
@@ -44,12 +45,26 @@ def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> ElementwiseS
 
     Raises if two ranks have different slots or step counts for the same parameter.
     """
-    if not all(ranks.gather("element-wise", live.is_elementwise())):
+    if not all(ranks.gather_counts("element-wise", live.is_elementwise())):
         return None
-    shards = live.shards(item)
+    return agree_on_own_states(live, live.shards(item), live.counters(), ranks)
+
+
+def is_known_to_agree(live: LiveOptimizer, counters: Scalars) -> bool:
+    """Return whether `agree_on_own_states` is sure to return shards or raise, if each rank's state is element-wise."""
+    has_steps_only = all(slots.keys() <= {"step"} for slots in counters.values())
+    is_decided = live.optimizer in _differs_by_rank or not any(live.optimizer.state.values())
+    return live.optimizer in _has_agreed and is_decided and has_steps_only
+
+
+def agree_on_own_states(
+    live: LiveOptimizer, shards: Sequence[LocalShard], counters: Scalars, ranks: Ranks
+) -> ElementwiseState | None:
+    """Do the part of `agree_on_state` that compares the ranks. It reads no live state, so any thread may call it."""
+    _has_agreed.discard(live.optimizer)
     first: dict[str, tuple[int, _ParameterState]] = {}
     scalars_agree = True
-    for rank, report in ranks.gather_distinct("optimizer state", _describe(live, shards)).items():
+    for rank, report in ranks.gather_distinct("optimizer state", _describe(live, shards, counters)).items():
         for name, state in report.items():
             first_rank, expected = first.setdefault(name, (rank, state))
             if state.slots != expected.slots or step_of(state.scalars) != step_of(expected.scalars):
@@ -66,6 +81,7 @@ def agree_on_state(item: str, live: LiveOptimizer, ranks: Ranks) -> ElementwiseS
         _differs_by_rank[live.optimizer] = bool(differences.beyond_rounding)
     if not scalars_agree or _differs_by_rank.get(live.optimizer):
         return None
+    _has_agreed.add(live.optimizer)
     return ElementwiseState(shards, {name: state.scalars for name, state in states.items() if state.scalars})
 
 
@@ -106,11 +122,11 @@ def step_of(scalars: Mapping[str, ScalarState] | None) -> float | None:
     return scalars["step"].value if scalars and "step" in scalars else None
 
 
-def _describe(live: LiveOptimizer, shards: Sequence[LocalShard]) -> dict[str, _ParameterState]:
+def _describe(live: LiveOptimizer, shards: Sequence[LocalShard], counters: Scalars) -> dict[str, _ParameterState]:
     """Return the state of each parameter of which this rank holds any element."""
-    slots, scalars = defaultdict(list), live.counters()
+    slots = defaultdict(list)
     for shard in shards:
         if not shard.region.is_empty:
             slots[shard.key.name].append(shard.key.slot)
     held = [segment.name for one in live.optimizer_params for segment in one.segments if not segment.region.is_empty]
-    return {name: _ParameterState(sorted(slots[name]), scalars.get(name)) for name in held}
+    return {name: _ParameterState(sorted(slots[name]), counters.get(name)) for name in held}

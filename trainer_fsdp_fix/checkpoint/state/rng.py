@@ -87,8 +87,11 @@ def write_for(rank: int, state: Mapping[str, Any]) -> BytesWrite:
 
 
 def read_own(source: CheckpointSource) -> dict[str, Any] | None:
-    """Return what this rank saved. New ranks take the old ones' in turn, so ranks that drew in step still do."""
-    return source.read_state(for_rank(RNG_STATE, source.ranks.rank % source.info.ranks))
+    """Return what this rank saved. Every rank must call it.
+
+    New ranks take the old ones' in turn, so ranks that drew in step still do.
+    """
+    return source.read_own_state(for_rank(RNG_STATE, source.ranks.rank % source.info.ranks))
 
 
 def _in_use(devices: Sequence[torch.device]) -> list[torch.device]:

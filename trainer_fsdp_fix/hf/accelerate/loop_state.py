@@ -129,7 +129,7 @@ def _read_ours(source: CheckpointSource) -> dict[str, Any] | None:
     """Return this rank's state if it saved one of its own, and otherwise rank 0's."""
     if per_rank.loses_differences(source, LOOP_STATE) and source.ranks.is_main:
         logger.warning("The ranks' registered objects or loaders differed. On this number of ranks, all get rank 0's.")
-    return source.read_state(per_rank.file_to_load(source, LOOP_STATE))
+    return source.read_own_state(per_rank.file_to_load(source, LOOP_STATE))
 
 
 def _read_accelerates(source: CheckpointSource, step: int) -> dict[str, Any]:

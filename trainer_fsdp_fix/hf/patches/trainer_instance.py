@@ -49,7 +49,8 @@ ON_SAVE = Patch(
 )
 PRE_OPTIMIZER_STEP = Patch(
     "transformers.trainer_callback:CallbackHandler.on_pre_optimizer_step",
-    reason="With `save_on_error`, notes after all callbacks that the weights are about to change.",
+    reason="After all callbacks, waits for the late part of a snapshot. With `save_on_error`, also notes that the "
+    "weights are about to change.",
     lifetime=Lifetime.TRAINING,
 )
 ENGINE_STEP = Patch(

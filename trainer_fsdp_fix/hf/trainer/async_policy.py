@@ -14,7 +14,7 @@ from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import announce, readable_size
 from trainer_fsdp_fix.sharding.names import OPTIMIZER
 
-# Snapshots may take this much of the memory that is free at the first save. The page cache needs the rest.
+# Snapshots may take this much of the memory that is free when they are allocated. The page cache needs the rest.
 _MEMORY_SHARE = 0.5
 
 
@@ -26,6 +26,7 @@ class AsyncPolicy:
         self._announced: str | None = None
         self._memory_is_measured = False
         self._lack_of_memory: str | None = None
+        self._last_choice: Ranks | None = None
 
     def describe(self) -> str:
         """Return how the first save will be made, if memory allows. Every rank must call it."""
@@ -41,22 +42,37 @@ class AsyncPolicy:
             return None
         reason = self._reason_to_block(measures_memory=True)
         self._log(reason)
+        self._last_choice = None
         if reason:
             return None
         background = registry.job_ranks(context.config.timeout, "background")
         if not context.manager.background.is_pending:
             background.barrier("connect")  # Connecting reads the environment and the store, which a thread must not.
+        self._last_choice = background
         return background
+
+    @property
+    def was_in_background(self) -> bool:
+        """Whether `background_ranks` has last returned a connection. It is the same on all ranks."""
+        return self._last_choice is not None
+
+    def same_as_last_time(self) -> Ranks | None:
+        """Return what `background_ranks` last did, unless this rank now has a reason to block. It is local."""
+        return None if self._last_choice is None or self._own_reason() else self._last_choice
+
+    def _own_reason(self) -> str | None:
+        context = self._context
+        reason = _who_needs_the_folder(context)
+        if reason is None and context.config.async_save == "auto" and (method := _who_may_need_the_folder(context)):
+            return f"{method} may need the folder at once (if it does not, set async_save=True)"
+        return reason
 
     def _reason_to_block(self, *, measures_memory: bool) -> str | None:
         """Return the first reason that any rank has. `async_save=True` overrules those that are only precautions."""
         context = self._context
         is_cautious = context.config.async_save == "auto"
         with context.ranks.together("choose how to save"):
-            mine = _who_needs_the_folder(context)
-            if mine is None and is_cautious and (method := _who_may_need_the_folder(context)):
-                mine = f"{method} may need the folder at once (if it does not, set async_save=True)"
-            reason = next(filter(None, context.ranks.gather("obstacles", mine)), None)
+            reason = next(filter(None, context.ranks.gather("obstacles", self._own_reason())), None)
             if reason or not is_cautious:
                 return reason
             if measures_memory and not self._memory_is_measured:  # Only once: the snapshots then take their share.

@@ -62,6 +62,8 @@ class FSDPSafeCallback(TrainerCallback):
         if state.global_step == self._first_step:
             preflight.check_optimizer_state(context)
             self._adapter.registered_state.check_states()
+            if preflight.will_checkpoint(context):
+                self._adapter.checkpointer.captured.warm_up()
 
     @override
     def on_epoch_end(

@@ -6,14 +6,16 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from transformers import TrainerState
+from transformers import TrainerCallback, TrainerState
 
+from trainer_fsdp_fix.checkpoint.catalog.retention import Retention
 from trainer_fsdp_fix.checkpoint.save.hook_queue import Hook, HookQueue
-from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.distributed.ranks import Ranks
+from trainer_fsdp_fix.distributed.topology import DiskTopology
 from trainer_fsdp_fix.hf.patches import trackers
 from trainer_fsdp_fix.hf.trainer import hub_push
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
+from trainer_fsdp_fix.hf.trainer.trainer_state import copy_of_state
 
 _EVENT = "on_checkpoint_finished"
 _TRACKERS_LANE = "trackers"
@@ -54,33 +56,36 @@ class CheckpointHooks:
         if self._has_saved:
             self.keep_up()
 
-    def prepare(self, target: Path, pending: PendingSave, state: TrainerState, *, in_background: bool) -> None:
+    def are_wanted(self, *, in_background: bool) -> bool:
+        """Return whether this rank has a hook for a save, or had one for an earlier save. It uses no collective."""
+        has_uploads = in_background and self._uploaders()
+        return bool(self._queue or self._listeners() or self._context.trainer.args.push_to_hub or has_uploads)
+
+    def prepare(
+        self, target: Path, state: TrainerState, topology: DiskTopology, retention: Retention, *, in_background: bool
+    ) -> None:
         """Set up the hooks of a save whose content is complete, and that is about to be committed."""
         context, trainer = self._context, self._context.trainer
         self._postponed_trackers.close()
-        callbacks = trainer.callback_handler.callbacks
-        listeners = [one for one in callbacks if hasattr(one, _EVENT)]
-        uploaders = [one for one in callbacks if trackers.classify(one) is trackers.OnSave.CAN_RUN_LATER]
         if self._queue is None:
-            is_needed = bool(listeners or trainer.args.push_to_hub or (uploaders and in_background))
-            if not any(context.ranks.gather_counts("has hooks", is_needed)):
+            if not any(context.ranks.gather_counts("has hooks", self.are_wanted(in_background=in_background))):
                 return
             self._queue = HookQueue(context.manager.followers, context.manager.pins)
         hooks = []
         if in_background and hub_push.is_due(trainer, self._queue):
-            push = (context, target, self._queue, copy.copy(trainer.args), _copy_of(state))
+            push = (context, target, self._queue, copy.copy(trainer.args), copy_of_state(state))
             hooks.append(Hook("push_to_hub", _prepared(hub_push.postponed_push, *push), hub_push.LANE))
         if in_background and trainer.is_world_process_zero():
-            for callback in uploaders:
+            for callback in self._uploaders():
                 upload = _prepared(trackers.postponed_on_save, callback, *self._arguments(state))
                 hooks.append(Hook(f"{type(callback).__name__}.on_save", upload, _TRACKERS_LANE))
                 self._postponed_trackers.enter_context(trackers.without_on_save(callback))
-        if pending.topology.is_first_on_disk:
-            for callback in listeners:
+        if topology.is_first_on_disk:
+            for callback in self._listeners():
                 call = functools.partial(getattr(callback, _EVENT), *self._arguments(state), checkpoint=target)
                 hooks.append(Hook(f"{type(callback).__name__}.{_EVENT}", call))
         self._queue.expect(target.name, hooks, context.ranks)
-        self._has_saved, self._prunes = True, not pending.retention.keeps_all
+        self._has_saved, self._prunes = True, not retention.keeps_all
 
     def after_blocking_save(self, target: Path) -> None:
         """Push a committed checkpoint. Also let earlier uploads of trackers end, since their `on_save` comes next."""
@@ -102,17 +107,17 @@ class CheckpointHooks:
             self._context.manager.background.wait_locally()
             self._queue.wait_for_lane(hub_push.LANE, Ranks())
 
+    def _listeners(self) -> list[TrainerCallback]:
+        return [one for one in self._context.trainer.callback_handler.callbacks if hasattr(one, _EVENT)]
+
+    def _uploaders(self) -> list[TrainerCallback]:
+        callbacks = self._context.trainer.callback_handler.callbacks
+        return [one for one in callbacks if trackers.classify(one) is trackers.OnSave.CAN_RUN_LATER]
+
     def _arguments(self, state: TrainerState) -> tuple[object, ...]:
         """Return `args`, `state` and `control` for a callback, as copies that training will not change."""
         trainer = self._context.trainer
-        return copy.copy(trainer.args), _copy_of(state), copy.copy(trainer.control)
-
-
-def _copy_of(state: TrainerState) -> TrainerState:
-    copied = copy.copy(state)
-    copied.log_history = [dict(entry) for entry in state.log_history]  # `deepcopy` is slow for a long run's.
-    copied.stateful_callbacks = copy.deepcopy(state.stateful_callbacks)
-    return copied
+        return copy.copy(trainer.args), copy_of_state(state), copy.copy(trainer.control)
 
 
 def _prepared(prepare: Callable[..., Callable[[], object]], *arguments: object) -> Callable[[], object]:

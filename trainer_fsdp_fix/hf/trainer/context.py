@@ -20,6 +20,7 @@ from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer.data.position import DataPosition
 from trainer_fsdp_fix.hf.trainer.output_dir import OutputDir
 from trainer_fsdp_fix.hf.trainer.own_save import OwnSave
+from trainer_fsdp_fix.hf.trainer.rendered_files import RenderedFiles
 from trainer_fsdp_fix.hf.trainer.state_registry import StateRegistry
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
@@ -40,6 +41,7 @@ class TrainerContext:
     output_dir: OutputDir
     data_position: DataPosition
     files_cache: ModelFilesCache = field(default_factory=ModelFilesCache)
+    rendered: RenderedFiles = field(default_factory=RenderedFiles)
     base: BaseFingerprints = field(default_factory=BaseFingerprints)
 
     @property

@@ -18,6 +18,7 @@ from trainer_fsdp_fix.formats import safe_pickle
 from trainer_fsdp_fix.hf.trainer import save_checkpoint, save_model
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.preflight import will_checkpoint
+from trainer_fsdp_fix.hf.trainer.trainer_state import write_trainer_state
 from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.messages import logger, without_info_logs
@@ -49,7 +50,7 @@ def _write_metadata(context: TrainerContext, model: LiveModel, model_files: Mode
     """Write the config, generation config, tokenizer and arguments."""
     try:
         if model_files.streamable:
-            save_model.write_metadata(context, model, model_files, pending)
+            save_model.rendered_files(context, model, pending.folder)
         else:  # Its own `save_pretrained` needs the weights, so try the parts one by one.
             save_model.upstream_save(context, nn.Module(), pending.folder, {})
             _write_configs(model, pending.folder)
@@ -74,7 +75,7 @@ def _write_trainer_state(context: TrainerContext, pending: PendingSave) -> None:
     pending.folder.mkdir(parents=True, exist_ok=True)
     save_checkpoint.write_scaler(context.trainer, pending)
     try:
-        save_checkpoint.write_trainer_state(save_checkpoint.present_state(context.trainer), pending)
+        write_trainer_state(save_checkpoint.present_state(context.trainer), pending)
     except TypeError as error:
         raise UnsupportedSetupError(
             f"the trainer's state cannot be written as JSON: {error}. Let each callback's state() return plain values."

@@ -90,8 +90,10 @@ class Outer(Trainer):
         adapter.context.output_dir.trial = trial
         if adapter.resume:
             adapter.resume.finish_optimizer()
-        with adapter.supervisor.saving(), adapter.checkpointer.checkpoint():
-            super()._save_checkpoint(model, trial, *args, **kwargs)
+        with adapter.supervisor.saving():
+            if not adapter.checkpointer.save_if_captured():
+                with adapter.checkpointer.checkpoint():
+                    super()._save_checkpoint(model, trial, *args, **kwargs)
 
     @override
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:

@@ -4,29 +4,31 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from transformers import Trainer, TrainerState
 
 from trainer_fsdp_fix.checkpoint.manager import SaveOptions
 from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
-from trainer_fsdp_fix.checkpoint.save.writes import BytesWrite
 from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.formats.filenames import SCALER, TRAINER_STATE
 from trainer_fsdp_fix.hf.patches.trainer_instance import after_save_callbacks, call_on_save
 from trainer_fsdp_fix.hf.trainer import best_model, output_dir, save_model
 from trainer_fsdp_fix.hf.trainer.async_policy import AsyncPolicy
+from trainer_fsdp_fix.hf.trainer.capture import scaler_writes
+from trainer_fsdp_fix.hf.trainer.captured_save import CapturedSaves
 from trainer_fsdp_fix.hf.trainer.checkpoint_hooks import CheckpointHooks
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.finished_step import FinishedStep, callback_states
+from trainer_fsdp_fix.hf.trainer.overlap import OverlapPolicy
 from trainer_fsdp_fix.hf.trainer.retention import retention_of
 from trainer_fsdp_fix.hf.trainer.scheduler import SchedulerState
+from trainer_fsdp_fix.hf.trainer.trainer_state import write_trainer_state
 from trainer_fsdp_fix.hf.weights.state_items import items_to_save, model_to_save
 from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 from trainer_fsdp_fix.storage import folders
-from trainer_fsdp_fix.storage.activity import working_on
 
 
 class Checkpointer:
@@ -47,6 +49,8 @@ class Checkpointer:
         self.starting_point: str | None = None
         self.async_policy = AsyncPolicy(context)
         self.hooks = CheckpointHooks(context)
+        self.overlap = OverlapPolicy(context)
+        self.captured = CapturedSaves(context, self.async_policy, self.hooks)
         self._context = context
         self._finished: FinishedStep | None = None
         self._is_scheduled = False
@@ -60,6 +64,7 @@ class Checkpointer:
         Only such a save may go on in the background, because any other caller expects a finished folder.
         """
         context, control, manager = self._context, self._context.trainer.control, self._context.manager
+        manager.snapshots.wait()  # At the end of an epoch, no step of the optimizer has come since the last call.
         # A save at an epoch's last step waits for the end of the epoch. What runs there may draw random numbers, and a
         # resume would skip it.
         if context.data_position.is_at_last_step and not control.should_evaluate:
@@ -76,6 +81,22 @@ class Checkpointer:
                 manager.hand_over()  # No `on_save` follows a save that a callback has made.
         finally:
             self._is_scheduled = was_scheduled
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Surround the steps of the training loop."""
+        try:
+            with self.overlap.guarding():
+                yield
+        finally:
+            self.captured.capturer.forget()
+
+    def save_if_captured(self) -> bool:
+        """Make a scheduled save with one exchange between the ranks, or return false if it has to go step by step."""
+        if not self._is_scheduled or self._finished or self.pending:
+            return False
+        step = self._context.trainer.state.global_step
+        return self.captured.try_to_save(self.overlap.choose(), self._info(step), self._first_trained)
 
     def save_finished_step(self, finished: FinishedStep) -> None:
         """Save the last finished step while the training thread is in the next, unless it has been saved.
@@ -120,22 +141,18 @@ class Checkpointer:
         options = SaveOptions(
             model_on_every_disk=trainer.args.save_on_each_node,
             background=background,
+            overlap=self.overlap.choose(),
             awaits_edits=not background and (self._is_scheduled or self._finished is not None),  # In `on_save`.
         )
         before = manager.last
         with manager.saving(target, options) as pending:
-            pending.info["step"] = step
-            if self.starting_point:
-                pending.info["starting_point"] = self.starting_point
-            if (self._finished or self).owes_evaluation:
-                pending.info["owes_evaluation"] = True
-            pending.info["global_batch"] = trainer.get_total_train_batch_size(trainer.args)
+            pending.info |= self._info(step)
             with self._tracking_best(pending, target), self._collecting(pending, target):
                 yield pending
             if self._finished:
                 self._finished.require_unchanged()
             pending.retention = retention_of(context)
-            self.hooks.prepare(target, pending, state, in_background=background is not None)
+            self.hooks.prepare(target, state, pending.topology, pending.retention, in_background=bool(background))
         if not background and manager.last is not before:
             self.hooks.after_blocking_save(target)
         if not (self._is_scheduled or self._finished):
@@ -176,7 +193,7 @@ class Checkpointer:
             return
         model = model_to_save(context.wrapped, pending.ranks)
         model_files = save_model.model_files_of(context, model, pending.ranks)
-        has_own_save, is_sharded = context.overrides("_save"), context.model_to_export().backend.sharded
+        has_own_save, is_sharded = context.overrides("_save"), model.backend.for_export().sharded
         if has_own_save and model_files.streamable:
             model_files = context.own_save.write_metadata(model, model_files, pending, is_given=is_sharded)
         if not pending.holds(MODEL):
@@ -184,7 +201,10 @@ class Checkpointer:
         if not model_files.streamable:
             save_model.write_model(context, context.model_to_export(), pending.folder, None)
         elif not has_own_save:
-            save_model.write_metadata(context, model, model_files, pending)
+            self.captured.capturer.note(model, model_files)
+            if pending.ranks.is_main:
+                save_model.write_rendered(save_model.rendered_files(context, model, pending.folder), pending.folder)
+                model_files.write_indexes(pending)
             pending.ranks.barrier("metadata written")
 
     def add_optimizer_and_scheduler(self, pending: PendingSave) -> None:
@@ -204,6 +224,16 @@ class Checkpointer:
     def note_trained_parameters(self) -> None:
         """Remember what the optimizer steps as training begins, so that checkpoints can list what is added later."""
         self._first_trained = self._context.optimizer().names
+
+    def _info(self, step: int) -> dict[str, Any]:
+        """Return what the manifest says about the run."""
+        trainer = self._context.trainer
+        info: dict[str, Any] = {"step": step, "global_batch": trainer.get_total_train_batch_size(trainer.args)}
+        if self.starting_point:
+            info["starting_point"] = self.starting_point
+        if (self._finished or self).owes_evaluation:
+            info["owes_evaluation"] = True
+        return info
 
     def _trainer_state(self) -> TrainerState:
         trainer = self._context.trainer
@@ -242,19 +272,11 @@ class Checkpointer:
 
 def write_scaler(trainer: Trainer, pending: PendingSave) -> None:
     """Add the state of the loss scaler, if there is one."""
-    scaler = getattr(trainer.accelerator, "scaler", None)
-    if pending.ranks.is_main and scaler is not None:
-        pending.add_write(BytesWrite.pickled(SCALER, scaler.state_dict(), "the loss scaler's state"))
+    for write in scaler_writes(trainer, pending.ranks):
+        pending.add_write(write)
 
 
 def present_state(trainer: Trainer) -> TrainerState:
     """Return the trainer's state, brought up to date with the state of the callbacks."""
     trainer.state.stateful_callbacks = callback_states(trainer)
     return trainer.state
-
-
-def write_trainer_state(state: TrainerState, pending: PendingSave) -> None:
-    """Write `trainer_state.json` on rank 0."""
-    if pending.ranks.is_main:
-        with working_on("writing", pending.folder / TRAINER_STATE):
-            state.save_to_json(str(pending.folder / TRAINER_STATE))

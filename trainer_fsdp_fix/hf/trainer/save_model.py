@@ -35,13 +35,14 @@ from trainer_fsdp_fix.hf.patches.transformers_model import writing_here
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.output_dir import is_temporary
 from trainer_fsdp_fix.hf.weights import single_file_index
-from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles
+from trainer_fsdp_fix.hf.weights.hub_files import ModelFiles, rendered_metadata
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, exported_spec
 from trainer_fsdp_fix.hf.weights.non_adapter import with_non_adapter_file
 from trainer_fsdp_fix.messages import listing, without_info_logs
 from trainer_fsdp_fix.sharding.names import MODEL, plain_name
 from trainer_fsdp_fix.sharding.shard import TensorKey
 from trainer_fsdp_fix.storage import folders
+from trainer_fsdp_fix.storage.activity import working_on
 
 _WHOLE = "whole.safetensors"
 _SAVING = "save the model with save_model"
@@ -132,6 +133,25 @@ def write_metadata(
 ) -> None:
     """Write all that stock's `_save` writes except the weights: config, tokenizer, arguments and remote code."""
     model_files.write_metadata(pending, model, dtype, functools.partial(upstream_save, context))
+
+
+def rendered_files(context: TrainerContext, model: LiveModel, home: Path) -> Mapping[str, bytes]:
+    """Return what `write_metadata` would write for a checkpoint, apart from the index. Only rank 0 calls it.
+
+    If those files have to be rendered anew, that happens in a temporary folder in `home`.
+    """
+    if (current := context.rendered.if_current(context.trainer, model)) is not None:
+        return current
+    with rendered_metadata(model, None, functools.partial(upstream_save, context), home) as scratch:
+        return context.rendered.keep(context.trainer, model, scratch)
+
+
+def write_rendered(rendered: Mapping[str, bytes], folder: Path) -> None:
+    """Write a result of `rendered_files`. The save syncs them later, as it does the script's own files."""
+    for path, content in rendered.items():
+        with working_on("writing", folder / path):
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(content)
 
 
 def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[str, Any] | None) -> None:

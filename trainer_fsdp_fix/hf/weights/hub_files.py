@@ -4,6 +4,7 @@ Each stored tensor is described as a region of a live one, or as a computation o
 part that concerns PEFT.
 """
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -65,24 +66,37 @@ class ModelFiles:
         return replace(self, files=files, indexes=indexes, folder=folder)
 
     def write_metadata(self, pending: PendingSave, model: LiveModel, dtype: torch.dtype | None, save: _Save) -> None:
-        """Write what goes beside the weights, on the main rank: the index, and the config and all else from `save`.
-
-        `save` is given an unwrapped copy of the model without data. The empty weight files that it writes are dropped.
-        """
+        """Write what goes beside the weights, on the main rank: the index, and the config and all else from `save`."""
         if not pending.ranks.is_main:
             return
-        unwrapped, tensors = model.unwrapped(dtype)
-        scratch = folders.hidden(pending.folder, folders.Purpose.SCRATCH, folders.new_id())
-        # PEFT looks an adapter's tensors up by name, so it needs a placeholder for each.
-        state_dict = {name: torch.empty(0) for name in tensors} if model.has_adapters else {}
+        with rendered_metadata(model, dtype, save, pending.folder) as scratch:
+            folders.merge(scratch, pending.folder / self.folder)
+        self.write_indexes(pending)
+
+    def write_indexes(self, pending: PendingSave) -> None:
+        """Add the index of the weight files, if they have one. Only the main rank calls it."""
+        for name, text in self.indexes.items():
+            pending.add_write(BytesWrite(name, text))
+
+
+@contextlib.contextmanager
+def rendered_metadata(model: LiveModel, dtype: torch.dtype | None, save: _Save, home: Path) -> Iterator[Path]:
+    """Yield a temporary folder in `home` with all that `save` writes beside the weights.
+
+    `save` is given an unwrapped copy of the model without data. The empty weight files that it writes are dropped.
+    """
+    unwrapped, tensors = model.unwrapped(dtype)
+    scratch = folders.hidden(home, folders.Purpose.SCRATCH, folders.new_id())
+    # PEFT looks an adapter's tensors up by name, so it needs a placeholder for each.
+    state_dict = {name: torch.empty(0) for name in tensors} if model.has_adapters else {}
+    try:
         with working_on("writing the config and tokenizer into", scratch), without_progress_bars(), without_info_logs():
             save(unwrapped, scratch, state_dict)
         for path in (*scratch.rglob(MODEL_FILE), *scratch.rglob(ADAPTER_SAFE_WEIGHTS_NAME)):
             path.unlink()
-        folders.merge(scratch, pending.folder / self.folder)
+        yield scratch
+    finally:
         folders.remove(scratch)
-        for name, text in self.indexes.items():
-            pending.add_write(BytesWrite(name, text))
 
 
 class SplitFiles(NamedTuple):
@@ -156,7 +170,7 @@ class ModelFilesCache:
             [(weight.names, weight.spec) for weight in model.weights],
         )
         cached = self._traces.get((item, dtype))
-        if not all(ranks.gather("layout known", cached is not None and cached.signature == signature)):
+        if not all(ranks.gather_counts("layout known", cached is not None and cached.signature == signature)):
             # One rank traces for all: PEFT asks the Hub whether the embeddings were resized, and answers could differ.
             traced = _trace_files(model, dtype, ignore_own_saver) if ranks.is_main else None
             self._traces[item, dtype] = _CachedTrace(signature, ranks.broadcast("origins", traced))

@@ -1,6 +1,7 @@
 """`LiveModel`: a model in memory, which may be wrapped and sharded, under the names that transformers and PEFT use."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -48,6 +49,13 @@ class LiveModel:
     def has_adapters(self) -> bool:
         """Whether the model has PEFT adapters, as a `PeftModel` or through transformers' `add_adapter`."""
         return compat.is_peft_wrapper(self.module) or compat.has_native_adapter(self.module)
+
+    @functools.cached_property
+    def outline(self) -> object:
+        """A value that is equal for two views of a model if they are saved in the same files."""
+        weights = [(one.names, one.spec, one.trainable, one.is_buffer, one.is_packed) for one in self.weights]
+        active = list(self.module.active_adapters()) if compat.has_native_adapter(self.module) else None  # type: ignore[operator]
+        return type(self.module), active, weights, sorted(_trained.get(self.module, ()))
 
     def remember_trained(self, loaded: Iterable[str] = ()) -> None:
         """Mark the weights that are trainable now, and those named in `loaded`, as trained. Every rank must call it.

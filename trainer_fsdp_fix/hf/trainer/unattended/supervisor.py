@@ -71,6 +71,7 @@ class Supervisor:
         self.seconds_left = seconds_left(context.config, context.ranks)
         self._exchange = StepExchange(context, self.seconds_left)
         self._exchanged_at = context.trainer.state.global_step
+        self._until_the_end.enter_context(self._checkpointer.training())
         for callback in signals.signal_callbacks(context.trainer):
             self._until_the_end.enter_context(callback.only_listening())
         if context.config.save_on_error and context.output_dir.trial is None:

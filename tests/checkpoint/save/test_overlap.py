@@ -1,0 +1,194 @@
+"""The late part of a snapshot overlaps the next step, and nothing from after the save gets into the checkpoint."""
+
+import threading
+
+import pytest
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from tests.support import models
+from tests.support.backends import shape_of
+from tests.support.ranks import rank, run
+from tests.support.training import At, assert_opens, make_trainer, train
+from trainer_fsdp_fix.backends.dtensor import local
+from trainer_fsdp_fix.checkpoint.save import snapshot
+from trainer_fsdp_fix.checkpoint.save.host_buffer import HostBuffer
+from trainer_fsdp_fix.checkpoint.state import model_weights
+from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.hf import compat
+
+pytestmark = pytest.mark.training
+
+SCHEDULE_FREE = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+
+
+def in_background():
+    return threading.current_thread() is not threading.main_thread()
+
+
+def hold_up_late_copies(until):
+    """Returns a list that gets an entry for each copy that the background thread has made."""
+    fill, late = HostBuffer.fill, []
+
+    def slow(buffer, tensors):
+        if in_background():
+            assert until()
+            late.append(len(tensors))
+        fill(buffer, tensors)
+
+    HostBuffer.fill = slow
+    return late
+
+
+def save_blocking(trainer, name):
+    """Saves this step at once, as the measure for the scheduled save that follows."""
+    trainer._save_checkpoint(trainer.model_wrapped, None)
+    root = trainer._fsdp_safe.context.output_dir.root
+    if rank() == 0:
+        (root / f"checkpoint-{trainer.state.global_step}").rename(root / name)
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def assert_same_tensors(folder, expected):
+    first, second = ({p: f.digest for p, f in manifest.read(one).files.items()} for one in (folder, expected))
+    paths = [path for path in second if path.endswith((".safetensors", "state.pt"))]
+    assert len(paths) >= 3 and [first[path] for path in paths] == [second[path] for path in paths]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "backend", [pytest.param("fsdp2", marks=pytest.mark.core), "fsdp1", "fsdp1-flat", "ddp", "zero2", "zero3"]
+)
+def test_edits_and_an_evaluation_straight_after_the_save_do_not_leak_into_a_slow_copy(tmp_path, backend):
+    def job():
+        edited, slots, logits = threading.Event(), [], []
+        late = hold_up_late_copies(lambda: edited.wait(30))
+
+        class Meddles(TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 3:  # It keeps its own references, and goes through `.data`.
+                    by_param = compat.bare_optimizer(trainer.optimizer)
+                    by_param = getattr(by_param, "optimizer", by_param).state.values()
+                    slots.extend(local(one["exp_avg"]).data for one in by_param if one)
+                    logits.append(models.logits_of(trainer.model_wrapped))
+                    save_blocking(trainer, "expected")
+
+            def on_step_begin(self, args, state, control, **kwargs):
+                if state.global_step == 3:
+                    models.logits_of(trainer.model_wrapped)
+                    for tensor in (*slots, *(one.data for one in trainer._fsdp_safe.context.model().weights)):
+                        tensor.add_(1)
+                    edited.set()
+
+        options = {"max_steps": 4, "per_device_train_batch_size": 1, "given": {"callbacks": [Meddles()]}}
+        trainer = make_trainer(tmp_path, backend, **options)
+        trainer.train()
+        assert late and slots
+        return logits[0]
+
+    logits = run(job, **shape_of(backend))[0]
+    assert_same_tensors(tmp_path / "checkpoint-3", tmp_path / "expected")
+    assert_opens(tmp_path / "checkpoint-3", logits)
+
+
+@pytest.mark.parametrize(("backend", "options"), [("fsdp2", SCHEDULE_FREE), ("zero2", {})])
+def test_the_next_step_waits_for_a_slow_copy_and_that_counts_as_stall(tmp_path, backend, options):
+    def job():
+        late = hold_up_late_copies(lambda: not threading.Event().wait(0.5 * (not late)))
+        addresses = []
+
+        def note(_):
+            bare = compat.bare_optimizer(trainer.optimizer)
+            states = getattr(bare, "optimizer", bare).state.values()
+            addresses.append([local(one["exp_avg_sq"]).data_ptr() for one in states if one])
+
+        callbacks = [At(3, lambda _: save_blocking(trainer, "expected")), At(3, note), At(4, note)]
+        callbacks.append(At(4, lambda _: addresses.append(list(late))))
+        batch = {"max_steps": 4, "per_device_train_batch_size": 1}
+        trainer = make_trainer(tmp_path, backend, given={"callbacks": callbacks}, **batch, **options)
+        trainer.train()
+        before, after, copied_by_then = addresses
+        assert copied_by_then and before == after  # A write before the copy would have moved the state.
+
+    run(job)
+    assert_same_tensors(tmp_path / "checkpoint-3", tmp_path / "expected")
+
+
+def mostly_frozen():
+    model = models.llama().requires_grad_(False)
+    model.model.layers[1].mlp.requires_grad_(True)
+    return model
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("edits_after_the_save", [False, True])
+def test_frozen_weights_are_copied_only_when_they_have_changed(tmp_path, monkeypatch, edits_after_the_save):
+    monkeypatch.setattr(model_weights, "MIN_FROZEN", 1)
+
+    def job():
+        check, checks, logits = snapshot._fill_if_changed, [], {}
+
+        def noted(buffer, tensors):
+            before = buffer.fingerprint
+            check(buffer, tensors)
+            checks.append((in_background(), buffer.fingerprint != before))
+
+        def edit():
+            local(trainer.model.model.norm.weight).data[0] += 1
+
+        class Edits(TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 4:
+                    edit()
+                logits[state.global_step] = models.logits_of(trainer.model)
+
+        class EditsAgain(TrainerCallback):
+            def on_step_begin(self, args, state, control, **kwargs):
+                if state.global_step == 4:
+                    edit()
+
+        callbacks = [Edits(), EditsAgain()] if edits_after_the_save else [Edits()]
+        snapshot._fill_if_changed = noted
+        options = {"model": mostly_frozen, "save_steps": 2, "per_device_train_batch_size": 1, "max_steps": 5}
+        trainer = make_trainer(tmp_path, "fsdp2", given={"callbacks": callbacks}, **options)
+        trainer.train()
+        return checks[1:3], logits
+
+    checks, logits = run(job)[0]
+    assert [has_copied for _, has_copied in checks] == [False, True]
+    assert any(is_late for is_late, _ in checks) is not edits_after_the_save
+    for step in (2, 4, 5):
+        assert_opens(tmp_path / f"checkpoint-{step}", logits[step])
+
+
+@pytest.mark.core
+def test_a_save_makes_one_exchange_and_renders_the_config_only_after_a_change(tmp_path):
+    def job():
+        counts, renderings = [], []
+
+        def before(trainer):
+            ranks, save = trainer._fsdp_safe.context.ranks, trainer._fsdp_safe.checkpointer.save_if_captured
+
+            def counted():
+                first = ranks._collectives
+                is_captured = save()
+                counts.append(is_captured and ranks._collectives - first)
+                return is_captured
+
+            trainer._fsdp_safe.checkpointer.save_if_captured = counted
+            rendered = trainer._fsdp_safe.context.rendered
+            keep = rendered.keep
+            rendered.keep = lambda *arguments: renderings.append(trainer.state.global_step) or keep(*arguments)
+            trainer.add_callback(At(3, lambda _: setattr(trainer.model.config, "note", "changed")))
+            trainer.add_callback(At(5, lambda _: trainer.processing_class.add_tokens(["new"])))
+
+        train(tmp_path, "fsdp2", save_steps=1, before=before, given={"processing_class": models.tokenizer()})
+        return counts, renderings
+
+    counts, renderings = run(job)[0]
+    assert counts == [1, 1, False, 1, False, 1]
+    assert [step for step in renderings if step > 1] == [3, 5]
+    for step in range(1, 7):
+        assert ("changed" in (tmp_path / f"checkpoint-{step}/config.json").read_text()) is (step >= 3)
+        assert ('"new"' in (tmp_path / f"checkpoint-{step}/tokenizer.json").read_text()) is (step >= 5)
