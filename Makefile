@@ -1,4 +1,4 @@
-# Each target makes the environment that it needs.
+# Each target but test-gpu makes the environment that it needs.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 MODEL ?= EleutherAI/pythia-14m
@@ -6,6 +6,7 @@ VENV := .venv
 OLDEST := .venv-oldest
 LOWBIT := .venv-lowbit
 OPTIMIZERS := .venv-optimizers
+USERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 # pip would spend minutes compiling every module to bytecode. Python compiles those that are used, and keeps the result.
@@ -34,9 +35,9 @@ test-oldest: $(OLDEST)/ready
 test-lowbit: $(VENV)/ready $(LOWBIT)/ready
 	PYTHONPATH=$(LOWBIT) $(VENV)/bin/python $(PYTEST) tests/quantization
 
-test-gpu: $(VENV)/tools
-	TEST_DEVICE=cuda $(VENV)/bin/python -m tests.support.preload
-	TEST_DEVICE=cuda $(VENV)/bin/python $(PYTEST) -m "gpu or smoke"
+# It installs nothing, and uses the Python that you train with.
+test-gpu:
+	PATH="$(USERS_PATH)" $(PYTHON) -m tests.gpu_report $(ARGS)
 
 lint: $(VENV)/tools
 	$(VENV)/bin/ruff check .

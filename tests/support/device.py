@@ -1,22 +1,36 @@
 """Where the ranks compute: on the CPU, or with `TEST_DEVICE=cuda` on however many GPUs there are."""
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
 
 ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
 DEVICE = "cuda" if ON_GPU else "cpu"
+_CYCLES_A_SECOND = 2_000_000_000
 
 
-def take_a_gpu(rank, ranks, per_node):
-    """Runs first in a rank. If there are too few GPUs, the ranks share them, and still talk over NCCL."""
+def take_a_gpu(rank, ranks):
+    """Runs first in a rank. If there are too few GPUs, the ranks share them and talk over gloo, since NCCL refuses."""
     gpus = torch.cuda.device_count()
-    if ranks > min(gpus, per_node):
-        # NCCL refuses two ranks on one GPU of a host, so each rank is a host of its own to it.
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        os.environ["LOCAL_RANK"] = str(rank % per_node % gpus)
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if ranks > 1:
+        os.environ["LOCAL_RANK"] = str(rank % gpus)
+    torch.cuda.set_device(rank % gpus)
+    if collective_library(ranks) == "gloo":
+        dist.init_process_group("gloo")  # accelerate and DeepSpeed use a group that they find.
+
+
+def collective_library(ranks):
+    return "nccl" if ON_GPU and ranks <= torch.cuda.device_count() else "gloo"
+
+
+def keep_the_device_busy(seconds):
+    """On a GPU it returns at once, and whatever is queued afterwards has to wait."""
+    if ON_GPU:
+        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+    else:
+        time.sleep(seconds)
 
 
 def allow_sharding():
@@ -30,4 +44,4 @@ def allow_sharding():
 def join_ranks():
     allow_sharding()
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if ON_GPU else "gloo")
+        dist.init_process_group(collective_library(int(os.environ["WORLD_SIZE"])))

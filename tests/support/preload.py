@@ -36,7 +36,7 @@ if not ON_GPU:  # With a GPU, these might initialise CUDA, which a fork cannot i
 # The oldest DeepSpeed runs only the `core` tests, which offload nothing. That saves two minutes of compiling.
 if deepspeed.__version__.startswith("0.16."):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It only speeds up a collective.
-elif not ON_GPU or __name__ == "__main__":
+elif not ON_GPU:
     build_shm_op()
     CPUAdamBuilder().load(verbose=False)
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # py-cpuinfo takes a second.

@@ -71,7 +71,7 @@ def launch(job, ranks=2, *, nodes=1, enter=None, address="127.0.0.1", timeout=15
                 os.environ.update({name: str(value) for name, value in settings.items()})
             first = [functools.partial(enter, node)] if enter else []
             if ON_GPU:
-                first.append(functools.partial(take_a_gpu, rank, ranks, per_node))
+                first.append(functools.partial(take_a_gpu, rank, ranks))
             _be_rank(job, first, Path(mailbox, str(rank)))
         deadline = time.monotonic() + timeout
         return [_collect(pid, Path(mailbox, str(rank)), deadline) for rank, pid in enumerate(pids)]

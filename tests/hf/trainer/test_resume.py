@@ -23,7 +23,7 @@ VARIANTS = ("grad-op", "no-shard", "hybrid-zero2", "zero2_offload")
 @pytest.mark.parametrize(
     "backend",
     [
-        *(pytest.param(name, marks=[pytest.mark.core, pytest.mark.smoke]) for name in CORE),
+        *(pytest.param(name, marks=[pytest.mark.core, pytest.mark.smoke, pytest.mark.gpu]) for name in CORE),
         *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS),
         *(name for name in BACKENDS if name not in (*CORE, *VARIANTS, "on-load")),
     ],

@@ -63,6 +63,7 @@ def test_t5():
 
 
 @pytest.mark.core
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["meta", "fsdp2", "fsdp1-flat", "zero3"])
 def test_fused_experts_from_an_index_of_files(tmp_path, backend):
     (model := models.mixtral()).save_pretrained(tmp_path, max_shard_size=5000)
@@ -137,6 +138,7 @@ def test_a_long_load_shows_one_progress_bar(tmp_path, monkeypatch):
 
 
 @pytest.mark.core
+@pytest.mark.gpu
 def test_trainer_from_a_model_that_no_rank_ever_holds(tmp_path):
     models.llama().save_pretrained(tmp_path / "base")
 
