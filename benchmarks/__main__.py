@@ -8,13 +8,19 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-PART_NAMES = ("speed", "memory", "scaling", "checks", "remote", "plan")
+PART_NAMES = ("stalls", "speed", "memory", "scaling", "checks", "remote", "plan")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
 parser.add_argument("--ranks", type=int, default=2, help="at least 2; they share the GPUs if there are too few")
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--only", nargs="+", choices=PART_NAMES, default=PART_NAMES, help="the parts to measure")
+parser.add_argument(
+    "--only",
+    nargs="+",
+    choices=(*PART_NAMES, "quick"),
+    default=PART_NAMES,
+    help="the parts to measure; quick is FSDP2's stall",
+)
 parser.add_argument(
     "--disk", type=Path, help="a folder on the disk to measure, with 20 GB free (default: the temporary one)"
 )
@@ -32,7 +38,6 @@ os.environ["TEST_DEVICE"] = options.device  # The imports below read it.
 import tests.conftest  # noqa: E402, F401
 
 # isort: split
-from benchmarks.chart import draw  # noqa: E402
 from benchmarks.measure import describe_setup  # noqa: E402
 from benchmarks.parts import PARTS, on  # noqa: E402
 
@@ -52,5 +57,7 @@ for name in options.only:
         targets[what] = {"what": what, "measured": value, "limit": limit, "met": value <= limit}
         print(f"{'met ' if value <= limit else 'MISS'}  {what}: {value:.2f} (at most {limit})", flush=True)
     file.write_text(json.dumps(report | {"targets": list(targets.values())}, indent=1) + "\n")
-if "speed" in options.only:
-    draw(report["saves"], options.output / "benchmark.png")
+if {"speed", "stalls"} & set(options.only) and {"saves", "stalls"} <= report.keys():
+    from benchmarks.chart import draw  # Only this needs matplotlib.
+
+    draw(report, options.output / "benchmark.png")

@@ -2,8 +2,14 @@
 
 import matplotlib.pyplot as plt
 
+# These rows show the stalls of a real training loop.
+IN_THE_LOOP = {"ours, background": "stall", "dcp.async_save": "dcp.async_save", "limit: one copy": "one copy"}
 
-def draw(saves, path):
+
+def draw(report, path):
+    saves = {name: dict(found) for name, found in report["saves"].items()}
+    for name, measure in IN_THE_LOOP.items():
+        saves[name]["stall"] = report["stalls"]["fsdp2"][measure]["median"]
     names = sorted(saves, key=lambda name: -saves[name]["stall"])
     colours = [
         "#1f6feb" if name.startswith("ours") else "#c9d1d9" if name.startswith("limit") else "#6e7781" for name in names

@@ -11,8 +11,10 @@ import torch.distributed as dist
 import transformers
 
 from tests.support import models
-from tests.support.device import DEVICE, ON_GPU
+from tests.support.device import DEVICE, ON_GPU, collective_library
 from tests.support.training import make_trainer
+from trainer_fsdp_fix.checkpoint.state.model_weights import ModelWeights
+from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 
 SMOLLM2_135M = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -22,6 +24,7 @@ def describe_setup():
     """Runs in a rank, because the process that forks them must not touch CUDA."""
     setup = {"device": DEVICE, "ranks": int(os.environ["WORLD_SIZE"]), "cores": os.cpu_count()}
     if ON_GPU:
+        setup["library"] = collective_library(setup["ranks"])
         setup["gpus"] = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return setup | {"torch": str(torch.__version__), "transformers": transformers.__version__}
 
@@ -42,6 +45,14 @@ def save(trainer, *, background=False):
         return stall_and_total(lambda: trainer._save_checkpoint(trainer.model_wrapped, None), wait)
 
 
+def load(trainer, folder):
+    """Check a checkpoint, and load its weights and optimizer."""
+    context = context_of(trainer)
+    items = [ModelWeights("model", context.model().backend), OptimizerState("optimizer", context.optimizer())]
+    context.manager.load(context.manager.open(folder), items)
+    synchronise()
+
+
 def context_of(trainer):
     return trainer._fsdp_safe.context
 
@@ -55,9 +66,14 @@ def stall_and_total(start, finish=lambda: None):
     start()
     stall = time.perf_counter() - began
     finish()
+    total = time.perf_counter() - began
+    return {"stall": slowest(stall), "total": slowest(total)}
+
+
+def slowest(seconds):
     reports = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, (stall, time.perf_counter() - began))
-    return {"stall": max(report[0] for report in reports), "total": max(report[1] for report in reports)}
+    dist.all_gather_object(reports, seconds)
+    return max(reports)
 
 
 def forget(folder):

@@ -4,7 +4,7 @@ import functools
 import statistics
 from importlib.metadata import version
 
-from benchmarks import gpu_memory, scale, speed, transfers
+from benchmarks import gpu_memory, scale, simulation, speed, stalls, transfers
 from tests.support.device import ON_GPU
 from tests.support.ranks import run
 
@@ -19,29 +19,66 @@ def medians(timings):
     return {kind: statistics.median(one[kind] for one in timings) for kind in ("stall", "total")}
 
 
+def spread(values):
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def spreads(seconds):
+    return {name: spread(values) for name, values in seconds.items()}
+
+
+def stall_targets(case, found, limit):
+    median = {name: one["median"] for name, one in found.items()}
+    targets = [(f"stall / one copy, {case}", median["stall"] / median["one copy"], limit)]
+    targets.append((f"first stall / a later one, {case}", median["first stall"] / median["stall"], 2))
+    if "dcp.async_save" in median:
+        targets.append((f"stall / dcp.async_save's, {case}", median["stall"] / median["dcp.async_save"], 0.5))
+    return targets
+
+
+def quick(root, ranks, rounds):
+    found = spreads(on(ranks, stalls.stalls, root, "fsdp2", rounds, stalls.whole_model, True)[0])
+    return {"quick": found}, stall_targets("fsdp2", found, 1.0)
+
+
+def in_the_loop(root, ranks, rounds):
+    results, targets = quick(root / "fsdp2", ranks, 2 * rounds)
+    found = {"fsdp2": results["quick"]}
+    for backend in ("fsdp1", "zero2", "zero3"):
+        found[backend] = spreads(on(ranks, stalls.stalls, root / backend, backend, rounds)[0])
+        targets += stall_targets(backend, found[backend], 1.5)
+    for case, build in {"99% frozen": stalls.mostly_frozen, "LoRA": stalls.with_lora}.items():
+        found[case] = spreads(on(ranks, stalls.stalls, root / build.__name__, "fsdp2", rounds, build)[0])
+        # One copy is that of all weights here. To copy or hash the frozen ones would take over half of that.
+        targets += stall_targets(case, found[case], 0.5)
+    whole_cost = spreads(on(ranks, stalls.whole_cost, root / "cost", 3)[0])
+    return {"stalls": found, "seconds a step": whole_cost}, targets
+
+
 def saves_and_loads(root, ranks, rounds):
-    timings, overlap = on(ranks, speed.saves, root, rounds)[0]
+    timings = on(ranks, speed.saves, root, rounds)[0]
     timings |= {f"stock ZeRO-{n}": on(ranks, speed.zero_saves, root, f"zero{n}", rounds)[0] for n in (2, 3)}
     saves = {name: medians(found) for name, found in timings.items()}
-    large = on(ranks, scale.stall_with_large_tensors, root / "large")[0]
     blocking = saves["ours, blocking"]["total"]
     targets = [
-        ("stall / one copy", saves["ours, background"]["stall"] / saves["limit: one copy"]["total"], 1.5),
-        ("stall / one copy, large tensors", large, 1.5),
-        ("blocking save / write and fsync", blocking / saves["limit: write and fsync"]["total"], 1.25),
+        ("blocking save / write and fsync", blocking / saves["limit: write and fsync"]["total"], 1.15),
         ("blocking save / dcp.save", blocking / saves["dcp.save"]["total"], 1),
     ]
-    loads, fastest = {}, {}
+    results = {"saves": saves, "on disk": spreads({name: totals(found) for name, found in timings.items()})}
+    loads = {}
     for count in (ranks, 3 if ranks == 2 else ranks - 1):
         layout = f"{count} ranks"
         # Loads are short, and a virtual machine's page cache makes them noisy.
-        timings = on(count, speed.loads, root, 3 * rounds)[0]
-        loads[layout] = {name: medians(found)["total"] for name, found in timings.items()}
-        fastest[layout] = {name: min(one["total"] for one in found) for name, found in timings.items()}
-        targets.append((f"resume on {layout} / read", loads[layout]["ours"] / loads[layout]["limit: read"], 1.5))
-        targets.append((f"resume on {layout} / dcp.load", loads[layout]["ours"] / loads[layout]["dcp.load"], 1))
-    results = {"saves": saves, "overlap": overlap, "stall with large tensors": large}
-    return results | {"loads": loads, "fastest loads": fastest}, targets
+        timings = on(count, speed.loads, root, 2 * rounds)[0]
+        loads[layout] = spreads({name: totals(found) for name, found in timings.items()})
+        median = {name: found["median"] for name, found in loads[layout].items()}
+        targets.append((f"resume on {layout} / read", median["ours"] / median["limit: read"], 1.3))
+        targets.append((f"resume on {layout} / dcp.load", median["ours"] / median["dcp.load"], 1))
+    return results | {"loads": loads}, targets
+
+
+def totals(timings):
+    return [one["total"] for one in timings]
 
 
 def memory(root, ranks, rounds):
@@ -66,15 +103,24 @@ def memory(root, ranks, rounds):
 def scaling(root, ranks, rounds):
     sizes = {"small": (200, 4), "ten times the bytes": (632, 4), "few": (16, 10), "ten times the tensors": (16, 100)}
     seconds = {name: on(ranks, scale.seconds_for, root / name, *size)[0] for name, size in sizes.items()}
+    for name, size in sizes.items():
+        found = on(
+            ranks, stalls.stalls, root / f"{name} in the loop", "fsdp2", 3, functools.partial(scale.sized, *size)
+        )
+        seconds[name] |= {phase: statistics.median(found[0][phase]) for phase in ("stall", "on disk")}
+    growth = [
+        (f"{phase} at {large}", seconds[large][phase] / seconds[small][phase], 10)
+        for small, large in (("small", "ten times the bytes"), ("few", "ten times the tensors"))
+        for phase in seconds[small]
+    ]
     frozen = on(ranks, scale.frozen, root / "frozen")[0]
     crowded = on(ranks, scale.beside_checkpoints, root / "crowded")[0]
-    planning = scale.planning()
+    planning = simulation.simulate()
     return {"frozen": frozen, "scaling": seconds, "beside checkpoints": crowded, "planning": planning}, [
         ("written / trainable state, 92% frozen", frozen, 1.1),
-        ("time at ten times the bytes", seconds["ten times the bytes"] / seconds["small"], 10),
-        ("time at ten times the tensors", seconds["ten times the tensors"] / seconds["few"], 10),
+        *growth,
         ("time beside 1,000 checkpoints / beside 1", crowded["1000"] / crowded["1"], 1.25),
-        ("seconds to plan 405B on 1,024 ranks", planning, 5),
+        ("seconds to plan 405B on 1,024 ranks", planning["seconds"], 5),
     ]
 
 
@@ -90,16 +136,12 @@ def checks(root, ranks, rounds):
     return {"layout check": layout, "between steps": between}, targets
 
 
-def spread(values):
-    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
-
-
 def remote(root, ranks, rounds, endpoint=None):
     with transfers.bucket_at(endpoint) as url:
         layers = transfers.LAYERS if endpoint else transfers.LAYERS_FOR_MOTO
         found = on(ranks, transfers.measure, root, url, layers, rounds)
         downloads = on(ranks, transfers.download_memory, root, found[0]["last"])
-    seconds = {name: spread(values) for name, values in found[0]["seconds"].items()}
+    seconds = spreads(found[0]["seconds"])
     added = {"upload": max(one["memory"] for one in found), "download": max(downloads)}
 
     def ratio(name, *baselines):
@@ -128,6 +170,8 @@ def plan(root, ranks, rounds):
 
 
 PARTS = {
+    "quick": quick,
+    "stalls": in_the_loop,
     "speed": saves_and_loads,
     "memory": memory,
     "scaling": scaling,

@@ -4,9 +4,7 @@ import contextlib
 import os
 import shutil
 import statistics
-import time
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from click.testing import CliRunner
@@ -16,7 +14,7 @@ from benchmarks.measure import (
     SMOLLM2_135M,
     anonymous_memory,
     context_of,
-    copier,
+    load,
     local_state,
     peak_memory,
     save,
@@ -26,15 +24,9 @@ from benchmarks.measure import (
 )
 from tests.support import models
 from trainer_fsdp_fix import bundled_config, load_pretrained
-from trainer_fsdp_fix.checkpoint.save import coverage, tensor_plan
-from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry, TensorWrite
 from trainer_fsdp_fix.cli.main import commands
-from trainer_fsdp_fix.distributed.transfer import cut_into_rounds
 from trainer_fsdp_fix.hf.trainer.finished_step import FinishedStep, HeldModels
 from trainer_fsdp_fix.hf.trainer.unattended.step_exchange import StepExchange
-from trainer_fsdp_fix.hf.weights.hub_files import MAX_FILE_SIZE, split_into_files
-from trainer_fsdp_fix.sharding.coverage import solve
-from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 
 
 def save_memory(root):
@@ -49,7 +41,7 @@ def save_memory(root):
 
 def growth(root):
     """Memory added between the 5th and the 50th save of a smaller model."""
-    trainer = warm_trainer(root, "fsdp2", lambda: _sized(256, 4), safe={"async_save": True}, save_total_limit=1)
+    trainer = warm_trainer(root, "fsdp2", lambda: sized(256, 4), safe={"async_save": True}, save_total_limit=1)
     sizes = [save(trainer, background=True) and anonymous_memory() for _ in range(50)]
     return sizes[-1] - sizes[4]
 
@@ -72,15 +64,17 @@ def frozen(root):
 
 
 def seconds_for(root, width, layers):
-    trainer = warm_trainer(root, "fsdp2", lambda: _sized(width, layers))
-    return statistics.median([save(trainer)["total"] for _ in range(4)][1:])
+    trainer = warm_trainer(root, "fsdp2", lambda: sized(width, layers))
+    saves = [save(trainer)["total"] for _ in range(4)][1:]
+    loads = [stall_and_total(lambda: load(trainer, root / "checkpoint-5"))["total"] for _ in range(3)]
+    return {"blocking save": statistics.median(saves), "load": statistics.median(loads)}
 
 
 def beside_checkpoints(root):
     """Seconds for a small model's blocking save and pruning, in a folder with 1 milestone and in one with 1,000."""
     trainers, options = {}, {"safe": {"keep_every": 1000}, "save_total_limit": 1}
     for count in (1, 1000):
-        trainers[count] = warm_trainer(root / str(count), "fsdp2", lambda: _sized(16, 10), **options)
+        trainers[count] = warm_trainer(root / str(count), "fsdp2", lambda: sized(16, 10), **options)
         save(trainers[count])
         for step in range(1000, 1000 * count + 1, 1000) if dist.get_rank() == 0 else ():
             folder = root / str(count)
@@ -90,15 +84,6 @@ def beside_checkpoints(root):
             stack.enter_context(context_of(trainer).manager.folders.owning(root / str(count)))
         rounds = [{count: save(trainer)["total"] for count, trainer in trainers.items()} for _ in range(31)]
     return {str(count): statistics.median(one[count] for one in rounds[1:]) for count in trainers}
-
-
-def stall_with_large_tensors(root):
-    """Over one copy, for a model with twice the benchmark's bytes in a seventh of its tensors."""
-    trainer = warm_trainer(root, "fsdp2", lambda: _sized(2048, 4), safe={"async_save": True}, save_total_limit=1)
-    copy = copier(trainer)[0]
-    rounds = [(save(trainer, background=True)["stall"], stall_and_total(copy)["total"]) for _ in range(6)]
-    stalls, copies = zip(*rounds[1:], strict=True)
-    return statistics.median(stalls) / statistics.median(copies)
 
 
 def layout_check(root, backend):
@@ -163,33 +148,5 @@ def export_memory(folder, out):
     return peak[0]
 
 
-def planning(ranks=1024):
-    """Rank 0's work for Llama 3.1 405B with AdamW: coverage, the files, and the rounds of one of eight writers."""
-    sizes = {"vocab_size": 128256, "hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
-    with torch.device("meta"):
-        model = models.llama(**sizes, num_attention_heads=128, num_key_value_heads=8, tie_word_embeddings=False)
-    weights = {TensorKey("model", name): TensorSpec.of(param) for name, param in model.named_parameters()}
-    slots = {
-        TensorKey("optimizer", key.name, slot): spec
-        for key, spec in weights.items()
-        for slot in ("exp_avg", "exp_avg_sq")
-    }
-    files = split_into_files([SliceEntry.whole(key.name, spec, key) for key, spec in weights.items()], MAX_FILE_SIZE)[0]
-    seconds = 0.0
-    for specs, public in ((weights, files), (slots, ())):
-        rows = np.array([spec.shape[0] for spec in specs.values()])[:, None]
-        borders = np.minimum(rows, -(-rows // ranks) * np.arange(ranks + 1)) * (
-            np.array([s.numel for s in specs.values()])[:, None] // rows
-        )
-        began = time.perf_counter()
-        agreed = coverage.Coverage(specs, solve(specs, np.stack([borders[:, :-1], borders[:, 1:]], -1))[0], {})
-        mine = tensor_plan.assign_files(TensorWrite("", (), public, "rank-*"), agreed, 0, range(8))[0]
-        cut_into_rounds(
-            want for file in mine for entry in file.entries for want in tensor_plan.requests_for(entry, agreed, {}, 0)
-        )
-        seconds += time.perf_counter() - began
-    return seconds
-
-
-def _sized(width, layers):
+def sized(width, layers):
     return models.llama(hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers)
