@@ -11,7 +11,7 @@ from tests.support import models
 from tests.support.backends import zero_config
 from tests.support.device import DEVICE, ON_GPU, collective_library, join_ranks, keep_the_device_busy
 from tests.support.ranks import failure, run
-from tests.support.training import CrashError, assert_opens, assert_same, check_exact_resume, reference, train, trained
+from tests.support.training import assert_opens, assert_same, check_exact_resume, reference, train, trained
 from trainer_fsdp_fix.checkpoint.save.snapshot import Overlap, Snapshots
 from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite, whole_shard
 from trainer_fsdp_fix.distributed.registry import job_ranks
@@ -97,10 +97,10 @@ def test_a_first_save_after_an_error_goes_ahead_beside_a_busy_stream(tmp_path):
         def on_step_begin(self, args, state, control, **kwargs):
             if state.global_step == 2:
                 keep_the_device_busy(30 if ON_GPU else 0)  # Longer than `timeout`, as a stuck collective would be.
-                raise CrashError
+                raise RuntimeError("a bad batch")
 
     failing = {"safe": {"save_on_error": True, "timeout": 20}, "given": {"callbacks": [FailsBehindAKernel()]}}
-    assert failure(lambda: train(tmp_path / "out", "fsdp2", **failing)).startswith("CrashError")
+    assert failure(lambda: train(tmp_path / "out", "fsdp2", **failing)).startswith("RuntimeError: a bad batch")
     assert_same(trained(tmp_path / "out", "fsdp2", resume=True), reference(tmp_path / "whole", "fsdp2"), resumed_at=2)
 
 
@@ -109,6 +109,6 @@ def test_training_has_its_own_library_and_checkpoints_talk_beside_it():
         join_ranks()
         ranks = job_ranks(60)
         check_collective(torch.empty(0, device=DEVICE).device, ranks)
-        return torch.distributed.get_backend() == collective_library(2), ranks.gather("rank", ranks.rank)
+        return collective_library(2) in torch.distributed.get_backend(), ranks.gather("rank", ranks.rank)
 
     assert run(job) == [(True, [0, 1])] * 2

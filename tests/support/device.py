@@ -18,7 +18,8 @@ def take_a_gpu(rank, ranks):
         os.environ["LOCAL_RANK"] = str(rank % gpus)
     torch.cuda.set_device(rank % gpus)
     if collective_library(ranks) == "gloo":
-        dist.init_process_group("gloo")  # accelerate and DeepSpeed use a group that they find.
+        # accelerate and DeepSpeed use a group that they find. Beside a plain "gloo", an older mesh would start NCCL.
+        dist.init_process_group("cpu:gloo,cuda:gloo")
 
 
 def collective_library(ranks):

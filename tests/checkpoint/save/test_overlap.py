@@ -58,9 +58,17 @@ def assert_same_tensors(folder, expected):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "backend", [pytest.param("fsdp2", marks=pytest.mark.core), "fsdp1", "fsdp1-flat", "ddp", "zero2", "zero3"]
+    ("backend", "optimizer"),
+    [
+        pytest.param("fsdp2", "adamw", marks=pytest.mark.core),
+        *((backend, "adamw") for backend in ("fsdp1", "fsdp1-flat", "ddp", "zero2", "zero3")),
+        *((backend, "schedule-free") for backend in ("fsdp1", "fsdp2", "zero2")),
+    ],
 )
-def test_edits_and_an_evaluation_straight_after_the_save_do_not_leak_into_a_slow_copy(tmp_path, backend):
+def test_edits_and_an_evaluation_straight_after_the_save_do_not_leak_into_a_slow_copy(tmp_path, backend, optimizer):
+    if optimizer == "schedule-free":
+        pytest.importorskip("schedulefree")
+
     def job():
         edited, slots, logits = threading.Event(), [], []
         late = hold_up_late_copies(lambda: edited.wait(30))
@@ -70,19 +78,19 @@ def test_edits_and_an_evaluation_straight_after_the_save_do_not_leak_into_a_slow
                 if state.global_step == 3:  # It keeps its own references, and goes through `.data`.
                     by_param = compat.bare_optimizer(trainer.optimizer)
                     by_param = getattr(by_param, "optimizer", by_param).state.values()
-                    slots.extend(local(one["exp_avg"]).data for one in by_param if one)
+                    slots.extend(local(one["exp_avg_sq"]).data for one in by_param if one)
                     logits.append(models.logits_of(trainer.model_wrapped))
                     save_blocking(trainer, "expected")
 
             def on_step_begin(self, args, state, control, **kwargs):
                 if state.global_step == 3:
-                    models.logits_of(trainer.model_wrapped)
+                    trainer.evaluate(models.rows(2))
                     for tensor in (*slots, *(one.data for one in trainer._fsdp_safe.context.model().weights)):
                         tensor.add_(1)
                     edited.set()
 
         options = {"max_steps": 4, "per_device_train_batch_size": 1, "given": {"callbacks": [Meddles()]}}
-        trainer = make_trainer(tmp_path, backend, **options)
+        trainer = make_trainer(tmp_path, backend, **options, **SCHEDULE_FREE if optimizer == "schedule-free" else {})
         trainer.train()
         assert late and slots
         return logits[0]
