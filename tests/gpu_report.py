@@ -19,7 +19,11 @@ from xml.etree import ElementTree
 
 PACKAGES = ("torch", "transformers", "accelerate", "deepspeed", "peft")
 MODULES = ("integration/test_gpu.py", "checkpoint/save/test_overlap.py", "hf/trainer/test_resume.py")
-MODULES += ("hf/trainer/unattended/test_rescue.py", "hf/weights/test_load_pretrained.py")
+MODULES += (
+    "checkpoint/save/test_frozen_check.py",
+    "hf/trainer/unattended/test_rescue.py",
+    "hf/weights/test_load_pretrained.py",
+)
 SHARE_OF_THE_TESTS = 0.75
 SECONDS_TO_END = 10
 
@@ -52,7 +56,7 @@ def run_tests(scratch, only, seconds):
         problem = next((one for one in case if one.tag in ("failure", "error", "skipped")), None)
         if case.get("name"):  # A test that was cut short has none.
             lines.append(f"{'passed' if problem is None else problem.tag:8}{case.get('name')}")
-        if problem is not None:
+        if problem is not None and problem.tag != "skipped":
             lines += [f"        {line[:200]}" for line in (problem.text or "").strip().splitlines()[-12:]]
     if status:
         lines.append("The tests have run out of time." if status == "late" else f"pytest ended with status {status}.")

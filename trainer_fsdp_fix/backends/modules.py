@@ -65,6 +65,12 @@ def hooks_of(module: nn.Module) -> list[object]:
     return [hook for hooks in kinds for hook in hooks.values()]
 
 
+def global_hooks() -> list[object]:
+    """Return the hooks that run in the forward and backward pass of every module."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global_{kind}_hooks").values()]
+
+
 def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules that have a `get_extra_state` of their own, by their prefixes."""
     modules = named_modules(model)

@@ -106,7 +106,8 @@ class CheckpointSaver:
         self.begin_snapshot(options.overlap)
         with contextlib.ExitStack() as claim:
             destination, transaction = self._begin(target, options, claim)
-            with self._filling(transaction, destination, options, self.ranks) as pending:
+            snapshots = self.snapshots if options.background else None
+            with self._filling(transaction, destination, options, self.ranks, snapshots) as pending:
                 yield pending
             held = claim.pop_all()
         persist = functools.partial(self._persist, pending, transaction, destination, held, options, began)
@@ -139,7 +140,7 @@ class CheckpointSaver:
                 with self._writing(target, ranks, folder):
                     self.snapshots.finish()
                     transaction = self._transaction(target, folder, detect_topology(target, ranks), options, ranks)
-                with self._filling(transaction, folder, options, ranks) as pending:
+                with self._filling(transaction, folder, options, ranks, snapshots=None) as pending:
                     fill(pending)
                 self._persist(pending, transaction, folder, claim, options, began, ranks, stall)
 
@@ -218,10 +219,14 @@ class CheckpointSaver:
 
     @contextlib.contextmanager
     def _filling(
-        self, transaction: Transaction, destination: Destination, options: SaveOptions, ranks: Ranks
+        self,
+        transaction: Transaction,
+        destination: Destination,
+        options: SaveOptions,
+        ranks: Ranks,
+        snapshots: Snapshots | None,
     ) -> Iterator[PendingSave]:
-        """Make the temporary directory, and yield what takes the items."""
-        takes_snapshot = options.background and ranks is not options.background
+        """Make the temporary directory, and yield what takes the items. With `snapshots`, that only copies them."""
         with self._writing(transaction.target, ranks, destination, transaction):
             transaction.begin(ranks)
             pending = PendingSave(
@@ -230,7 +235,7 @@ class CheckpointSaver:
                 ranks,
                 self.planner.on(ranks),
                 model_placement=Placement.ALL if options.model_on_every_disk else Placement.MAIN,
-                snapshots=self.snapshots if takes_snapshot else None,
+                snapshots=snapshots,
                 blocks=not options.background,
                 previous=self.last,
             )

@@ -86,6 +86,7 @@ def test_a_ranks_small_files_are_not_on_every_disk_and_it_finds_them_from_any(di
     order = (0, copies[1].index(False), 3 - copies[1].index(False)) if copies[1][0] else (1, 0, 2)
     assert not copies[1][order[1]]  # Rank 1 comes back on a disk that lacks its file.
     assert_same(on(disks, order, resume=True, **options), whole, resumed_at=3)
+    assert not (disks[order[1]] / "out/checkpoint-3/rng/rank-00001.pt").exists()  # The folder might be read-only.
 
 
 def test_with_one_copy_ranges_are_sent_to_whoever_needs_them(disks, whole):

@@ -1,5 +1,6 @@
 """Frozen weights are written once, and linked into later checkpoints."""
 
+import os
 import sys
 
 import pytest
@@ -62,6 +63,18 @@ class TestFrozenWeights:
         trained(tmp_path, "single", model=mostly_frozen, safe={"async_save": False}, given={"callbacks": [damage]})
         (tmp_path / "checkpoint-3").rename(tmp_path / "old")
         assert_all_whole(tmp_path)
+
+    def test_blocking_saves_read_them_back_at_every_tenth_and_so_find_damage_that_leaves_no_stamp(self, tmp_path):
+        def rot(_):
+            file = tmp_path / "checkpoint-1" / self.FILE
+            before = file.stat()
+            flip_a_byte(file)
+            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+        options = {"safe": {"async_save": False}, "given": {"callbacks": [At(2, rot)]}, "max_steps": 11}
+        trained(tmp_path, "single", model=mostly_frozen, save_steps=1, **options)
+        links = [(tmp_path / f"checkpoint-{step}" / self.FILE).stat().st_nlink for step in (10, 11)]
+        assert links == [10, 1]
 
     def test_are_copied_where_links_are_not_possible(self, tmp_path):
         def forbid(event, _):

@@ -3,17 +3,16 @@
 import threading
 
 import pytest
+import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
 from tests.support import models
 from tests.support.backends import shape_of
-from tests.support.ranks import rank, run
-from tests.support.training import At, assert_opens, make_trainer, train
+from tests.support.ranks import failure, rank, run
+from tests.support.training import At, assert_opens, make_trainer
 from trainer_fsdp_fix.backends.dtensor import local
-from trainer_fsdp_fix.checkpoint.save import snapshot
 from trainer_fsdp_fix.checkpoint.save.host_buffer import HostBuffer
-from trainer_fsdp_fix.checkpoint.state import model_weights
 from trainer_fsdp_fix.formats import manifest
 from trainer_fsdp_fix.hf import compat
 
@@ -123,80 +122,33 @@ def test_the_next_step_waits_for_a_slow_copy_and_that_counts_as_stall(tmp_path, 
     assert_same_tensors(tmp_path / "checkpoint-3", tmp_path / "expected")
 
 
-def mostly_frozen():
-    model = models.llama().requires_grad_(False)
-    model.model.layers[1].mlp.requires_grad_(True)
-    return model
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("edits_after_the_save", [False, True])
-def test_frozen_weights_are_copied_only_when_they_have_changed(tmp_path, monkeypatch, edits_after_the_save):
-    monkeypatch.setattr(model_weights, "MIN_FROZEN", 1)
-
+def test_state_that_a_cuda_graph_may_write_is_copied_at_once(tmp_path):
     def job():
-        check, checks, logits = snapshot._fill_if_changed, [], {}
+        late = hold_up_late_copies(lambda: True)
 
-        def noted(buffer, tensors):
-            before = buffer.fingerprint
-            check(buffer, tensors)
-            checks.append((in_background(), buffer.fingerprint != before))
+        def set_capturable(value):  # torch's step refuses it on a CPU.
+            return lambda _: compat.bare_optimizer(trainer.optimizer).param_groups[0].update(capturable=value)
 
-        def edit():
-            local(trainer.model.model.norm.weight).data[0] += 1
-
-        class Edits(TrainerCallback):
-            def on_step_end(self, args, state, control, **kwargs):
-                if state.global_step == 4:
-                    edit()
-                logits[state.global_step] = models.logits_of(trainer.model)
-
-        class EditsAgain(TrainerCallback):
-            def on_step_begin(self, args, state, control, **kwargs):
-                if state.global_step == 4:
-                    edit()
-
-        callbacks = [Edits(), EditsAgain()] if edits_after_the_save else [Edits()]
-        snapshot._fill_if_changed = noted
-        options = {"model": mostly_frozen, "save_steps": 2, "per_device_train_batch_size": 1, "max_steps": 5}
-        trainer = make_trainer(tmp_path, "fsdp2", given={"callbacks": callbacks}, **options)
+        trainer = make_trainer(tmp_path, "fsdp2", max_steps=3, given={"callbacks": [At(3, set_capturable(True))]})
         trainer.train()
-        return checks[1:3], logits
+        return late
 
-    checks, logits = run(job)[0]
-    assert [has_copied for _, has_copied in checks] == [False, True]
-    assert any(is_late for is_late, _ in checks) is not edits_after_the_save
-    for step in (2, 4, 5):
-        assert_opens(tmp_path / f"checkpoint-{step}", logits[step])
+    assert run(job) == [[], []]
 
 
-@pytest.mark.core
-def test_a_save_makes_one_exchange_and_renders_the_config_only_after_a_change(tmp_path):
+def test_a_late_copy_that_fails_on_one_rank_commits_nothing_and_raises_on_all(tmp_path):
     def job():
-        counts, renderings = [], []
+        fill = HostBuffer.fill
 
-        def before(trainer):
-            ranks, save = trainer._fsdp_safe.context.ranks, trainer._fsdp_safe.checkpointer.save_if_captured
+        def fails(buffer, tensors):
+            if rank() == 1 and trainer.state.global_step > 3 and buffer.shards[0].key.item == "optimizer":
+                raise torch.OutOfMemoryError("no room")
+            fill(buffer, tensors)
 
-            def counted():
-                first = ranks._collectives
-                is_captured = save()
-                counts.append(is_captured and ranks._collectives - first)
-                return is_captured
+        HostBuffer.fill = fails
+        trainer = make_trainer(tmp_path, "fsdp2", max_steps=7)
+        trainer.train()
 
-            trainer._fsdp_safe.checkpointer.save_if_captured = counted
-            rendered = trainer._fsdp_safe.context.rendered
-            keep = rendered.keep
-            rendered.keep = lambda *arguments: renderings.append(trainer.state.global_step) or keep(*arguments)
-            trainer.add_callback(At(3, lambda _: setattr(trainer.model.config, "note", "changed")))
-            trainer.add_callback(At(5, lambda _: trainer.processing_class.add_tokens(["new"])))
-
-        train(tmp_path, "fsdp2", save_steps=1, before=before, given={"processing_class": models.tokenizer()})
-        return counts, renderings
-
-    counts, renderings = run(job)[0]
-    assert counts == [1, 1, False, 1, False, 1]
-    assert [step for step in renderings if step > 1] == [3, 5]
-    for step in range(1, 7):
-        assert ("changed" in (tmp_path / f"checkpoint-{step}/config.json").read_text()) is (step >= 3)
-        assert ('"new"' in (tmp_path / f"checkpoint-{step}/tokenizer.json").read_text()) is (step >= 5)
+    error = failure(job)
+    assert "no room" in error and "checkpoint-3 is intact" in error
+    assert [folder.name for folder in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]

@@ -64,6 +64,18 @@ class NativeSource(CheckpointSource):
         return safe_pickle.load(self.files.path_of(path)) if path in self.files else None
 
     @override
+    def read_own_state(self, path: str) -> Any:
+        files, topology = self.files, self.files.topology
+        if len(topology.ranks_on) == 1:
+            return self.read_state(path)
+        wanted = {}
+        if path in files and not files.is_on_this_disk(path):  # It is sent, since the folder may be read-only.
+            wanted[topology.rank_on(files.locations[path][0], topology.rank)] = path
+        asked = self.ranks.exchange("state wanted", wanted)
+        sent = self.ranks.exchange("state", {rank: self.read_state(theirs) for rank, theirs in asked.items()})
+        return sent.popitem()[1] if wanted else self.read_state(path)
+
+    @override
     def weights(self, item: str) -> StoredWeights:
         tensors = {key.name: tensor for key, tensor in self.tensors_of(item).items()}
         return StoredWeights(self.folder.name, tensors, live_names=True)

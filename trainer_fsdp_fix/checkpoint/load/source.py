@@ -163,7 +163,6 @@ class CheckpointSource(ABC):
 
     def read_own_state(self, path: str) -> Any:
         """Do what `read_state` does, for a rank's file that may be on another disk. Every rank must call it."""
-        self.fetch([path] if path in self.files else [])
         return self.read_state(path)
 
     def fetch(self, paths: Collection[str]) -> None:  # noqa: B027

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from trainer_fsdp_fix.messages import logger
+from trainer_fsdp_fix.sharding.fingerprint import fingerprint_of
 from trainer_fsdp_fix.sharding.shard import LocalShard
 
 # A cache line, and a multiple of every element size.
@@ -21,12 +22,14 @@ class HostBuffer:
 
     Attributes:
         shards: The shards of the last `fit`, with their data in this memory.
-        fingerprint: That of the values in it, if the caller has noted one.
+        times_unchanged: How often `fill_if_changed` has had nothing to copy since its last copy.
+        has_ever_changed: Whether it has ever found other values than at its call before.
     """
 
     def __init__(self) -> None:
         self.shards: list[LocalShard] = []
-        self.fingerprint: int | None = None
+        self.times_unchanged, self.has_ever_changed = 0, False
+        self._fingerprint: int | None = None
         self._memory: torch.Tensor | None = None
         self._outline: list[object] = []
 
@@ -37,7 +40,7 @@ class HostBuffer:
         ]
         if outline == self._outline:
             return
-        self.shards, self.fingerprint, self._outline = [], None, []
+        self.shards, self.times_unchanged, self._fingerprint, self._outline = [], 0, None, []
         sizes = [-(-shard.data.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards]
         if self._memory is None or len(self._memory) < sum(sizes):
             self._memory = None
@@ -51,9 +54,19 @@ class HostBuffer:
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         """Copy one tensor into each shard. From a GPU, the copies are only queued on the current stream."""
-        self.fingerprint = None
+        self.times_unchanged, self._fingerprint = 0, None
         for shard, tensor in zip(self.shards, tensors, strict=True):
             shard.data.copy_(tensor, non_blocking=tensor.is_cuda)
+
+    def fill_if_changed(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Hash the tensors where they lie, and copy them unless it holds those values already."""
+        fingerprint = fingerprint_of(tensors)
+        if fingerprint == self._fingerprint:
+            self.times_unchanged += 1
+            return
+        self.has_ever_changed |= self._fingerprint is not None
+        self.fill(tensors)
+        self._fingerprint = fingerprint
 
 
 def _allocate(size: int, *, pinned: bool) -> torch.Tensor:

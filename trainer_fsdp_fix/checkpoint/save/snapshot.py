@@ -18,7 +18,10 @@ from trainer_fsdp_fix.backends.copy_on_write import lazy_clones, unshare
 from trainer_fsdp_fix.checkpoint.save.host_buffer import HostBuffer
 from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite, Write
 from trainer_fsdp_fix.errors import CheckpointError
-from trainer_fsdp_fix.sharding.fingerprint import fingerprint_of
+
+# Frozen weights are checked at once until this many saves have found them unchanged, and for good once one has not.
+# It is two, since the first save may follow the first copy without a step between them.
+_SAVES_UNTIL_TRUSTED = 2
 
 W = TypeVar("W", bound=Write)
 _Work = Callable[[HostBuffer, Sequence[torch.Tensor]], None]
@@ -69,8 +72,10 @@ class Snapshots:
             return write
         buffer, tensors = self._buffers[write.name], [shard.data for shard in write.shards]
         buffer.fit(write.shards)
-        job = _Job(_fill_if_changed if write.frozen else HostBuffer.fill, buffer, tensors, _record_events(tensors))
-        if write.frozen and self._overlap.frozen():
+        work = HostBuffer.fill_if_changed if write.frozen else HostBuffer.fill
+        job = _Job(work, buffer, tensors, _record_events(tensors))
+        is_steady = buffer.times_unchanged >= _SAVES_UNTIL_TRUSTED and not buffer.has_ever_changed
+        if write.frozen and is_steady and self._overlap.frozen():
             self._late.append(job)
         elif write.is_optimizer_state and self._overlap.optimizer and (clones := self._clones_of(tensors)):
             self._late.append(job._replace(tensors=clones))
@@ -125,6 +130,8 @@ class Snapshots:
         """Run a block on streams of our own, and wait for them."""
         with contextlib.ExitStack() as streams:
             for gpu, event in ready.items():
+                # A new thread is on GPU 0. Leaving a stream from there would make a CUDA context on that GPU.
+                streams.enter_context(torch.cuda.device(gpu))
                 if gpu not in self._streams:
                     self._streams[gpu] = torch.cuda.Stream(gpu)
                 stream = self._streams[gpu]
@@ -137,10 +144,3 @@ class Snapshots:
 def _record_events(tensors: Iterable[torch.Tensor]) -> dict[torch.device, torch.cuda.Event]:
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
     return {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
-
-
-def _fill_if_changed(buffer: HostBuffer, tensors: Sequence[torch.Tensor]) -> None:
-    fingerprint = fingerprint_of(tensors)
-    if fingerprint != buffer.fingerprint:
-        buffer.fill(tensors)
-        buffer.fingerprint = fingerprint

@@ -62,7 +62,9 @@ class FSDPSafeCallback(TrainerCallback):
         if state.global_step == self._first_step:
             preflight.check_optimizer_state(context)
             self._adapter.registered_state.check_states()
-            if preflight.will_checkpoint(context):
+            if any(context.ranks.gather_counts("skipped", context.trainer.accelerator.optimizer_step_was_skipped)):
+                self._first_step += 1  # The first steps in fp16 often overflow, and leave the optimizer without state.
+            elif args.save_strategy != "no" or context.config.save_every:
                 self._adapter.checkpointer.captured.warm_up()
 
     @override

@@ -30,6 +30,7 @@ from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.hf.weights.state_items import items_to_save
 from trainer_fsdp_fix.sharding.names import MODEL, OPTIMIZER
 
+# A captured save calls none of these, so the script must not have its own version of any.
 _STEPS_OF_A_SAVE = (
     "_save_checkpoint",
     "save_model",
@@ -85,7 +86,8 @@ class Capturer:
         items = items_to_save(MODEL, model, model_files, context.base)
         if not context.trainer.args.save_only_model:
             optimizer = OptimizerState(OPTIMIZER, context.optimizer())
-            items += [optimizer] if optimizer.can_be_captured() else []
+            if optimizer.can_be_captured():
+                items.append(optimizer)
         for item in items:
             item.capture(context.manager.snapshots, context.ranks)
 
@@ -95,7 +97,7 @@ class Capturer:
         `first_trained` are the parameters that the optimizer had as training began.
         """
         context, trainer, ranks = self._context, self._context.trainer, self._context.ranks
-        if self._described is None or context.registry.entries or any(map(context.overrides, _STEPS_OF_A_SAVE)):
+        if self._described is None or context.registry.entries or self._has_own_steps():
             return None
         (outline, model_files), model = self._described, LiveModel(backend_of(context.wrapped))
         model.remember_trained()
@@ -116,6 +118,12 @@ class Capturer:
         captured = [item.capture(context.manager.snapshots, ranks) for item in items]
         trainer.state.stateful_callbacks = callback_states(trainer)
         return CapturedState([*captured, Captured(lambda _: small)], rendered, copy_of_state(trainer.state))
+
+    def _has_own_steps(self) -> bool:
+        members = vars(type(self._context.trainer))
+        if "_user_class" not in members:  # The script has given the trainer another class since it was made.
+            return True
+        return any(name in members or self._context.overrides(name) for name in _STEPS_OF_A_SAVE)
 
     def _optimizer_of(self, model: LiveModel) -> LiveOptimizer:
         """Trace the optimizer's parameters to the weights, unless both are the objects that they were last time."""

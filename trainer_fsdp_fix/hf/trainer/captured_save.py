@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from trainer_fsdp_fix.hf.trainer.checkpoint_hooks import CheckpointHooks
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.retention import retention_of
 from trainer_fsdp_fix.hf.weights.state_items import model_to_save
+from trainer_fsdp_fix.messages import logger
 
 
 class _Report(NamedTuple):
@@ -48,7 +49,8 @@ class CapturedSaves:
             self.capturer.note(model, model_files)
             if model_files.streamable and context.ranks.is_main and not context.overridden_save_method():
                 save_model.rendered_files(context, model, context.output_dir.root)
-            self.capturer.rehearse(model, model_files)
+            with _leaving_errors_to_the_other_way():
+                self.capturer.rehearse(model, model_files)
 
     def try_to_save(self, overlap: Overlap, info: dict[str, Any], first_trained: Set[str] | None) -> bool:
         """Save this step with `info` in its manifest, or return false on all ranks. See `Capturer.capture`."""
@@ -58,7 +60,7 @@ class CapturedSaves:
             return False
         manager.begin_snapshot(overlap)
         background, captured = self._policy.same_as_last_time(), None
-        with contextlib.suppress(Exception):  # The other way of saving meets it again, and raises it on every rank.
+        with _leaving_errors_to_the_other_way():
             captured = self.capturer.capture(first_trained) if folder and background else None
         state = trainer.state
         wants_hooks, is_best = self._hooks.are_wanted(in_background=True), state.best_global_step == state.global_step
@@ -66,7 +68,10 @@ class CapturedSaves:
         if not (captured and folder and all(report.has_captured for report in reports)):
             return False
         target = context.output_dir.root / f"checkpoint-{state.global_step}"
-        state.total_flos += torch.tensor([report.flos for report in reports], device="cpu").sum().item()
+        flos = [report.flos for report in reports]
+        state.total_flos += (
+            torch.tensor(flos, device="cpu").sum().item() if len(flos) > 1 else flos[0]
+        )  # As stock does.
         trainer.current_flos = 0
         if reports[0].is_best:
             state.best_model_checkpoint = str(target)
@@ -83,3 +88,12 @@ class CapturedSaves:
         options = SaveOptions(model_on_every_disk=trainer.args.save_on_each_node, background=background)
         manager.save_captured(folder, target.name, fill, options, began)
         return True
+
+
+@contextlib.contextmanager
+def _leaving_errors_to_the_other_way() -> Iterator[None]:
+    """A save that goes step by step either does without what has failed here, or raises the error on every rank."""
+    try:
+        yield
+    except Exception as error:
+        logger.info("The state could not be captured, so a save goes step by step: %r", error)

@@ -1,20 +1,17 @@
 """Decides how much of a trainer's snapshot may overlap its next step, and makes the optimizer wait for that part."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 
-from torch import nn
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
-from trainer_fsdp_fix.backends.modules import hooks_of
+from trainer_fsdp_fix.backends.modules import global_hooks, hooks_of
 from trainer_fsdp_fix.checkpoint.save.snapshot import Overlap
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.patches.trainer_instance import before_updates
+from trainer_fsdp_fix.hf.trainer.code_origin import is_library_code
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 
-# Nothing in these changes a frozen weight between a save and the optimizer's next step.
-_KNOWN_PACKAGES = {"accelerate", "builtins", "deepspeed", "peft", "torch", "trainer_fsdp_fix", "transformers"}
 _EVENTS_AFTER_A_SAVE = ("on_epoch_end", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_pre_optimizer_step")
 
 
@@ -43,27 +40,25 @@ class OverlapPolicy:
             return Overlap()
         # A CUDA graph replays its writes without asking torch, and needs the state to stay where it is.
         is_in_graph = any(group.get("capturable") for group in self._context.parameter_groups())
-        return Overlap(optimizer=not is_in_graph, frozen=self._runs_known_code_only)
+        return Overlap(optimizer=not is_in_graph, frozen=self._leaves_frozen_weights_alone)
 
-    def _runs_known_code_only(self) -> bool:
-        """Return whether none of the script's code can run until the next step. It might edit a frozen weight."""
+    def _leaves_frozen_weights_alone(self) -> bool:
+        """Return whether nothing that might edit a frozen weight can run until the next step."""
         context, trainer = self._context, self._context.trainer
-        if hasattr(compat.bare_optimizer(trainer.optimizer), "train"):  # A schedule-free one changes weights there.
+        modules = list(context.wrapped.modules())
+        # Weights can change with the mode: RWKV rescales its own, and a schedule-free optimizer swaps them.
+        if not context.wrapped.training or hasattr(compat.bare_optimizer(trainer.optimizer), "train"):
             return False
-        code: list[object] = [*context.user_class.__mro__, trainer.compute_loss_func]
+        if any(
+            vars(module).get("max_norm") for module in modules
+        ):  # Such an embedding rescales the rows that it reads.
+            return False
+        code: list[object] = [*type(trainer).__mro__, trainer.compute_loss_func, *global_hooks()]
         code += [value for name, value in vars(trainer).items() if callable(getattr(Trainer, name, None))]
         for callback in trainer.callback_handler.callbacks:
-            code += [getattr(callback, event, TrainerCallback) for event in _EVENTS_AFTER_A_SAVE]
-        for module in context.wrapped.modules():
-            code += _code_of(module)
-        return {_package_of(one) for one in code if one is not None} <= _KNOWN_PACKAGES
-
-
-def _code_of(module: nn.Module) -> list[object]:
-    return [type(module).forward, vars(module).get("forward"), *hooks_of(module)]
-
-
-def _package_of(code: object) -> str:
-    while isinstance(code, functools.partial):
-        code = code.func
-    return (getattr(code, "__module__", None) or "").partition(".")[0]
+            code += [getattr(callback, event, None) for event in _EVENTS_AFTER_A_SAVE]
+        for kind in {type(module) for module in modules}:
+            code += [kind.forward, kind.train]
+        for module in modules:
+            code += [vars(module).get("forward"), vars(module).get("train"), *hooks_of(module)]
+        return is_library_code(code)

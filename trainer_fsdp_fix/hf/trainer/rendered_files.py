@@ -1,16 +1,19 @@
 """`RenderedFiles`: the config, tokenizer and arguments of a checkpoint, rendered anew only when they change."""
 
 import enum
+import inspect
 import logging
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
 from torch import nn
 from transformers import Trainer
 
+from trainer_fsdp_fix.hf.trainer.code_origin import is_library_code
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 from trainer_fsdp_fix.storage import files
 
@@ -37,7 +40,7 @@ class RenderedFiles:
 
     def if_current(self, trainer: Trainer, model: LiveModel) -> Mapping[str, bytes] | None:
         """Return the files by their paths, unless anything that goes into them has changed since `keep`."""
-        if self._last is None or not _is_rendered_by_transformers(trainer):
+        if self._last is None or not _is_rendered_by_libraries(trainer, model):
             return None
         return self._last.contents if _outline_of(trainer, model)[0] == self._last.outline else None
 
@@ -54,19 +57,21 @@ def _processor_of(trainer: Trainer) -> Any:
     return getattr(trainer.data_collator, "tokenizer", None)
 
 
-def _is_rendered_by_transformers(trainer: Trainer) -> bool:
-    """Return false if other code takes part, which might write something else each time."""
+def _is_rendered_by_libraries(trainer: Trainer, model: LiveModel) -> bool:
+    """Return false if the script's code takes part, which might write something else each time."""
     processor = _processor_of(trainer)
-    savers: list[Callable[..., object]] = [Trainer._save]
-    if processor is not None:
-        savers += [type(processor), processor.save_pretrained]
-    return all(getattr(saver, "__module__", "").startswith("transformers.") for saver in savers)
+    parts = [processor, model.module, *_configs_of(model), *getattr(model.module, "peft_config", {}).values()]
+    return is_library_code([Trainer._save, type(processor), *(getattr(one, "save_pretrained", None) for one in parts)])
+
+
+def _configs_of(model: LiveModel) -> list[object]:
+    return [getattr(model.module, name, None) for name in _MODEL_ATTRIBUTES]
 
 
 def _outline_of(trainer: Trainer, model: LiveModel) -> tuple[object, object]:
     """Return a value that differs after a change to anything that `_save` writes, and the objects that it refers to."""
     seen: dict[int, object] = {}
-    parts = [trainer.args, _processor_of(trainer), *(getattr(model.module, name, None) for name in _MODEL_ATTRIBUTES)]
+    parts = [trainer.args, _processor_of(trainer), *_configs_of(model)]
     return (model.outline, [_outline(part, seen, _DEEPEST) for part in parts]), seen
 
 
@@ -75,11 +80,18 @@ def _outline(value: Any, seen: dict[int, object], depth: int) -> object:
     if type(value) in _PLAIN:
         return type(value), value
     is_known, seen[id(value)] = id(value) in seen, value
-    if is_known or not depth or len(seen) > _MOST_OBJECTS or isinstance(value, _OPAQUE):
+    if is_known or isinstance(value, _OPAQUE):
         return id(value)
+    if not depth or len(seen) > _MOST_OBJECTS:
+        return object()  # It equals nothing, so what cannot be looked at counts as changed.
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
     if isinstance(value, tokenizers.Tokenizer):  # Its state is in Rust.
         steps = (value.normalizer, value.pre_tokenizer, value.post_processor, value.decoder)
-        return id(value), value.truncation, value.padding, len(value.get_added_tokens_decoder()), *map(str, steps)
+        names = [name for name, member in vars(type(value.model)).items() if inspect.isgetsetdescriptor(member)]
+        options = [getattr(value.model, name) for name in names]
+        sizes = value.get_vocab_size(with_added_tokens=False), len(value.get_added_tokens_decoder())
+        return id(value), value.truncation, value.padding, type(value.model), options, sizes, *map(str, steps)
     if isinstance(value, dict | list | tuple | set | frozenset):
         if len(value) > _LARGEST_COLLECTION:
             return id(value), len(value)
