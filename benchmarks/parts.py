@@ -27,9 +27,9 @@ def spreads(seconds):
     return {name: spread(values) for name, values in seconds.items()}
 
 
-def stall_targets(case, found, limit):
+def stall_targets(case, found, limit, measure="one copy"):
     median = {name: one["median"] for name, one in found.items()}
-    targets = [(f"stall / one copy, {case}", median["stall"] / median["one copy"], limit)]
+    targets = [(f"stall / {measure}, {case}", median["stall"] / median[measure], limit)]
     targets.append((f"first stall / a later one, {case}", median["first stall"] / median["stall"], 2))
     if "dcp.async_save" in median:
         targets.append((f"stall / dcp.async_save's, {case}", median["stall"] / median["dcp.async_save"], 0.5))
@@ -49,8 +49,9 @@ def in_the_loop(root, ranks, rounds):
         targets += stall_targets(backend, found[backend], 1.5)
     for case, build in {"99% frozen": stalls.mostly_frozen, "LoRA": stalls.with_lora}.items():
         found[case] = spreads(on(ranks, stalls.stalls, root / build.__name__, "fsdp2", rounds, build)[0])
-        # One copy is that of all weights here. To copy or hash the frozen ones would take over half of that.
-        targets += stall_targets(case, found[case], 0.5)
+        narrow = on(ranks, stalls.stalls, root / case, "fsdp2", rounds, functools.partial(build, **stalls.NARROW))[0]
+        found[case]["a narrow model's"] = spread(narrow["stall"])
+        targets += stall_targets(case, found[case], 1.5, "a narrow model's")
     whole_cost = spreads(on(ranks, stalls.whole_cost, root / "cost", 3)[0])
     return {"stalls": found, "seconds a step": whole_cost}, targets
 
@@ -121,6 +122,7 @@ def scaling(root, ranks, rounds):
         *growth,
         ("time beside 1,000 checkpoints / beside 1", crowded["1000"] / crowded["1"], 1.25),
         ("seconds to plan 405B on 1,024 ranks", planning["seconds"], 5),
+        ("most copies of files that one of those ranks receives", planning["most copies that a rank receives"], 16),
     ]
 
 

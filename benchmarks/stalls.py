@@ -19,20 +19,24 @@ from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.trainer.overrides import Outer
 
 
-def whole_model():
-    return models.llama(**SMOLLM2_135M)
+# The same tensors with a thirtieth of the bytes. It shows how much of a stall is due to their number.
+NARROW = {"vocab_size": 16384, "hidden_size": 144, "intermediate_size": 64}
 
 
-def mostly_frozen():
+def whole_model(**sizes):
+    return models.llama(**SMOLLM2_135M | sizes)
+
+
+def mostly_frozen(**sizes):
     """1% is trained: the attention and one more matrix of the last layer."""
-    model = whole_model().requires_grad_(False)
+    model = whole_model(**sizes).requires_grad_(False)
     model.model.layers[-1].self_attn.requires_grad_(True)
     model.model.layers[-2].self_attn.q_proj.requires_grad_(True)
     return model
 
 
-def with_lora():
-    return models.add_lora(whole_model())
+def with_lora(**sizes):
+    return models.add_lora(whole_model(**sizes))
 
 
 class AfterEachStep(TrainerCallback):
