@@ -5,6 +5,7 @@ receives before its sends, so no two ranks can wait for each other.
 """
 
 import math
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -93,7 +94,8 @@ class TransferPlan:
         def read_part(part: ReadRequest) -> torch.Tensor | None:
             return attempt(read, part.ref, part.region)
 
-        window = torch.empty(WINDOW, dtype=torch.uint8, device="cpu")
+        # malloc would keep a freed window, but seldom use it again, so the process would grow with each save.
+        window = torch.frombuffer(mmap.mmap(-1, WINDOW, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
         ranks.barrier("transfer")
         for number in range(max(len(self._rounds), max(self._sends, default=-1) + 1)):
             messages = self._rounds[number] if number < len(self._rounds) else []
