@@ -52,7 +52,7 @@ def in_the_loop(root, ranks, rounds):
         narrow = on(ranks, stalls.stalls, root / case, "fsdp2", rounds, functools.partial(build, **stalls.NARROW))[0]
         found[case]["a narrow model's"] = spread(narrow["stall"])
         targets += stall_targets(case, found[case], 1.5, "a narrow model's")
-    whole_cost = spreads(on(ranks, stalls.whole_cost, root / "cost", 3)[0])
+    whole_cost = spreads(on(ranks, stalls.whole_cost, root / "cost", rounds)[0])
     return {"stalls": found, "seconds a step": whole_cost}, targets
 
 
@@ -70,7 +70,7 @@ def saves_and_loads(root, ranks, rounds):
     for count in (ranks, 3 if ranks == 2 else ranks - 1):
         layout = f"{count} ranks"
         # Loads are short, and a virtual machine's page cache makes them noisy.
-        timings = on(count, speed.loads, root, 2 * rounds)[0]
+        timings = on(count, speed.loads, root, 3 * rounds)[0]
         loads[layout] = spreads({name: totals(found) for name, found in timings.items()})
         median = {name: found["median"] for name, found in loads[layout].items()}
         targets.append((f"resume on {layout} / read", median["ours"] / median["limit: read"], 1.3))

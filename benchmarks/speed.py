@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import random
 import shutil
 
 import torch
@@ -94,13 +95,17 @@ def loads(root, rounds):
                 file.seek(rank() * share)
                 file.readinto(buffer[:share])
 
+    contenders = {
+        "limit: read": read,
+        "read twice": lambda: [read(), read()],
+        "ours": lambda: load(trainer, root / "ours"),
+        "dcp.load": lambda: dcp.load(_dcp_state(trainer), checkpoint_id=root / "dcp"),
+    }
+    # A virtual machine hands free memory back to its host every few seconds, and the next read pays for that. In a
+    # fixed order, that is always the same one.
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, contender in {
-            "limit: read": read,
-            "read twice": lambda: [read(), read()],
-            "ours": lambda: load(trainer, root / "ours"),
-            "dcp.load": lambda: dcp.load(_dcp_state(trainer), checkpoint_id=root / "dcp"),
-        }.items():
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
             forget(root)
             results[name].append(stall_and_total(contender))
     return dict(results)

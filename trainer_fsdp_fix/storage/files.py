@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -94,16 +94,22 @@ def write_file(path: Path, data: bytes) -> Digest:
         return writer.finish()
 
 
-@retried
 def read_into(path: Path, offset: int, buffer: memoryview) -> None:
     """Read the bytes from `offset` on into all of `buffer`. Raises `OSError` if the file is too short."""
+    read_into_each(path, [(offset, buffer)])
+
+
+@retried
+def read_into_each(path: Path, parts: Sequence[tuple[int, memoryview]]) -> None:
+    """Do what `read_into` does for several offsets and buffers."""
     with working_on("reading", path), path.open("rb", buffering=0) as file:
-        file.seek(offset)
-        while buffer:
-            count = file.readinto(buffer)
-            if not count:
-                raise OSError(errno.EIO, "the file ends too early", str(path))
-            buffer = buffer[count:]
+        for offset, buffer in parts:
+            done = 0
+            while done < len(buffer):
+                count = os.preadv(file.fileno(), [buffer[done:]], offset + done)
+                if not count:
+                    raise OSError(errno.EIO, "the file ends too early", str(path))
+                done += count
 
 
 def chunks_of(file: Path | BinaryIO, start: int, stop: int) -> Iterator[bytes]:

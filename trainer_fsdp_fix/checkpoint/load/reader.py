@@ -16,7 +16,7 @@ from trainer_fsdp_fix.messages import progress
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
-from trainer_fsdp_fix.storage.files import READERS, read_into
+from trainer_fsdp_fix.storage.files import READERS, read_into, read_into_each
 from trainer_fsdp_fix.storage.threads import for_each, worked_ahead
 
 
@@ -54,6 +54,11 @@ class _ReadItem(NamedTuple):
         """Whether the file's bytes can be read straight into the shard."""
         data = self.shard.data
         return data.is_cpu and data.is_contiguous() and data.dtype == self.entry.dtype
+
+    @property
+    def memory(self) -> memoryview:
+        """The bytes of the shard that it fills, if it `needs_no_buffer`."""
+        return as_bytes(self.part.relative_to(self.shard.region).read(self.shard.data)).numpy().data
 
     def windows(self) -> Iterator["_ReadItem"]:
         """Split it into parts of at most `WINDOW` bytes."""
@@ -116,27 +121,29 @@ class Reader:
 
     def _read_from_disk(self, items: list[_ReadItem], advance: Callable[[int], object]) -> None:
         """Read in several threads. Only this one copies to a GPU, since others would not follow its stream."""
-        direct: list[tuple[_ReadItem, torch.Tensor]] = []
+        direct: list[_ReadItem] = []
         buffered: list[_ReadItem] = []
         for item in items:
             if self._place_of(item.entry).strides:  # It is read whole, so one at a time.
                 item.shard.write(item.part, self._read_values(item))
                 advance(item.nbytes)
             elif item.needs_no_buffer:
-                data, region = item.shard.data, item.shard.region
-                direct += [(one, as_bytes(one.part.relative_to(region).read(data))) for one in item.windows()]
+                direct += item.windows()
             else:
                 buffered += item.windows()
 
-        def read_in_place(job: tuple[_ReadItem, torch.Tensor]) -> None:
-            item, target = job
-            self._read_into(item.entry, item.in_entry.start * item.entry.dtype.itemsize, target)
-            advance(item.nbytes)
+        def read_in_place(batch: list[_ReadItem]) -> None:
+            parts = [(self._offset_of(item), item.memory) for item in batch]
+            read_into_each(self._files.path_of(batch[0].entry.path), parts)
+            advance(sum(item.nbytes for item in batch))
 
-        for_each(direct, read_in_place, READERS)
+        for_each(_in_batches(direct), read_in_place, READERS)
         for item, values in zip(buffered, worked_ahead(buffered, self._read_values, READERS), strict=True):
             item.shard.write(item.part, values)
             advance(item.nbytes)
+
+    def _offset_of(self, item: _ReadItem) -> int:
+        return self._place_of(item.entry).offset + item.in_entry.start * item.entry.dtype.itemsize
 
     def _read_values(self, item: _ReadItem) -> torch.Tensor:
         return self._read(item.entry, item.in_entry.scale(item.entry.dtype.itemsize)).view(item.entry.dtype)
@@ -181,6 +188,20 @@ class Reader:
         raw = torch.empty(place.span, dtype=place.spec.dtype, device="cpu")
         read_into(self._files.path_of(path), place.offset, as_bytes(raw).numpy().data)
         return as_bytes(raw.as_strided(place.spec.shape, place.strides or ()))
+
+
+def _in_batches(items: list[_ReadItem]) -> Iterator[list[_ReadItem]]:
+    """Group items by their file, about a window's bytes at a time. A small tensor takes longer to open than to read."""
+    batch: list[_ReadItem] = []
+    size = 0
+    for item in sorted(items, key=lambda item: item.entry.path):
+        if batch and (size >= WINDOW or item.entry.path != batch[0].entry.path):
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += item.nbytes
+    if batch:
+        yield batch
 
 
 def _plan_whole(tensor: StoredTensor, items: list[_ReadItem]) -> Callable[[], torch.Tensor]:
