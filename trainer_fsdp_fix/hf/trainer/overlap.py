@@ -49,9 +49,8 @@ class OverlapPolicy:
         # Weights can change with the mode: RWKV rescales its own, and a schedule-free optimizer swaps them.
         if not context.wrapped.training or hasattr(compat.bare_optimizer(trainer.optimizer), "train"):
             return False
-        if any(
-            vars(module).get("max_norm") for module in modules
-        ):  # Such an embedding rescales the rows that it reads.
+        # An embedding with `max_norm` rescales the rows that it reads.
+        if any(vars(module).get("max_norm") for module in modules):
             return False
         code: list[object] = [*type(trainer).__mro__, trainer.compute_loss_func, *global_hooks()]
         code += [value for name, value in vars(trainer).items() if callable(getattr(Trainer, name, None))]
