@@ -18,7 +18,6 @@ from tests.support.training import make_trainer
 from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.trainer.overrides import Outer
 
-
 # The same tensors with a thirtieth of the bytes. It shows how much of a stall is due to their number.
 NARROW = {"vocab_size": 16384, "hidden_size": 144, "intermediate_size": 64}
 
