@@ -7,7 +7,8 @@ import deepspeed
 import pytest
 import torch
 import trl
-from transformers import AutoModelForCausalLM, set_seed
+from torch.distributed.fsdp import FSDPModule
+from transformers import AutoModelForCausalLM, TrainerCallback, set_seed
 
 from tests.support import models
 from tests.support.backends import BACKENDS, arguments_for, live_backend, shape_of
@@ -29,6 +30,18 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
+class ReshardsReference(TrainerCallback):
+    """TRL 1.21 leaves the root of an FSDP2 reference model gathered, and then fails to update it, also in stock."""
+
+    def __init__(self, reference):
+        self.reference = reference
+
+    def on_optimizer_step(self, args, state, control, **kwargs):
+        for module in self.reference.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
 def train(folder, recipe, backend, resume=None, *, stock=False, **settings):
     """Returns rank 0's logits and the package's warnings."""
     stock_class = getattr(trl, f"{recipe}Trainer")  # Imported before the ranks are forked.
@@ -48,6 +61,8 @@ def train(folder, recipe, backend, resume=None, *, stock=False, **settings):
         trainer = cls(AutoModelForCausalLM.from_pretrained(folder / "base"), args=args, **given)
         if recipe != "DPO":
             assert all(hasattr(trainer, one.name) for one in declared_in(trl_rollouts.__name__))
+        if backend == "fsdp2":
+            trainer.add_callback(ReshardsReference(trainer.ref_model))
         trainer.train(resume and str(folder / f"out/checkpoint-{resume}"))
         assert live_backend(trainer.model_wrapped) == BACKENDS[backend].live
         ours = [warning for warning in warnings if "rollout" in warning or "state" in warning]
