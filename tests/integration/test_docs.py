@@ -73,6 +73,7 @@ def test_python(tmp_path, monkeypatch, block):
     assert (tmp_path / "out/checkpoint-2/fsdp_safe.json").exists() == trains
 
 
+@pytest.mark.slow
 def test_the_readmes_run_from_fsdp_to_zero_and_then_the_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("README.md", "configs", "examples"):

@@ -23,6 +23,7 @@ def test_granite_speech_is_exported_under_the_hubs_names_though_it_overrides_sav
     assert verdict.status is Status.PASSED, verdict.log[-3000:]
 
 
+@pytest.mark.slow
 def test_a_vision_language_model_on_each_sharded_backend(tmp_path):
     verdict, found = check("LlavaForConditionalGeneration", tmp_path)
     assert verdict.status is Status.PASSED, verdict.log[-3000:]

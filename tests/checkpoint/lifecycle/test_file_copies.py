@@ -46,7 +46,7 @@ def whole(tmp_path_factory):
         pytest.param("ddp", 2, False, marks=pytest.mark.core),
         pytest.param("zero3", 2, False, marks=pytest.mark.core),
         ("zero2", 2, True),
-        ("hsdp", 4, True),
+        pytest.param("hsdp", 4, True, marks=pytest.mark.slow),
         ("hybrid", 4, False),
     ],
 )

@@ -108,7 +108,11 @@ def after_each_kill(disks, order, victim, change, read):
 
 @pytest.mark.parametrize(
     ("order", "victim", "name"),
-    [((0, 1), 0, "checkpoint-2"), ((0, 1), 1, "checkpoint-2"), ((0, 0), 0, "checkpoint-1")],
+    [
+        ((0, 1), 0, "checkpoint-2"),
+        pytest.param((0, 1), 1, "checkpoint-2", marks=pytest.mark.slow),
+        ((0, 0), 0, "checkpoint-1"),
+    ],
     ids=["main node", "other node", "same step again on a shared disk"],
 )
 def test_save_commit_and_pruning(disks, order, victim, name):

@@ -90,7 +90,8 @@ def test_batch_advice(wanted, per_device, replicas, advice):
     assert batch_advice(wanted, per_device, replicas).startswith(advice)
 
 
-@pytest.mark.parametrize("backend", ["fsdp1", pytest.param("fsdp2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2"])
 def test_wrapper_prefixes_on_at_the_save_and_off_at_the_load(tmp_path, whole, backend):
     wrappers = {"fsdp_config": {"activation_checkpointing": True}, "torch_compile_backend": "eager"}
     trained(tmp_path, backend, stop=3, model=lambda: models.llama(use_cache=False), **wrappers)
