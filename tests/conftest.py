@@ -29,6 +29,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.callspec.id in mark.args for mark in item.iter_markers("slow_cases")):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def reference_runs(tmp_path_factory):
     """Give `reference` a folder that all pytest workers of this run share."""

@@ -108,6 +108,7 @@ SCHEDULE_FREE = {
 
 
 @pytest.mark.parametrize(("backend", "options"), [("zero2", {}), ("zero3", {"bf16": True})])
+@pytest.mark.slow_cases("zero3-options1")
 def test_schedule_free_saved_at_an_evaluated_step(tmp_path, backend, options):
     results = check_exact_resume(tmp_path, backend, crash=True, **SCHEDULE_FREE, **options)
     if not options:

@@ -38,6 +38,7 @@ RECIPES = {
         ("DPO", True, "flag", "fsdp1"),
     ],
 )
+@pytest.mark.slow_cases("SFT-False-mixin-fsdp2", "DPO-True-mixin-fsdp2", "DPO-False-flag-fsdp2")
 def test_trl(tmp_path, recipe, lora, by, backend):
     models.llama().save_pretrained(tmp_path / "base")
 

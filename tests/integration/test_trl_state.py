@@ -84,6 +84,7 @@ def train(folder, recipe, backend, resume=None, *, stock=False, **settings):
         ("DPO", "fsdp1", SYNC, ["ref_model"]),
     ],
 )
+@pytest.mark.slow_cases("DPO-fsdp1-settings4-saved4")
 def test_a_resume_is_exact(tmp_path, recipe, backend, settings, saved):
     whole, _ = train(tmp_path, recipe, backend, **settings)
     assert_opens(tmp_path / "out/checkpoint-5", whole, tolerance=0.1 if settings.get("bf16") else 1e-5)

@@ -25,5 +25,6 @@ CHOSEN = [
 
 
 @pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.slow_cases("zero3 hpZ, partly frozen", "hybrid column-major")
 def test_resumes_opens_and_moves(tmp_path, name):
     assert options.try_case(tmp_path, options.all_cases()[name]) == "exact, and moves"

@@ -50,6 +50,7 @@ def whole(tmp_path_factory):
         ("hybrid", 4, False),
     ],
 )
+@pytest.mark.slow_cases("hybrid-4-False", "zero2-2-True", "ddp-2-False")
 def test_resume_and_best_model(tmp_path, disks, backend, ranks, each_node):
     options = {**best_at(2), "save_total_limit": 2, "save_on_each_node": each_node}
     whole = trained(tmp_path / "whole", backend, **options)

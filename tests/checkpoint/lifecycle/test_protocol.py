@@ -115,6 +115,7 @@ def after_each_kill(disks, order, victim, change, read):
     ],
     ids=["main node", "other node", "same step again on a shared disk"],
 )
+@pytest.mark.slow_cases("same step again on a shared disk")
 def test_save_commit_and_pruning(disks, order, victim, name):
     def change(manager):
         with manager.folders.owning(disks.here()):

@@ -49,6 +49,7 @@ def whole(tmp_path_factory):
     ],
     ids=lambda value: "sharded" if value == SHARDED else value or "full",
 )
+@pytest.mark.slow_cases("zero3-full-lora-fsdp1", "fsdp1-full-lora-ddp", "ddp-full-lora-fsdp2")
 def test_resumes_with_its_optimizer_on_another_backend(tmp_path, whole, writer, state_dict, model, reader):
     write(tmp_path, writer, model=MODELS[model], fsdp_config=state_dict)
     ranks = None if reader == "single" else 3
@@ -114,6 +115,7 @@ def through_accelerate(backend, folder, **options):
 
 
 @pytest.mark.parametrize("writer", ["ddp", "fsdp1"] + ["fsdp2"] * IS_V5)
+@pytest.mark.slow_cases("fsdp1", "ddp")
 def test_accelerates_save_state(tmp_path, writer):
     options = {"builders": [models.llama, models.neox], "shuffle": False}
     whole = run(lambda: through_accelerate(writer, tmp_path, **options))[0]

@@ -57,6 +57,7 @@ def test_remote_limit_counts_neither_the_best_nor_milestones(tmp_path):
 
 
 @pytest.mark.parametrize("action", [503, "hold"])
+@pytest.mark.slow_cases("hold")
 def test_the_end_raises_if_the_last_upload_cannot_be_made_and_the_next_job_makes_it(tmp_path, bucket, action):
     def job():
         uploader._PATIENCE = 0

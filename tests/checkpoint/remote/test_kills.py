@@ -77,6 +77,7 @@ SCENARIOS = {
         ("folder", "same step again"),
     ],
 )
+@pytest.mark.slow_cases("folder-same step again")
 def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new_and_nothing_for_good(
     tmp_path, bucket, kind, scenario
 ):

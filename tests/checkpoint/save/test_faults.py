@@ -47,6 +47,7 @@ def break_writes(_):
     ids=["full", "read-only", "io"],
 )
 @pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.slow_cases("True-read-only", "False-io", "False-full")
 def test_one_nodes_disk_fails(disks, saved, fault, cause, async_save):
     def job():
         if node() == 1 and fault is fill_disk:

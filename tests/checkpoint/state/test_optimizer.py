@@ -32,6 +32,7 @@ def partly_frozen():
 
 
 @pytest.mark.parametrize(("backend", "other"), [("fsdp1", "fsdp2"), ("zero2", "fsdp1"), ("fsdp2", "ddp")])
+@pytest.mark.slow_cases("fsdp1-fsdp2", "fsdp2-ddp")
 def test_four_groups_one_empty_and_frozen_parts(tmp_path, backend, other):
     options = {"cls": FourGroups, "model": partly_frozen}
     whole = check_exact_resume(tmp_path, backend, **options)
@@ -39,6 +40,7 @@ def test_four_groups_one_empty_and_frozen_parts(tmp_path, backend, other):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp"])
+@pytest.mark.slow_cases("fsdp1", "ddp")
 def test_parameter_without_a_gradient_and_one_smaller_than_the_rank_count(tmp_path, backend):
     check_exact_resume(tmp_path, backend, ranks=3, model=functools.partial(models.Plain, unused=True))
 
@@ -62,6 +64,7 @@ def test_gradients_still_set_at_the_load(tmp_path, backend):
         (torch.optim.Adagrad, {}, "fsdp1"),
     ],
 )
+@pytest.mark.slow_cases("NAdam-settings1-fsdp2")
 def test_other_elementwise_optimizers_are_portable(tmp_path, kind, settings, backend):
     given = {"optimizer_cls_and_kwargs": (kind, {"lr": 1e-2, **settings})}
     whole = check_exact_resume(tmp_path, backend, given=given)
@@ -70,6 +73,7 @@ def test_other_elementwise_optimizers_are_portable(tmp_path, kind, settings, bac
 
 
 @pytest.mark.parametrize("backend", ["fsdp1-flat", "ddp", "zero3"])
+@pytest.mark.slow_cases("zero3")
 def test_adafactor_is_exact_on_its_layout_and_refused_on_another(tmp_path, backend):
     check_exact_resume(tmp_path, backend, optim="adafactor")
     error = failure(lambda: train(tmp_path / "whole", "fsdp1", resume=True, optim="adafactor"), 3)

@@ -51,6 +51,7 @@ def stored_as(checkpoint):
 
 
 @pytest.mark.parametrize("backend", [pytest.param("fsdp2", marks=pytest.mark.core), "fsdp1", "ddp", "zero3"])
+@pytest.mark.slow_cases("fsdp1", "ddp")
 def test_each_slot_is_stored_where_it_fits_from_a_snapshot(tmp_path, backend):
     whole = run(
         lambda: train(tmp_path, backend, given=mixed() | {"callbacks": [holding_back_writes(tmp_path, until=5)]})

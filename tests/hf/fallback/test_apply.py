@@ -40,6 +40,7 @@ def be_on_a40s(gpu_memory=48 * 10**9):
 
 
 @pytest.mark.parametrize("backend", [pytest.param("fsdp1", marks=pytest.mark.core), "fsdp2", "hybrid"])
+@pytest.mark.slow_cases("hybrid")
 def test_a_smoke_test_that_passes_leaves_no_trace(tmp_path, backend):
     options = {"model": lambda: models.llama(0.3), "max_steps": 2}
     assert_same(trained(tmp_path, backend, safe=AUTO, **options), trained(tmp_path, backend, **options), resumed_at=0)

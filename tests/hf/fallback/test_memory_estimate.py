@@ -63,6 +63,7 @@ def measured_peak(folder, backend, **options):
 @pytest.mark.training
 @pytest.mark.parametrize("accumulation", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("strategy", Strategy, ids=lambda strategy: strategy.value)
+@pytest.mark.slow_cases("zero3_offload-2", "zero2_offload-2")
 def test_the_state_against_a_real_step(tmp_path, strategy, accumulation):
     """With a batch of 8 tokens, activations are next to nothing. On the CPU, what is offloaded lies beside the rest."""
     setup, options = Setup(accumulates=accumulation > 1), {"gradient_accumulation_steps": accumulation}

@@ -42,6 +42,7 @@ def assert_adapter_loads(folder, logits):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "ddp", "zero2", "zero3"])
+@pytest.mark.slow_cases("fsdp1-flat", "zero2", "ddp")
 def test_lora_with_modules_to_save(tmp_path, backend):
     whole = check_exact_resume(tmp_path, backend, model=lambda: models.lora(lora_dropout=0.2, modules_to_save=["norm"]))
     assert_adapter_loads(tmp_path / "whole/checkpoint-6", whole[0].logits)

@@ -52,6 +52,7 @@ def options_for(*arguments, **options):
     ],
     ids=["fires only once", "joins a group", "fires again before the step", "fires again after it"],
 )
+@pytest.mark.slow_cases("fires only once")
 def test_the_block_resumes_with_its_state(tmp_path, backend, options):
     whole = check_exact_resume(tmp_path, backend, step=3, max_steps=8, **options)
     again = trained(tmp_path / "again", backend, resume=tmp_path / "parts/checkpoint-6", max_steps=8, **options)

@@ -38,6 +38,7 @@ def test_with_save_only_model_and_a_limit_of_one(tmp_path, backend):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "zero3"])
+@pytest.mark.slow_cases("zero3", "fsdp1")
 def test_with_adapters_in_bf16(tmp_path, backend):
     options = {"model": models.lora, "bf16": True}
     assert_at_step_2(trained(tmp_path / "run", backend, **best_at(2), **options), tmp_path, backend, **options)

@@ -17,6 +17,7 @@ SHARDED = ["fsdp2", "fsdp1", "zero2", "zero3"]
 
 
 @pytest.mark.parametrize("backend", [pytest.param(name, marks=pytest.mark.core) for name in (*SHARDED, "ddp")])
+@pytest.mark.slow_cases("zero3", "zero2")
 def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
     def look(trainer):
         before = trainer.evaluate()["eval_loss"]
@@ -36,6 +37,7 @@ def test_evaluation_leaves_no_trace_on_training(tmp_path, backend):
 
 
 @pytest.mark.parametrize(("backend", "full"), [("ddp", False), ("fsdp1", True), ("fsdp2", True)])
+@pytest.mark.slow_cases("fsdp1-True", "ddp-False")
 def test_evaluation_in_bf16_leaves_no_trace_either(tmp_path, backend, full):
     def twice(evaluates):
         def before(trainer):
@@ -99,6 +101,7 @@ def t5():
 @pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=[pytest.mark.core] * (name != "zero2")) for name in SHARDED]
 )
+@pytest.mark.slow_cases("zero3", "zero2")
 def test_predict_with_generate(tmp_path, backend):
     def job(backend):
         trainer = make_trainer(

@@ -36,6 +36,7 @@ def adamss():
         pytest.param(adamss, "single", marks=pytest.mark.skipif(not hasattr(peft, "AdamssConfig"), reason="too old")),
     ],
 )
+@pytest.mark.slow_cases("adamss-single")
 def test_pruning_goes_on_exactly_in_its_middle_and_after_its_end(tmp_path, model, backend):
     options = {"model": model, "given": {"callbacks": [Allocate()]}, "max_steps": 9, "save_steps": 1}
     whole = trained(tmp_path, backend, **options)

@@ -51,6 +51,7 @@ class MixinLast(WritesAround, FSDPSafeMixin):
 
 @pytest.mark.core
 @pytest.mark.parametrize("cls", [MixinFirst, MixinLast])
+@pytest.mark.slow_cases("MixinLast")
 def test_files_written_around_super_are_part_of_the_checkpoint(tmp_path, cls):
     check_exact_resume(tmp_path, "fsdp2", cls=cls)
     folder = tmp_path / "whole/checkpoint-3"
@@ -100,6 +101,7 @@ def test_a_subclass_may_save_nothing_or_only_its_own_files(tmp_path):
 
 @pytest.mark.core
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp", "zero3"])
+@pytest.mark.slow_cases("fsdp1", "ddp")
 def test_an_override_of_save_gets_the_whole_model(tmp_path, backend):
     class OwnSave(FSDPSafeTrainer):
         def _save(self, output_dir=None, state_dict=None):

@@ -28,6 +28,7 @@ VARIANTS = ("grad-op", "no-shard", "hybrid-zero2", "zero2_offload")
         *(name for name in BACKENDS if name not in (*CORE, *VARIANTS, "on-load")),
     ],
 )
+@pytest.mark.slow_cases("hybrid", "zero3_offload")
 def test_with_dropout_warm_up_ties_and_accumulation(tmp_path, backend):
     check_exact_resume(
         tmp_path,
@@ -41,6 +42,7 @@ def test_with_dropout_warm_up_ties_and_accumulation(tmp_path, backend):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "ddp", "zero1", "zero2_offload", "zero3"])
+@pytest.mark.slow_cases("zero1", "fsdp1-flat", "zero2_offload")
 def test_bf16(tmp_path, backend):
     check_exact_resume(tmp_path, backend, model=lambda: WITH_DROPOUT().bfloat16(), bf16=True)
 
@@ -131,6 +133,7 @@ def test_early_stopping_keeps_its_count(tmp_path, rebuild):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "fsdp1-flat", "grad-op", "zero3"])
+@pytest.mark.slow_cases("grad-op", "fsdp1-flat")
 def test_save_straight_after_an_evaluation(tmp_path, backend):
     check_exact_resume(tmp_path, backend, model=WITH_DROPOUT, eval_strategy="steps", eval_steps=3)
 

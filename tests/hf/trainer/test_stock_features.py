@@ -30,6 +30,7 @@ def vision_model():
 
 
 @pytest.mark.parametrize(("make", "backend"), [(classifier, "fsdp2"), (vision_model, "fsdp1"), (vision_model, "zero3")])
+@pytest.mark.slow_cases("vision_model-zero3")
 def test_classifiers_and_batch_norm(tmp_path, make, backend):
     def logits(model):
         batch = transformers.default_data_collator(make()[1][:2])
@@ -54,6 +55,7 @@ def test_classifiers_and_batch_norm(tmp_path, make, backend):
 
 @pytest.mark.core
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1", "ddp"])
+@pytest.mark.slow_cases("fsdp1", "ddp")
 def test_train_twice_and_resume_in_the_same_trainer(tmp_path, backend):
     def job():
         trainer = make_trainer(tmp_path, backend)

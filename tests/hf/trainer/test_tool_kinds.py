@@ -70,6 +70,7 @@ def with_dropout():
         ("fsdp1", ThroughTheModel, models.lora),
     ],
 )
+@pytest.mark.slow_cases("fsdp1-ThroughTheModel-lora")
 def test_a_save_that_passes_the_weights_on_stores_them_once_in_the_background(tmp_path, backend, cls, model):
     def job():
         lines = catch_logs(logging.INFO)
@@ -155,6 +156,7 @@ class RunsItsOwnReference(FSDPSafeTrainer):
 @pytest.mark.parametrize(
     ("backend", "cls"), [("fsdp2", WritesACard), ("zero3", WritesACard), ("fsdp1", RunsItsOwnReference)]
 )
+@pytest.mark.slow_cases("zero3-WritesACard")
 def test_a_save_may_run_the_live_model_on_one_rank(tmp_path, backend, cls):
     results = run(lambda: train(tmp_path / "own", backend, cls=cls, model=with_card), timeout=40)
     assert_same(results, reference(tmp_path / "plain", backend), resumed_at=0)
@@ -224,6 +226,7 @@ class LoadsOtherWeights(FSDPSafeTrainer):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "fsdp1-flat", "zero3"])
+@pytest.mark.slow_cases("zero3", "fsdp1-flat")
 def test_what_such_a_loader_changes_reaches_the_shards(tmp_path, backend):
     results = trained(tmp_path, backend, cls=LoadsOtherWeights, **best_at(2))
     expected = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")

@@ -36,6 +36,7 @@ def assert_all_close(results, expected, **tolerance):
     ],
 )
 @pytest.mark.integration
+@pytest.mark.slow_cases("HuggingFaceTB/SmolLM2-135M-Instruct-meta", "distilbert/distilgpt2-meta")
 def test_real_models(name, backend):
     expected = run(lambda: models.logits_of(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)), 1)[0]
 

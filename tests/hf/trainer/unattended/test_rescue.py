@@ -114,6 +114,7 @@ def assert_all_blame(outcomes, cause="OutOfMemoryError: no room"):
         ("zero3", "backward", 3),
     ],
 )
+@pytest.mark.slow_cases("zero2-forward-3", "fsdp2-on_log-3")
 def test_the_last_finished_step_is_saved_and_resumes_exactly(tmp_path, backend, where, step):
     whole = reference(tmp_path / "whole", backend, **NOISY)
     out = tmp_path / "out"
