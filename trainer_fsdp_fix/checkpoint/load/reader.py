@@ -166,13 +166,10 @@ class Reader:
         TransferPlan(ranks, requests).run(ranks, self._read, deliver)
 
     def _read(self, entry: _Entry, in_bytes: Region) -> torch.Tensor:
-        return self._read_into(entry, in_bytes.start, torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu"))
-
-    def _read_into(self, entry: _Entry, start: int, buffer: torch.Tensor) -> torch.Tensor:
-        place = self._place_of(entry)
+        place, buffer = self._place_of(entry), torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu")
         if place.strides:
-            return buffer.copy_(Region.at(start, len(buffer)).read(self._row_major(entry.path, place)))
-        read_into(self._files.path_of(entry.path), place.offset + start, buffer.numpy().data)
+            return buffer.copy_(in_bytes.read(self._row_major(entry.path, place)))
+        read_into(self._files.path_of(entry.path), place.offset + in_bytes.start, buffer.numpy().data)
         return buffer
 
     def _place_of(self, entry: _Entry) -> TensorInFile:

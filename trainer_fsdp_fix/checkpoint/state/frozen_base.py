@@ -67,12 +67,8 @@ class BaseFingerprints:
         self._as_loaded = as_loaded
         self._known: dict[tuple[str, str, TensorSpec, Region], _Known] = {}
 
-    def encode(self, item: str, weights: Sequence[Weight], ranks: Ranks) -> bytes | None:
-        """Return the file of fingerprints on rank 0, and `None` on the others. Every rank must call it."""
-        return self.encode_reading(self.read(item, weights), ranks)
-
     def read(self, item: str, weights: Sequence[Weight]) -> Reading:
-        """Do the part of `encode` that needs the live weights and no other rank."""
+        """Return this rank's parts of the weights' fingerprints. It uses no collective."""
         shards = {}
         for weight in weights:
             if holds_data(weight.data) and weight.data.numel():
@@ -80,8 +76,8 @@ class BaseFingerprints:
                 shards[weight.name, weight.region] = (known.total, known.values)
         return Reading(shards, {weight.name: (_compared_as(weight), weight.spec.shape) for weight in weights})
 
-    def encode_reading(self, reading: Reading, ranks: Ranks) -> bytes | None:
-        """Do the rest of `encode`. Every rank must call it."""
+    def encode(self, reading: Reading, ranks: Ranks) -> bytes | None:
+        """Return the file of fingerprints on rank 0, and `None` on the others. Every rank must call it."""
         found = _describe(reading, ranks) if reading.types else None
         return json.dumps({"as_loaded": self._as_loaded, "weights": found}).encode() if found else None
 
@@ -135,7 +131,7 @@ class FrozenBase(StatefulItem):
         return Captured(functools.partial(self._writes, self.fingerprints.read(self.name, self.weights)))
 
     def _writes(self, reading: Reading, ranks: Ranks) -> list[BytesWrite]:
-        data = self.fingerprints.encode_reading(reading, ranks)
+        data = self.fingerprints.encode(reading, ranks)
         return [BytesWrite(base_fingerprints(self.name), data)] if data else []
 
     @override

@@ -69,9 +69,8 @@ class CapturedSaves:
             return False
         target = context.output_dir.root / f"checkpoint-{state.global_step}"
         flos = [report.flos for report in reports]
-        state.total_flos += (
-            torch.tensor(flos, device="cpu").sum().item() if len(flos) > 1 else flos[0]
-        )  # As stock does.
+        # Stock adds up the ranks' counts in fp32, and takes a single process's as it is.
+        state.total_flos += torch.tensor(flos, device="cpu").sum().item() if len(flos) > 1 else flos[0]
         trainer.current_flos = 0
         if reports[0].is_best:
             state.best_model_checkpoint = str(target)
