@@ -263,6 +263,7 @@ def _decode_summary(document: dict[str, Any]) -> Summary:
 
 def _check_info(info: dict[str, Any]) -> None:
     require(count(info.get("ranks", 1)) > 0, "it was saved by no rank")
+    require(count(info.get("ranks_per_batch", 1)) > 0, "its batches went to no rank")
     for name in ("step", "global_batch", "domains"):
         count(info.get(name, 0))
     retention = typed(info.get("retention", {}), dict)

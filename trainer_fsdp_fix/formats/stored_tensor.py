@@ -10,6 +10,7 @@ from trainer_fsdp_fix.formats.safetensors_file import TensorInFile
 from trainer_fsdp_fix.sharding.region import covers_once
 from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorSpec
+from trainer_fsdp_fix.sharding.tile import Tile
 
 
 class Extent(NamedTuple):
@@ -63,3 +64,5 @@ class StoredTensor(NamedTuple):
     spec: TensorSpec
     extents: tuple[Extent, ...]
     transform: LoadTransform | None = None
+    tiles: tuple[Tile, ...] = ()
+    """If there are any, the extents count the tensor's elements tile by tile, and not in row-major order."""

@@ -1,6 +1,6 @@
 """A manifest's `tensors`: the type and shape of each, and the files that hold its ranges. See docs/format.md."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from trainer_fsdp_fix.formats.json_values import count, relative_path, require, typed
@@ -9,10 +9,12 @@ from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor, extents
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
+from trainer_fsdp_fix.sharding.tile import Tile, is_tiling
 
 # What the file calls the fields of a `TensorKey`.
 _KEY_FIELDS = ("owner", "name", "slot")
 _MAX_DIMENSIONS = 64
+_MAX_TILES = 1024
 
 
 def encode(tensors: Mapping[TensorKey, StoredTensor]) -> list[dict[str, Any]]:
@@ -20,11 +22,12 @@ def encode(tensors: Mapping[TensorKey, StoredTensor]) -> list[dict[str, Any]]:
     return [
         {
             **dict(zip(_KEY_FIELDS, key, strict=True)),
-            "dtype": DTYPE_NAMES[spec.dtype],
-            "shape": spec.shape,
-            "ranges": [_encode_extent(extent) for extent in extents],
+            "dtype": DTYPE_NAMES[tensor.spec.dtype],
+            "shape": tensor.spec.shape,
+            **_encode_tiles(tensor.tiles),
+            "ranges": [_encode_extent(extent) for extent in tensor.extents],
         }
-        for key, (spec, extents, _) in tensors.items()
+        for key, tensor in tensors.items()
     ]
 
 
@@ -37,9 +40,26 @@ def decode(table: Any, files: Collection[str]) -> dict[TensorKey, StoredTensor]:
 
 
 def _encode_extent(extent: Extent) -> list[int | str]:
-    """Return what docs/format.md calls a range: `[start, length, repeat, first, file, entry]`."""
+    """Return what docs/format.md calls a range: `[start, length, repeat, first, file, entry]`, and any `step`."""
     first, ranks = extent.series
-    return [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry]
+    step = [ranks.step] if ranks.step > 1 and len(ranks) > 1 else []
+    return [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry, *step]
+
+
+def _encode_tiles(tiles: Sequence[Tile]) -> dict[str, Any]:
+    return {"row_length": tiles[0].row_length, "tiles": [tile.columns for tile in tiles]} if tiles else {}
+
+
+def _decode_tiles(entry: Any, key: TensorKey, spec: TensorSpec) -> tuple[Tile, ...]:
+    if "tiles" not in entry:
+        return ()
+    require(0 < len(typed(entry["tiles"], list)) <= _MAX_TILES, f"{key} has no tiles, or too many")
+    tiles = tuple(
+        Tile(count(entry["row_length"]), tuple(Region(count(start), count(stop)) for start, stop in typed(one, list)))
+        for one in entry["tiles"]
+    )
+    require(is_tiling(tiles, spec.numel), f"the tiles of {key} do not cover it once")
+    return tiles
 
 
 def _decode_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
@@ -47,12 +67,15 @@ def _decode_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
     require(len(typed(entry["shape"], list)) <= _MAX_DIMENSIONS, f"{key} has too many dimensions")
     spec = TensorSpec(DTYPES[entry["dtype"]], tuple(count(length) for length in entry["shape"]))
     extents = []
-    for start, length, repeat, first_rank, file, name in typed(entry["ranges"], list):
-        require(count(length) and count(repeat), f"{key} has an empty range")
-        series = ShardSeries(Region.at(count(start), length), range(count(first_rank), first_rank + repeat))
+    for start, length, repeat, first_rank, file, name, *rest in typed(entry["ranges"], list):
+        (step,) = rest or [1]
+        require(count(length) and count(repeat) and count(step), f"{key} has an empty range")
+        series = ShardSeries(
+            Region.at(count(start), length), range(count(first_rank), first_rank + repeat * step, step)
+        )
         extents.append(Extent(series, relative_path(file), typed(name, str)))
     require(extents_cover(extents, spec), f"the ranges of {key} do not cover it once")
-    return key, StoredTensor(spec, tuple(extents))
+    return key, StoredTensor(spec, tuple(extents), tiles=_decode_tiles(entry, key, spec))
 
 
 def _check_files_are_listed(tensors: Iterable[StoredTensor], records: Collection[str]) -> None:

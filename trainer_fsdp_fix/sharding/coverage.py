@@ -77,9 +77,11 @@ def _check_covered_once(
 
 
 def _to_series(starts: np.ndarray, lengths: np.ndarray, ranks: np.ndarray) -> list[ShardSeries]:
-    """Merge adjacent regions into a series for as long as they have the same length and consecutive ranks."""
-    breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(ranks, prepend=-2) != 1))
+    """Merge adjacent regions into a series for as long as they have the same length and evenly spaced ranks."""
+    step = max(1, int(ranks[1] - ranks[0])) if len(ranks) > 1 else 1
+    breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(ranks, prepend=ranks[0]) != step))
     rows = np.stack([starts[breaks], lengths[breaks], ranks[breaks], np.diff(breaks, append=len(starts))], axis=1)
     return [
-        ShardSeries(Region.at(start, length), range(rank, rank + count)) for start, length, rank, count in rows.tolist()
+        ShardSeries(Region.at(start, length), range(rank, rank + count * step, step))
+        for start, length, rank, count in rows.tolist()
     ]

@@ -9,7 +9,8 @@ from trainer_fsdp_fix.sharding.region import EMPTY, Region
 class ShardSeries(NamedTuple):
     """Adjacent regions of equal length, one for each of `ranks`, beginning with `first`.
 
-    An evenly sharded tensor is one series however many ranks there are, which keeps plans and manifests small.
+    An evenly sharded tensor is one series however many ranks there are, which keeps plans and manifests small. Beside
+    tensor parallelism it is one series for each tile, whose `ranks` have a step.
     """
 
     first: Region
@@ -24,7 +25,7 @@ class ShardSeries(NamedTuple):
         """Return the elements that `rank` holds, which are none if it is not in the series."""
         if rank not in self.ranks:
             return EMPTY
-        return self.first.shift((rank - self.ranks.start) * self.first.numel)
+        return self.first.shift(self.ranks.index(rank) * self.first.numel)
 
     def split(self, wanted: Region) -> Iterator[tuple[int, Region]]:
         """Yield, in order, each rank that holds some of `wanted`, and the part that it holds."""

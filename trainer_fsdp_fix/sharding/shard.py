@@ -8,6 +8,7 @@ import torch
 
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.tensors import DimOrder, as_bytes
+from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
 
 
 class TensorKey(NamedTuple):
@@ -57,12 +58,19 @@ class LocalShard:
     data: torch.Tensor
     dim_order: DimOrder = field(default=(), kw_only=True)
     """The order in which `region` counts elements. FSDP1 cuts a channels-last tensor as it lies in memory."""
+    tile: Tile = field(default=WHOLE, kw_only=True)
+    """The part of the tensor whose elements `region` counts. Only tensor parallelism makes that less than all."""
+
+    @property
+    def band(self) -> Region:
+        """The region of the whole tensor that reaches from this shard's first element to its last."""
+        return self.tile.band_of(self.region)
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """Return the elements of a whole tensor that belong in this shard, flat."""
         if self.dim_order:
             whole = whole.view(self.spec.shape).permute(self.dim_order)
-        return self.region.read(whole)
+        return self.tile.gather(self.band, self.band.read(whole))
 
     def read(self, part: Region, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Return the bytes of a part of `region` in host memory, cast to `dtype`. It copies only if it has to."""
@@ -72,3 +80,17 @@ class LocalShard:
     def write(self, part: Region, values: torch.Tensor) -> None:
         """Overwrite a part of `region` with flat `values`, which may have another type and device."""
         part.relative_to(self.region).write(self.data, values)
+
+    def write_from(self, tile: Tile, part: Region, values: torch.Tensor) -> None:
+        """Take what belongs in this shard from the `values` of a part of any tile. That part must lie in its `band`."""
+        if tile == self.tile:
+            self.write(part, values)
+            return
+        band = tile.band_of(part)
+        mine = self.tile.part_in(band)
+        of_band = present = mine.relative_to(self.region).read(self.data)
+        if self.tile != WHOLE:
+            of_band = present.new_empty(band.numel)
+            self.tile.scatter(band, of_band, present)
+        tile.scatter(band, of_band, values)
+        self.write(mine, self.tile.gather(band, of_band))

@@ -237,7 +237,7 @@ def count_non_finite(
     advance: Callable[[int], object] = lambda _: None,
 ) -> int:
     """Count the NaNs in a region of a tensor, and the infinities unless it is a mask."""
-    spec, count = tensor.spec, 0
+    spec, count, tensor = tensor.spec, 0, tensor._replace(tiles=())  # `region` counts in the order of the extents.
     for chunk in region.chunks(WINDOW // torch.float64.itemsize):
         values = torch.empty(chunk.numel, dtype=torch.float64 if spec.dtype == torch.float64 else torch.float32)
         reader.load([Load(LocalShard(key, spec, chunk, values), tensor)])

@@ -52,7 +52,7 @@ def stream(
             advance(shard.data.nbytes)
 
         shards = {}
-        for key, (spec, _, _) in tensors.items():
+        for key, (spec, *_) in tensors.items():
             no_data = torch.empty(spec.shape, device="meta")
             shards[key] = _ShardOnDisk(key, spec, Region.whole(spec.numel), no_data, fetch)
         plan = plan_tensors(TensorWrite("export", list(shards.values()), files), [0], source.ranks)
