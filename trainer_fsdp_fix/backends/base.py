@@ -8,7 +8,7 @@ them, so a checkpoint of one backend loads into any other, on any number of rank
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
@@ -21,9 +21,13 @@ from trainer_fsdp_fix.backends.modules import modules_with_extra_state
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
+from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
 
-GatheredUnit = AbstractContextManager[dict[str, torch.Tensor]]
-"""A context manager that gathers one unit's parameters and gives them whole, by name. Every rank must enter it."""
+GatheredUnit = AbstractContextManager[Mapping[str, torch.Tensor | LocalShard]]
+"""A context manager that gathers one unit's parameters and gives them by name. Every rank must enter it.
+
+Each is whole, or is the shard that tensor or expert parallelism leaves to this rank's forward pass.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,8 @@ class Weight:
     """The order in which `region` counts elements, if that is not row-major."""
     is_packed: bool = False
     """Whether it holds a quantised layer's codes or scales. Backends leave that to `with_packed_marked`."""
+    tile: Tile = WHOLE
+    """The part of the tensor whose elements `region` counts. Only tensor parallelism makes that less than all."""
 
     @property
     def name(self) -> str:
@@ -52,13 +58,15 @@ class Weight:
 
     def shard(self, item: str) -> LocalShard:
         """Return it as a shard of the model that a checkpoint calls `item`."""
-        return LocalShard(TensorKey(item, self.name), self.spec, self.region, self.data, dim_order=self.dim_order)
+        return LocalShard(
+            TensorKey(item, self.name), self.spec, self.region, self.data, dim_order=self.dim_order, tile=self.tile
+        )
 
 
 class Segment(NamedTuple):
     """The part of one weight that lies in this rank's part of an `OptimizerParam`.
 
-    `name`, `shape`, `region` and `dim_order` describe the weight. The elements of `region` lie from `offset` on in the
+    All fields but `offset` describe the weight. The elements of `region` lie from `offset` on in the
     rank's flattened part of the parameter, and at the same place in each slot of the optimizer's state for it.
     """
 
@@ -67,6 +75,7 @@ class Segment(NamedTuple):
     region: Region
     offset: int = 0
     dim_order: DimOrder = ()
+    tile: Tile = WHOLE
 
     @classmethod
     def in_partition(cls, name: str, shape: tuple[int, ...], position: int, partition: Region) -> "Segment":
@@ -143,7 +152,7 @@ class Backend(ABC):
         """Return this rank's part of each parameter and persistent buffer. Callers call `reshard` first.
 
         Every rank must list the same weights in the same order, including those of which it holds nothing. Across the
-        ranks, any two regions of a weight must be equal or disjoint, and together they must cover it. Each `data` must
+        ranks, any two shards of a weight must be equal or disjoint, and together they must cover it. Each `data` must
         be a view and never a copy, because a load writes into it.
         """
 
@@ -236,4 +245,4 @@ def optimizer_param_of(param: torch.Tensor, weight: Weight) -> OptimizerParam:
     """Return the `OptimizerParam` of a parameter that consists of one weight."""
     # Under FSDP1's NO_SHARD the parameter keeps its shape, and then so does its optimizer state.
     dim_order = weight.dim_order if param.ndim == 1 else ()
-    return OptimizerParam(param, (Segment(weight.name, weight.spec.shape, weight.region, 0, dim_order),))
+    return OptimizerParam(param, (Segment(weight.name, weight.spec.shape, weight.region, 0, dim_order, weight.tile),))

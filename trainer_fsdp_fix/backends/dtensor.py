@@ -2,13 +2,29 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
+
+
+class _Cut(NamedTuple):
+    """Part `index` of `parts` along a dimension. A packed weight has several `groups` there, each cut by itself."""
+
+    dim: int
+    groups: int
+    index: int  # type: ignore[assignment]
+    parts: int
+
+    def of(self, length: int) -> list[Region]:
+        """Return the indices that it keeps of a dimension with this length."""
+        groups = (Region.even_share(length, group, self.groups) for group in range(self.groups))
+        return [Region.even_share(group.numel, self.index, self.parts).shift(group.start) for group in groups]
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -16,27 +32,67 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def local_region(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> Region:
-    """Return the elements that this rank holds of a DTensor with these placements."""
-    if (place := _place_in(mesh, placements)) is None:
+def local_place(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[Tile, Region]:
+    """Return the elements that this rank holds of a DTensor with these placements: a tile, and a region of that."""
+    if (place := _place_in(shape, mesh, placements)) is None:
         raise UnsupportedSetupError(
-            f"{name} is placed as {placements}. Only tensors that are cut once, along their first dimension, "
-            "can be saved: train without tensor and expert parallelism."
+            f"{name} is placed as {placements}, which cannot be saved. A tensor may be cut along one dimension by "
+            "tensor or expert parallelism, and then along its first by FSDP."
         )
-    index, count = place
-    rows = shape[0] if shape else 1
-    return Region.even_share(rows, index, count).scale(math.prod(shape[1:]))
+    return place
 
 
-@functools.lru_cache(16)
-def _place_in(mesh: Any, placements: tuple[Any, ...]) -> tuple[int, int] | None:
-    """Return this rank's index among the shards and their number, or `None` unless only the rows are sharded, once.
+def is_placed_as_torch_has_it(tensor: DTensor) -> bool:
+    """Return whether torch's own gather puts this rank's elements where `local_place` does. Every rank must call it.
 
-    It is cached because asking the mesh for each tensor would take a tenth of the time for which a save stops training.
+    It gathers their numbers, in a stand-in whose other dimensions have length 1.
     """
-    axes = [axis for axis, placement in enumerate(placements) if mesh.size(axis) > 1 and not placement.is_replicate()]
-    if not axes:
-        return 0, 1
-    if len(axes) > 1 or type(placements[axes[0]]) is not Shard or placements[axes[0]].dim != 0:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    cut = {one.dim for one in _cuts_in(tensor.ndim, mesh, placements) or ()}
+    if not cut:
+        return True
+    shape = tuple(length if dim in cut else 1 for dim, length in enumerate(tensor.shape))
+    local_shape = [length if dim in cut else 1 for dim, length in enumerate(local(tensor).shape)]
+    numbers = torch.arange(math.prod(shape), device=mesh.device_type).view(shape)
+    tile, region = local_place("", shape, mesh, placements)
+    mine = region.read(tile.gather(Region.whole(numbers.numel()), numbers.view(-1))).view(local_shape)
+    stand_in = DTensor.from_local(mine, mesh, placements, run_check=False, shape=numbers.shape, stride=numbers.stride())
+    return torch.equal(stand_in.full_tensor(), numbers)
+
+
+@functools.lru_cache(256)
+def _place_in(shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[Tile, Region] | None:
+    """Return this rank's tile and its region of that, or `None` if they cannot describe these placements.
+
+    It is cached because asking the mesh for each tensor would be a tenth of a save's stall.
+    """
+    cuts = _cuts_in(len(shape), mesh, placements)
+    strided = [cut for cut in cuts or () if cut.dim or cut.groups > 1]
+    if cuts is None or len(strided) > 1:
         return None
-    return mesh.get_local_rank(axes[0]), mesh.size(axes[0])
+    lengths, tile = list(shape or (1,)), WHOLE
+    for cut in strided:
+        kept, step = cut.of(shape[cut.dim]), math.prod(shape[cut.dim + 1 :])
+        tile = Tile.of(shape[cut.dim] * step, (part.scale(step) for part in kept))
+        lengths[cut.dim] = sum(part.numel for part in kept)
+    rows = Region.whole(lengths[0])
+    for cut in cuts:
+        if cut not in strided:
+            rows = cut.of(rows.numel)[0].shift(rows.start)
+    return tile, rows.scale(math.prod(lengths[1:]))
+
+
+def _cuts_in(ndim: int, mesh: Any, placements: tuple[Any, ...]) -> list[_Cut] | None:
+    """Return the cuts in the order in which they were made, or `None` if there is a placement of an unknown kind."""
+    cuts = []
+    for axis, placement in enumerate(placements):
+        if mesh.size(axis) > 1 and not placement.is_replicate():
+            if type(placement) not in (Shard, _StridedShard):
+                return None
+            groups = int(getattr(placement, "split_factor", 1))
+            cuts.append(_Cut(placement.dim % max(ndim, 1), groups, mesh.get_local_rank(axis), mesh.size(axis)))
+    if len({cut.dim for cut in cuts}) == len(cuts) or all(cut.groups == 1 for cut in cuts):
+        return cuts
+    # FSDP2 lists its axis first, but makes a plain cut of what tensor parallelism has left. Reading the placements from
+    # left to right gives other elements if the rows are uneven or packed.
+    return [cuts[1], cuts[0]._replace(groups=1)] if len(cuts) == 2 else None

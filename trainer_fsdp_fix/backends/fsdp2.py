@@ -1,4 +1,4 @@
-"""FSDP2 and HSDP: parameters are DTensors, cut along their first dimension."""
+"""FSDP2, HSDP, and tensor and expert parallelism with or without them: parameters are DTensors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,15 +11,18 @@ from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.base import BackendKind, GatheredUnit, Weight, whole_weight
-from trainer_fsdp_fix.backends.dtensor import local, local_region
+from trainer_fsdp_fix.backends.dtensor import is_placed_as_torch_has_it, local, local_place
 from trainer_fsdp_fix.backends.modules import distinct_tensors, full_name, module_prefixes
 from trainer_fsdp_fix.backends.replicated import ReplicatedBackend
 from trainer_fsdp_fix.errors import UnsupportedSetupError
-from trainer_fsdp_fix.sharding.shard import TensorSpec
+from trainer_fsdp_fix.sharding.names import MODEL
+from trainer_fsdp_fix.sharding.shard import LocalShard, TensorSpec
+
+_Gathered = dict[str, torch.Tensor | LocalShard]
 
 
 class FSDP2Backend(ReplicatedBackend):
-    """A model after `fully_shard`, or any other whose parameters are DTensors with sharded rows."""
+    """A model after `fully_shard`, or any other whose parameters are DTensors."""
 
     sharded = True
 
@@ -30,14 +33,18 @@ class FSDP2Backend(ReplicatedBackend):
 
     @override
     def label(self) -> str:
-        shards = (param.sharded_param for param in fsdp_params(self.model))
-        layouts = {(shard.device_mesh, shard.placements) for shard in shards}
-        hybrid = any(
-            placement.is_replicate() and mesh.size(axis) > 1
-            for mesh, placements in layouts
-            for axis, placement in enumerate(placements)
-        )
-        return "FSDP2 HSDP" if hybrid else "FSDP2"
+        layouts = {param.mesh_info.mesh for param in fsdp_params(self.model)}
+        words = ["FSDP2"] if layouts else []
+        if any(mesh.ndim == 2 and mesh.size(0) > 1 for mesh in layouts):
+            words.append("HSDP")
+        meshes = {param.device_mesh for param in self.model.parameters() if isinstance(param, DTensor)}
+        axes = {
+            name
+            for mesh in meshes
+            for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
+            if size > 1
+        }
+        return " ".join(words + [name.upper() for name in ("tp", "ep") if name in axes]) or "DTensor"
 
     @override
     def compute_device(self) -> torch.device:
@@ -84,21 +91,42 @@ class FSDP2Backend(ReplicatedBackend):
     def gathered_units(self) -> Iterator[GatheredUnit]:
         prefixes = module_prefixes(self.model)
         units = {unit._get_fsdp_state(): unit for unit in _units(self.model)}  # Modules can share a state.
-        yield from (_gathered(unit, prefixes) for unit in units.values())
+        yield from (self._gathered(unit, prefixes) for unit in units.values())
         managed = {full_name(param._module_info, prefixes) for param in fsdp_params(self.model)}
         for names, tensor in distinct_tensors(self.model):
-            if isinstance(tensor, DTensor) and managed.isdisjoint(names):  # The script has sharded it by other means.
-                yield contextlib.nullcontext({names[0]: tensor.full_tensor()})
+            if isinstance(tensor, DTensor) and managed.isdisjoint(names):  # Tensor parallelism alone has sharded it.
+                yield contextlib.nullcontext(self._as_computed({names[0]: tensor}))
+
+    @contextlib.contextmanager
+    def _gathered(self, unit: FSDPModule, prefixes: dict[int, list[str]]) -> Iterator[_Gathered]:
+        infos = [param._module_info for param in _params_of([unit])]
+        unit.unshard()
+        try:
+            yield self._as_computed(
+                {full_name(info, prefixes): getattr(info.module, info.param_name) for info in infos}
+            )
+        finally:
+            unit.reshard()
+
+    def _as_computed(self, tensors: dict[str, torch.Tensor]) -> _Gathered:
+        """Replace each DTensor by this rank's shard, or leave it out if torch has that elsewhere in the tensor."""
+        return {
+            name: self._weight((name,), tensor).shard(MODEL) if isinstance(tensor, DTensor) else tensor
+            for name, tensor in tensors.items()
+            if not isinstance(tensor, DTensor) or is_placed_as_torch_has_it(tensor)
+        }
 
     @override
     def _weight(self, names: tuple[str, ...], tensor: torch.Tensor) -> Weight:
         if not isinstance(tensor, DTensor):
             return whole_weight(names, tensor)
         spec, data = TensorSpec.of(tensor), local(tensor)
-        region = local_region(names[0], spec.shape, tensor.device_mesh, tensor.placements)
+        tile, region = local_place(names[0], spec.shape, tensor.device_mesh, tensor.placements)
         if data.numel() != region.numel:
             raise UnsupportedSetupError(f"{names[0]} has {data.numel()} elements here, where {region.numel} belong.")
-        return Weight(names, spec, region, data, tensor.requires_grad, is_buffer=not isinstance(tensor, nn.Parameter))
+        return Weight(
+            names, spec, region, data, tensor.requires_grad, is_buffer=not isinstance(tensor, nn.Parameter), tile=tile
+        )
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -115,16 +143,6 @@ def fsdp_params(model: nn.Module) -> list[Any]:
 
 def _units(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
-@contextlib.contextmanager
-def _gathered(unit: FSDPModule, prefixes: dict[int, list[str]]) -> Iterator[dict[str, torch.Tensor]]:
-    infos = [param._module_info for param in _params_of([unit])]
-    unit.unshard()
-    try:
-        yield {full_name(info, prefixes): getattr(info.module, info.param_name) for info in infos}
-    finally:
-        unit.reshard()
 
 
 def _params_of(units: list[FSDPModule]) -> list[Any]:

@@ -166,7 +166,9 @@ class LiveOptimizer:
                     for segment in optimized.segments:
                         key, spec = TensorKey(item, segment.name, slot), TensorSpec(value.dtype, segment.shape)
                         part = _part(data, segment)
-                        shards.append(LocalShard(key, spec, segment.region, part, dim_order=segment.dim_order))
+                        shards.append(
+                            LocalShard(key, spec, segment.region, part, dim_order=segment.dim_order, tile=segment.tile)
+                        )
         return shards
 
     def counters(self) -> dict[str, dict[str, ScalarState]]:

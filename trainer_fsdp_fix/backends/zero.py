@@ -4,6 +4,7 @@ Trainable weights are read from those masters, because the model's own are round
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from trainer_fsdp_fix.backends import zero_buffers
+from trainer_fsdp_fix.backends import autotp, zero_buffers
 from trainer_fsdp_fix.backends.base import (
     Backend,
     BackendKind,
     GatheredUnit,
     OptimizerParam,
+    Segment,
     Weight,
     optimizer_param_of,
     whole_weight,
@@ -41,7 +43,6 @@ def refuse_unsupported(config: Mapping[str, Any]) -> None:
         "NVMe offload": "nvme" in (optimizer_offload.get("device"), param_offload.get("device")),
         "partial offload (a ratio below 1)": optimizer_offload.get("ratio", 1) < 1,
         "quantised frozen weights": zero.get("zero_quantized_nontrainable_weights"),
-        "tensor parallelism": (config.get("tensor_parallel") or {}).get("autotp_size", 1) > 1,
     }
     for problem, is_present in problems.items():
         if is_present:
@@ -70,7 +71,8 @@ class ZeROBackend(Backend):
         super().__init__(model)
         self.engine = cast(Any, model if is_engine(model) else None)
         self.stage = 3 if self.engine is None else int(self.engine.zero_optimization_stage())
-        self.sharded = self.stage > 0
+        self._tp_size = max(1, int(getattr(self.engine, "autotp_size", lambda: 1)()))
+        self.sharded = self.stage > 0 or self._tp_size > 1
         self._zero: Any = self.engine.optimizer if self.engine else None
         if not getattr(self._zero, "using_real_optimizer", True):  # A bf16 engine for inference has an empty wrapper.
             self._zero = None
@@ -84,11 +86,11 @@ class ZeROBackend(Backend):
 
     @override
     def label(self) -> str:
-        return f"ZeRO-{self.stage}"
+        return f"ZeRO-{self.stage} TP" if self._tp_size > 1 else f"ZeRO-{self.stage}"
 
     @override
     def for_export(self, dtype: torch.dtype | None = None) -> Backend:
-        if self.stage < 3:  # Every rank has the whole model.
+        if self.stage < 3 and self._tp_size == 1:  # Every rank has the whole model.
             return ReplicatedBackend(self.model)
         return ZeROBackend(self.model, use_masters=dtype == torch.float32)
 
@@ -137,14 +139,22 @@ class ZeROBackend(Backend):
                 weights.append(whole_weight(names, tensor))
                 continue
             weights.append(Weight(names, TensorSpec(data.dtype, shape), region, data, tensor.requires_grad))
-        return weights
+        places = self._places(tensors)
+        return [places[weight.name].of_weight(weight) if weight.name in places else weight for weight in weights]
 
     @override
     def optimizer_params(self) -> list[OptimizerParam]:
         tensors = distinct_tensors(self.model)
         if self.stage == 0:
-            return [optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
-        return self._masters(tensors)
+            params = [optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
+        else:
+            params = self._masters(tensors)
+        places = self._places(tensors)
+
+        def placed(segment: Segment) -> Segment:
+            return places[segment.name].of_segment(segment) if segment.name in places else segment
+
+        return [dataclasses.replace(param, segments=tuple(map(placed, param.segments))) for param in params]
 
     @override
     def sync_compute_weights(self) -> None:
@@ -196,20 +206,28 @@ class ZeROBackend(Backend):
 
     @override
     def gathered_units(self) -> Iterator[GatheredUnit]:
-        if self.stage < 3:
-            yield contextlib.nullcontext({names[0]: tensor for names, tensor in distinct_tensors(self.model)})
-            return
         from deepspeed.runtime.zero import GatheredParameters
 
         @contextlib.contextmanager
-        def gathered(params: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
+        def gathered(params: dict[str, Any]) -> Iterator[Mapping[str, torch.Tensor]]:
             _gather_each(params.values())
-            with GatheredParameters(list(params.values())):  # It finds them gathered, and releases them at the end.
-                yield params
+            # It finds them gathered, and releases them at the end.
+            with GatheredParameters(list(params.values())), autotp.gathered(params) as whole:
+                yield whole
+
+        if self.stage < 3 and self._tp_size == 1:
+            yield contextlib.nullcontext({names[0]: tensor for names, tensor in distinct_tensors(self.model)})
+            return
 
         for prefix, module in named_modules(self.model):
             if params := {prefix + name: param for name, param in module.named_parameters(recurse=False)}:
                 yield gathered(params)
+
+    def _places(self, tensors: list[TiedTensor]) -> dict[str, autotp.Place]:
+        """Return where the parameters that AutoTP has cut lie in their weights, by name."""
+        if self._tp_size == 1:
+            return {}
+        return {names[0]: place for names, tensor in tensors if (place := autotp.place_of(names[0], tensor))}
 
     def _stays_gathered(self, tensor: Any) -> bool:
         """Return whether the forward pass uses an exact, whole copy of a parameter that persists between steps.

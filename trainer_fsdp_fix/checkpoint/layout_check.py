@@ -15,7 +15,6 @@ import torch
 import xxhash
 
 from trainer_fsdp_fix.backends.base import Backend, Weight
-from trainer_fsdp_fix.backends.dtensor import local
 from trainer_fsdp_fix.backends.modules import holds_data
 from trainer_fsdp_fix.backends.optimizer import LiveOptimizer
 from trainer_fsdp_fix.distributed.ranks import Ranks
@@ -103,13 +102,22 @@ def _marked(weight: Weight) -> Iterator[None]:
         elements[positions] = originals
 
 
-def _matches(shard: LocalShard, gathered: torch.Tensor) -> bool:
+def _part_of(gathered: torch.Tensor | LocalShard, shard: LocalShard) -> torch.Tensor | None:
+    """Return the elements of `gathered` that a shard claims to be, or `None` if it has no such elements."""
+    if isinstance(gathered, LocalShard):
+        fits = (gathered.spec.shape, gathered.tile) == (shard.spec.shape, shard.tile)
+        if not (fits and gathered.region.contains(shard.region)):
+            return None
+        return shard.region.relative_to(gathered.region).read(gathered.data)
+    if tuple(gathered.shape) != shard.spec.shape or shard.band.stop > gathered.numel():
+        return None
+    return shard.part_of(gathered.detach())
+
+
+def _matches(shard: LocalShard, gathered: torch.Tensor | LocalShard) -> bool:
     """Compare a shard with its region of `gathered`, which may have been rounded or be on another device."""
-    whole = local(gathered)
-    if tuple(whole.shape) != shard.spec.shape or shard.region.stop > whole.numel():
-        return False
-    ours, theirs = shard.data.reshape(-1), shard.part_of(whole)
-    return all(
+    ours, theirs = shard.data.reshape(-1), _part_of(gathered, shard)
+    return theirs is not None and all(
         same_values(ours[chunk.slice].to(theirs.device).to(theirs.dtype), theirs[chunk.slice])
         for chunk in Region.whole(len(ours)).chunks(WINDOW // shard.data.dtype.itemsize)
     )

@@ -1,11 +1,12 @@
-"""Copies stored values into live shards by intersecting their regions. Resharding is nothing more than this."""
+"""Copies stored values into live shards, from this rank's disk or from another's."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
+from trainer_fsdp_fix.checkpoint.load.read_items import Entry, ReadItem, in_batches, read_items
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointFiles
 from trainer_fsdp_fix.distributed.transfer import WINDOW, ReadRequest, TransferPlan
 from trainer_fsdp_fix.errors import DamagedCheckpointError
@@ -16,8 +17,12 @@ from trainer_fsdp_fix.messages import progress
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import as_bytes
+from trainer_fsdp_fix.sharding.tile import WHOLE
 from trainer_fsdp_fix.storage.files import READERS, read_into, read_into_each
 from trainer_fsdp_fix.storage.threads import for_each, worked_ahead
+
+# A shorter stretch of a row, in bytes, is not worth a system call. The columns beside it are then read too.
+_SHORTEST_READ = 512
 
 
 class Load(NamedTuple):
@@ -25,46 +30,6 @@ class Load(NamedTuple):
 
     shard: LocalShard
     tensor: StoredTensor
-
-
-class _Entry(NamedTuple):
-    """One tensor in one file. Without `place`, the file's header says where it is."""
-
-    path: str
-    name: str
-    dtype: torch.dtype
-    numel: int
-    place: TensorInFile | None
-
-
-class _ReadItem(NamedTuple):
-    """One `part` of a shard's region, and where those elements lie in an entry of a file."""
-
-    shard: LocalShard
-    part: Region
-    entry: _Entry
-    in_entry: Region
-
-    @property
-    def nbytes(self) -> int:
-        return self.part.numel * self.entry.dtype.itemsize
-
-    @property
-    def needs_no_buffer(self) -> bool:
-        """Whether the file's bytes can be read straight into the shard."""
-        data = self.shard.data
-        return data.is_cpu and data.is_contiguous() and data.dtype == self.entry.dtype
-
-    @property
-    def memory(self) -> memoryview:
-        """The bytes of the shard that it fills, if it `needs_no_buffer`."""
-        return as_bytes(self.part.relative_to(self.shard.region).read(self.shard.data)).numpy().data
-
-    def windows(self) -> Iterator["_ReadItem"]:
-        """Split it into parts of at most `WINDOW` bytes."""
-        numel = WINDOW // self.entry.dtype.itemsize
-        for part, in_entry in zip(self.part.chunks(numel), self.in_entry.chunks(numel), strict=True):
-            yield _ReadItem(self.shard, part, self.entry, in_entry)
 
 
 class Reader:
@@ -78,11 +43,11 @@ class Reader:
 
     def load(self, loads: Iterable[Load]) -> None:
         """Copy stored values into this rank's shards. Every rank must call it."""
-        items: list[_ReadItem] = []
+        items: list[ReadItem] = []
         through_whole = []  # These have to be reordered or computed, for which all of the tensor is read.
         for shard, tensor in loads:
             if not (shard.dim_order or tensor.transform):
-                items += _read_items(shard, tensor)
+                items += read_items(shard, tensor)
             elif not shard.region.is_empty:
                 through_whole.append(Load(shard, tensor))
         self._run(items)
@@ -102,7 +67,7 @@ class Reader:
         if self._last_whole and self._last_whole[0] is tensor and self._files.ranks.size == 1:
             return self._last_whole[1]
         self._last_whole = None
-        items: list[_ReadItem] = []
+        items: list[ReadItem] = []
         compute = _plan_whole(tensor, items)
         self._run(items)
         self._last_whole = (tensor, compute())
@@ -112,43 +77,44 @@ class Reader:
     def _has_several_disks(self) -> bool:
         return len(self._files.topology.ranks_on) > 1
 
-    def _run(self, items: list[_ReadItem]) -> None:
+    def _run(self, items: list[ReadItem]) -> None:
         files, total = self._files, sum(item.nbytes for item in items)
         with progress(f"Loading {files.folder.name}", total, shown=self._shows_progress) as advance:
             self._read_from_disk([item for item in items if files.is_on_this_disk(item.entry.path)], advance)
             if self._has_several_disks:
-                self._receive([item for item in items if not files.is_on_this_disk(item.entry.path)], advance)
+                elsewhere = [item for item in items if not files.is_on_this_disk(item.entry.path)]
+                self._receive([window for item in elsewhere for window in item.windows()], advance)
 
-    def _read_from_disk(self, items: list[_ReadItem], advance: Callable[[int], object]) -> None:
+    def _read_from_disk(self, items: list[ReadItem], advance: Callable[[int], object]) -> None:
         """Read in several threads. Only this one copies to a GPU, since others would not follow its stream."""
-        direct: list[_ReadItem] = []
-        buffered: list[_ReadItem] = []
+        direct: list[ReadItem] = []
+        buffered: list[ReadItem] = []
         for item in items:
             if self._place_of(item.entry).strides:  # It is read whole, so one at a time.
-                item.shard.write(item.part, self._read_values(item))
+                item.shard.write_from(item.tile, item.part, self._read_values(item))
                 advance(item.nbytes)
             elif item.needs_no_buffer:
                 direct += item.windows()
             else:
                 buffered += item.windows()
 
-        def read_in_place(batch: list[_ReadItem]) -> None:
+        def read_in_place(batch: list[ReadItem]) -> None:
             parts = [(self._offset_of(item), item.memory) for item in batch]
             read_into_each(self._files.path_of(batch[0].entry.path), parts)
             advance(sum(item.nbytes for item in batch))
 
-        for_each(_in_batches(direct), read_in_place, READERS)
+        for_each(in_batches(direct), read_in_place, READERS)
         for item, values in zip(buffered, worked_ahead(buffered, self._read_values, READERS), strict=True):
-            item.shard.write(item.part, values)
+            item.shard.write_from(item.tile, item.part, values)
             advance(item.nbytes)
 
-    def _offset_of(self, item: _ReadItem) -> int:
+    def _offset_of(self, item: ReadItem) -> int:
         return self._place_of(item.entry).offset + item.in_entry.start * item.entry.dtype.itemsize
 
-    def _read_values(self, item: _ReadItem) -> torch.Tensor:
+    def _read_values(self, item: ReadItem) -> torch.Tensor:
         return self._read(item.entry, item.in_entry.scale(item.entry.dtype.itemsize)).view(item.entry.dtype)
 
-    def _receive(self, items: list[_ReadItem], advance: Callable[[int], object]) -> None:
+    def _receive(self, items: list[ReadItem], advance: Callable[[int], object]) -> None:
         """Get these items from ranks on other disks, and serve their requests meanwhile. Every rank must call it."""
         topology, ranks = self._files.topology, self._files.ranks
         requests = []
@@ -158,21 +124,43 @@ class Reader:
             requests.append(ReadRequest(sender, item.entry, item.in_entry.scale(item.entry.dtype.itemsize)))
 
         def deliver(index: int, in_bytes: Region, data: torch.Tensor) -> None:
-            shard, part, entry, in_entry = items[index]
+            shard, part, entry, in_entry, tile = items[index]
             arrived = in_bytes.unscale(entry.dtype.itemsize).relative_to(in_entry).shift(part.start)
-            shard.write(arrived, data.view(entry.dtype))
+            shard.write_from(tile, arrived, data.view(entry.dtype))
             advance(len(data))
 
         TransferPlan(ranks, requests).run(ranks, self._read, deliver)
 
-    def _read(self, entry: _Entry, in_bytes: Region) -> torch.Tensor:
-        place, buffer = self._place_of(entry), torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu")
+    def _read(self, entry: Entry, in_bytes: Region) -> torch.Tensor:
+        buffer = torch.empty(in_bytes.numel, dtype=torch.uint8, device="cpu")
+        if entry.seen_through != WHOLE:
+            return self._read_columns(entry, in_bytes, buffer)
+        place = self._place_of(entry)
         if place.strides:
             return buffer.copy_(in_bytes.read(self._row_major(entry.path, place)))
         read_into(self._files.path_of(entry.path), place.offset + in_bytes.start, buffer.numpy().data)
         return buffer
 
-    def _place_of(self, entry: _Entry) -> TensorInFile:
+    def _read_columns(self, entry: Entry, in_bytes: Region, buffer: torch.Tensor) -> torch.Tensor:
+        """Fill `buffer` from an entry that is seen through a tile."""
+        place, itemsize = self._place_of(entry), entry.dtype.itemsize
+        tile, first = entry.seen_through.scale(itemsize), entry.first * itemsize
+        band = tile.band_of(in_bytes)
+        if place.strides or min(part.numel for part in tile.columns) < _SHORTEST_READ:
+            for chunk in band.chunks(WINDOW):
+                values = self._read(entry._replace(seen_through=WHOLE), chunk.shift(-first))
+                tile.part_in(chunk).relative_to(tile.part_in(band)).write(buffer, tile.gather(chunk, values))
+            return buffer
+        offset, memory = place.offset + band.start - first, buffer.numpy().data
+        parts = [
+            (offset + source.start, memory[target.slice])
+            for in_band, in_tile in tile.runs_in(band)
+            for source, target in zip(in_band.stretches(), in_tile.stretches(), strict=True)
+        ]
+        read_into_each(self._files.path_of(entry.path), sorted(parts, key=lambda part: part[0]))
+        return buffer
+
+    def _place_of(self, entry: Entry) -> TensorInFile:
         if entry.place:
             return entry.place
         place = self._header(entry.path).get(entry.name)
@@ -187,34 +175,12 @@ class Reader:
         return as_bytes(raw.as_strided(place.spec.shape, place.strides or ()))
 
 
-def _in_batches(items: list[_ReadItem]) -> Iterator[list[_ReadItem]]:
-    """Group items by their file, about a window's bytes at a time. A small tensor takes longer to open than to read."""
-    batch: list[_ReadItem] = []
-    size = 0
-    for item in sorted(items, key=lambda item: item.entry.path):
-        if batch and (size >= WINDOW or item.entry.path != batch[0].entry.path):
-            yield batch
-            batch, size = [], 0
-        batch.append(item)
-        size += item.nbytes
-    if batch:
-        yield batch
-
-
-def _plan_whole(tensor: StoredTensor, items: list[_ReadItem]) -> Callable[[], torch.Tensor]:
+def _plan_whole(tensor: StoredTensor, items: list[ReadItem]) -> Callable[[], torch.Tensor]:
     """Add to `items` all that must be read for a tensor. Once it has been, the returned function gives the tensor."""
     if transform := tensor.transform:  # Its sources may have transforms too: a repaired tensor can need converting.
         sources = {name: _plan_whole(source, items) for name, source in transform.sources.items()}
         return lambda: transform.make({name: compute() for name, compute in sources.items()})
     value = torch.empty(tensor.spec.shape, dtype=tensor.spec.dtype, device="cpu")
     whole = LocalShard(TensorKey("source", ""), tensor.spec, Region.whole(tensor.spec.numel), value)
-    items.extend(_read_items(whole, tensor))
+    items.extend(read_items(whole, tensor))
     return lambda: value
-
-
-def _read_items(shard: LocalShard, tensor: StoredTensor) -> Iterator[_ReadItem]:
-    for extent in tensor.extents:
-        for rank, part in extent.series.split(shard.region):
-            stored = extent.series.region_of(rank)
-            entry = _Entry(extent.path(rank), extent.entry, tensor.spec.dtype, stored.numel, extent.place)
-            yield _ReadItem(shard, part, entry, part.relative_to(stored).shift(extent.skip))

@@ -59,6 +59,22 @@ class RunInfo(NamedTuple):
     step: int | None = None
     owes_evaluation: bool = False
     """Whether it was saved ahead of an evaluation that was due at its step."""
+    ranks_per_batch: int = 1
+    """How many consecutive ranks shared each batch, as under tensor parallelism."""
+
+    @property
+    def data_parallel_size(self) -> int:
+        return max(1, self.ranks // self.ranks_per_batch)
+
+    def donor_of(self, rank: int, ranks_per_batch: int) -> int:
+        """Return the rank of that run whose random state and position a rank of this one takes.
+
+        New ranks take the old ones' in turn, so ranks that drew in step still do. Ranks that share a batch must draw
+        in step, so they take one rank's, unless as many shared one before.
+        """
+        batch, position = divmod(rank, ranks_per_batch)
+        first = batch % self.data_parallel_size * self.ranks_per_batch
+        return first + position if ranks_per_batch == self.ranks_per_batch else first
 
 
 class SavedModuleState(NamedTuple):

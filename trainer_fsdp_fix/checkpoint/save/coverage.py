@@ -13,10 +13,11 @@ from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.coverage import solve
-from trainer_fsdp_fix.sharding.region import EMPTY
+from trainer_fsdp_fix.sharding.region import EMPTY, Region
 from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 from trainer_fsdp_fix.sharding.tensors import DimOrder
+from trainer_fsdp_fix.sharding.tile import WHOLE, Tile, end_to_end, is_tiling
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Coverage:
     """This rank's shards that other ranks hold too, grouped by an id for the set of those ranks."""
     dim_orders: dict[TensorKey, DimOrder] = field(default_factory=dict)
     """Of the tensors whose regions are not counted in row-major order."""
+    tiles: dict[TensorKey, tuple[Tile, ...]] = field(default_factory=dict)
+    """Of the tensors that tensor parallelism has cut into tiles. Their `suppliers` count elements tile by tile."""
+
+    def places_of(self, key: TensorKey) -> dict[Tile, Region]:
+        """Return the tiles of a tensor, each with its region in the order in which `suppliers` count."""
+        return end_to_end(self.tiles.get(key, ()), self.specs[key].numel)
 
 
 def agree_on_coverage(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
@@ -39,7 +46,9 @@ def agree_on_coverage(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
         raise CheckpointError(f"{listing(twice)} is held twice. Put each parameter in one optimizer group, once.")
     tables = ranks.gather_distinct("specs", {key: (shard.spec, shard.dim_order) for key, shard in mine.items()})
     specs, dim_orders = _merge(tables)
-    regions = np.array([mine[key].region if key in mine else EMPTY for key in specs], dtype=np.int64)
+    tiles = _agree_on_tiles(shards, specs, ranks)
+    placed = {shard.key: _tile_by_tile(shard, tiles.get(shard.key, ())) for shard in shards}
+    regions = np.array([placed.get(key, EMPTY) for key in specs], dtype=np.int64)
     reports = ranks.exchange("regions", {0: regions.reshape(-1, 2)})
     suppliers: dict[TensorKey, list[ShardSeries]] = {}
     replica_sets = {}
@@ -51,7 +60,7 @@ def agree_on_coverage(shards: Sequence[LocalShard], ranks: Ranks) -> Coverage:
     for key, replica_set in zip(specs, ranks.exchange("replicas", replica_sets)[0].tolist(), strict=True):
         if replica_set:
             replicated[replica_set].append(key)
-    return Coverage(specs, suppliers, dict(replicated), dim_orders)
+    return Coverage(specs, suppliers, dict(replicated), dim_orders, tiles)
 
 
 def fingerprint(shard: LocalShard) -> bytes:
@@ -60,6 +69,33 @@ def fingerprint(shard: LocalShard) -> bytes:
     for chunk in shard.region.chunks(WINDOW // shard.spec.dtype.itemsize):
         digest.update(shard.read(chunk).numpy().data)
     return bytes(digest.digest())
+
+
+def _agree_on_tiles(
+    shards: Sequence[LocalShard], specs: Mapping[TensorKey, TensorSpec], ranks: Ranks
+) -> dict[TensorKey, tuple[Tile, ...]]:
+    """Return the tiles of each tensor that has several. Every rank must call it."""
+    mine = {shard.key: shard.tile for shard in shards if shard.tile != WHOLE and shard.tile.columns}
+    found = defaultdict(set)
+    for report in ranks.gather_distinct("tiles", mine).values():
+        for key, tile in report.items():
+            found[key].add(tile)
+    for shard in shards:
+        if shard.key in found and not shard.region.is_empty:
+            found[shard.key].add(shard.tile)
+    tiles = {key: tuple(sorted(its)) for key, its in found.items()}
+    if odd := [key for key in tiles if not is_tiling(tiles[key], specs[key].numel)]:
+        raise UnsupportedSetupError(
+            f"the ranks' parts of {listing(odd)} overlap or leave gaps, so they cannot be saved. Give all ranks the "
+            "same plan for tensor parallelism, with a size that divides the numbers of heads."
+        )
+    return tiles
+
+
+def _tile_by_tile(shard: LocalShard, tiles: Sequence[Tile]) -> Region:
+    if not tiles or shard.region.is_empty:
+        return shard.region
+    return shard.region.shift(end_to_end(tiles, shard.spec.numel)[shard.tile].start)
 
 
 def _merge(

@@ -36,7 +36,7 @@ class HostBuffer:
     def fit(self, shards: Sequence[LocalShard]) -> None:
         """Make room for copies of `shards`, unless they have the places, types and shapes that they had last time."""
         outline: list[object] = [
-            (one.key, one.spec, one.region, one.dim_order, one.data.dtype, one.data.shape) for one in shards
+            (one.key, one.spec, one.tile, one.region, one.dim_order, one.data.dtype, one.data.shape) for one in shards
         ]
         if outline == self._outline:
             return

@@ -80,7 +80,7 @@ class Planner:
 
     def plan_tensors(self, write: TensorWrite, writers: Sequence[int]) -> PlannedTensors:
         """Plan one write, or return the plan of the last save if it still holds. Every rank must call it."""
-        outline = [(shard.key, shard.spec, shard.region, shard.dim_order) for shard in write.shards]
+        outline = [(shard.key, shard.spec, shard.tile, shard.region, shard.dim_order) for shard in write.shards]
         signature = (outline, write.files, write.rank_files, writers)
         known_signature, plan = self._known.get(write.name, (None, None))
         if not all(self._ranks.gather_counts(f"plan {write.name}", known_signature == signature)) or plan is None:

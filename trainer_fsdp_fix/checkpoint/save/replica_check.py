@@ -14,6 +14,7 @@ from trainer_fsdp_fix.messages import listing, warn_once
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tensors import within_rounding
+from trainer_fsdp_fix.sharding.tile import Tile
 
 
 class Differences(NamedTuple):
@@ -80,8 +81,8 @@ def _first_with_other_values(
     summaries = ranks.gather("replica digests", summary)
     if all(seen.setdefault(name, digest) == digest for other in summaries for name, digest in other.items()):
         return None
-    first: dict[tuple[TensorKey, Region], tuple[int, bytes]] = {}
-    details = {(key, shards[key].region): digest for key, digest in digests.items()}
+    first: dict[tuple[TensorKey, Tile, Region], tuple[int, bytes]] = {}
+    details = {(key, shards[key].tile, shards[key].region): digest for key, digest in digests.items()}
     for rank, other in ranks.gather_distinct("replica details", details).items():
         for place, digest in other.items():
             first.setdefault(place, (rank, digest))

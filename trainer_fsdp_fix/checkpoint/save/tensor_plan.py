@@ -8,6 +8,7 @@ import xxhash
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage, agree_on_coverage
 from trainer_fsdp_fix.checkpoint.save.file_parts import FilePart, deal_files, is_streamed
+from trainer_fsdp_fix.checkpoint.save.weaving import parts_in_order
 from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry, TensorFile, TensorWrite
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.transfer import ReadRequest, TransferPlan
@@ -69,11 +70,13 @@ def assign_files(
         suppliers = coverage.suppliers[key]
         if key in coverage.dim_orders:  # Files are row-major, so the first rank that has a part reorders all of it.
             suppliers = [ShardSeries(Region.whole(spec.numel), suppliers[0].ranks[:1])]
-        stored[key] = StoredTensor(spec, tuple(Extent(series, write.rank_files, name) for series in suppliers))
-        for series in suppliers:
-            if rank in series.ranks:
-                region = series.region_of(rank)
-                entries.append(SliceEntry(name, TensorSpec(spec.dtype, (region.numel,)), key, region))
+        extents = tuple(Extent(series, write.rank_files, name) for series in suppliers)
+        stored[key] = StoredTensor(spec, extents, tiles=coverage.tiles.get(key, ()))
+        for region in [series.region_of(rank) for series in suppliers if rank in series.ranks]:
+            tile, place = next(one for one in coverage.places_of(key).items() if one[1].contains(region))
+            entries.append(
+                SliceEntry(name, TensorSpec(spec.dtype, (region.numel,)), key, region.relative_to(place), tile)
+            )
     if entries:
         files.append(FilePart.of(TensorFile.of(for_rank(write.rank_files, rank), entries)))
     return files, stored
@@ -84,14 +87,19 @@ def requests_for(
 ) -> Iterator[ReadRequest]:
     """Yield the bytes that `rank` needs to write an entry. It takes them from its own shards where it can."""
     if is_streamed(entry, coverage):
-        needs = [(entry.key, entry.spec.dtype, entry.region)]
+        needs = [entry]
     else:
-        needs = [(key, coverage.specs[key].dtype, Region.whole(coverage.specs[key].numel)) for key in entry.sources]
-    for key, dtype, region in needs:
-        own = mine[key].region if key in mine else EMPTY
-        for series in coverage.suppliers[key]:
-            for supplier, part in series.split(region):
-                yield ReadRequest(rank if own.contains(part) else supplier, (key, dtype), part.scale(dtype.itemsize))
+        needs = [SliceEntry.whole(key.name, coverage.specs[key], key) for key in entry.sources]
+    for need in needs:
+        key, dtype, places = need.key, need.spec.dtype, coverage.places_of(need.key)
+        for tile, region in parts_in_order(need, coverage):
+            own = mine[key].region if key in mine and mine[key].tile == tile else EMPTY
+            for series in coverage.suppliers[key]:
+                for supplier, placed in series.split(region.shift(places[tile].start)):
+                    part = placed.relative_to(places[tile])
+                    yield ReadRequest(
+                        rank if own.contains(part) else supplier, (key, dtype), part.scale(dtype.itemsize)
+                    )
 
 
 def _held_exactly(files: Sequence[TensorFile], specs: Mapping[TensorKey, TensorSpec]) -> dict[TensorKey, StoredTensor]:

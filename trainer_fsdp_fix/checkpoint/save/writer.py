@@ -1,7 +1,7 @@
 """Carries out a `TensorPlan`: streams bytes from the ranks that hold them into the files that they belong in."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -9,8 +9,9 @@ import torch
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage
 from trainer_fsdp_fix.checkpoint.save.file_parts import FilePart, is_streamed
 from trainer_fsdp_fix.checkpoint.save.tensor_plan import TensorPlan
-from trainer_fsdp_fix.checkpoint.save.writes import FileEntry
-from trainer_fsdp_fix.distributed.file_sink import Consumer, IncomingFile, append, receive_files
+from trainer_fsdp_fix.checkpoint.save.weaving import receive
+from trainer_fsdp_fix.checkpoint.save.writes import FileEntry, SliceEntry
+from trainer_fsdp_fix.distributed.file_sink import Consumer, IncomingFile, receive_files
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
@@ -57,7 +58,7 @@ def _write_part(part: FilePart, coverage: Coverage, writer: FileWriter) -> Consu
     writer.write(part.header)
     for entry in part.entries:
         if is_streamed(entry, coverage):
-            yield from append(entry.spec.nbytes, writer)
+            yield from receive(entry, coverage, lambda data: writer.write(data.numpy().data))
         else:
             yield from _assemble_and_write(entry, coverage, writer)
 
@@ -67,12 +68,19 @@ def _assemble_and_write(entry: FileEntry, coverage: Coverage, writer: FileWriter
     for key in entry.sources:
         spec = coverage.specs[key]
         flat = torch.empty(spec.numel, dtype=spec.dtype, device="cpu")
-        unfilled = as_bytes(flat)
-        while len(unfilled):
-            data = yield
-            unfilled[: len(data)] = data
-            unfilled = unfilled[len(data) :]
+        yield from receive(SliceEntry.whole(key.name, spec, key), coverage, _filler(as_bytes(flat)))
         sources[key] = unflatten(flat, spec.shape, coverage.dim_orders.get(key, ())).contiguous()
     made = entry.make(sources)
     for name, spec in entry.outputs.items():
         writer.write(as_bytes(made[name].detach().to("cpu", spec.dtype)).numpy().data)
+
+
+def _filler(unfilled: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    """Return a function that copies each of its arguments into the next bytes of a buffer."""
+
+    def fill(data: torch.Tensor) -> None:
+        nonlocal unfilled
+        unfilled[: len(data)] = data
+        unfilled = unfilled[len(data) :]
+
+    return fill

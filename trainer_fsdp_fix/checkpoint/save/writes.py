@@ -10,6 +10,7 @@ from trainer_fsdp_fix.formats.filenames import rank_of
 from trainer_fsdp_fix.formats.manifest import Placement
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
+from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class SliceEntry:
     spec: TensorSpec
     key: TensorKey
     region: Region
+    tile: Tile = WHOLE
+    """What `region` is a part of. Only a rank's own file holds a part of a tile as it is."""
 
     @classmethod
     def whole(cls, name: str, spec: TensorSpec, key: TensorKey) -> "SliceEntry":

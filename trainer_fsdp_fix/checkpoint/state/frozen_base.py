@@ -7,6 +7,7 @@ with it, which tell rounding errors from another model. A quantised layer's tens
 
 import functools
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from trainer_fsdp_fix.messages import listing, logger
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 from trainer_fsdp_fix.sharding.tensors import as_bytes, within_rounding
+from trainer_fsdp_fix.sharding.tile import Tile
 
 # Elements that are summed at a time. The sum widens them to 8 bytes each.
 _CHUNK = 1 << 21
@@ -41,14 +43,14 @@ class _Known(NamedTuple):
     """One shard's part of a fingerprint, and a sample by which to notice that the shard has changed."""
 
     total: int
-    values: list[float]
+    values: dict[int, float]
     sample: torch.Tensor
 
 
 class Reading(NamedTuple):
     """One rank's parts of the fingerprints, and the type in which each weight is compared, with its shape."""
 
-    shards: dict[tuple[str, Region], tuple[int, list[float]]]
+    shards: dict[tuple[str, Tile, Region], tuple[int, dict[int, float]]]
     types: dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
@@ -65,7 +67,7 @@ class BaseFingerprints:
     def reset(self, *, as_loaded: bool) -> None:
         """Forget what has been read."""
         self._as_loaded = as_loaded
-        self._known: dict[tuple[str, str, TensorSpec, Region], _Known] = {}
+        self._known: dict[tuple[str, str, TensorSpec, Tile, Region], _Known] = {}
 
     def read(self, item: str, weights: Sequence[Weight]) -> Reading:
         """Return this rank's parts of the weights' fingerprints. It uses no collective."""
@@ -73,7 +75,7 @@ class BaseFingerprints:
         for weight in weights:
             if holds_data(weight.data) and weight.data.numel():
                 known = self._read(item, weight)
-                shards[weight.name, weight.region] = (known.total, known.values)
+                shards[weight.name, weight.tile, weight.region] = (known.total, known.values)
         return Reading(shards, {weight.name: (_compared_as(weight), weight.spec.shape) for weight in weights})
 
     def encode(self, reading: Reading, ranks: Ranks) -> bytes | None:
@@ -106,7 +108,7 @@ class BaseFingerprints:
 
     def _read(self, item: str, weight: Weight) -> _Known:
         flat = as_bytes(weight.data) if _is_packed_in_floats(weight) else weight.data.reshape(-1)
-        place = (item, weight.name, weight.spec, weight.region)
+        place = (item, weight.name, weight.spec, weight.tile, weight.region)
         step = len(flat) // _SAMPLE | 1  # Odd, so that it does not keep to one column of a matrix.
         sample, known = flat[::step].to("cpu", copy=True), self._known.get(place)
         if known is None or not (torch.equal(sample, known.sample) or within_rounding(sample, known.sample)):
@@ -174,11 +176,14 @@ def _describe(reading: Reading, ranks: Ranks) -> dict[str, dict[str, Any]]:
     reports = ranks.exchange("fingerprints", {0: reading.shards})
     shards = {place: part for rank in sorted(reports, reverse=True) for place, part in reports[rank].items()}
     found: dict[str, dict[str, Any]] = {}
-    for (name, _), (total, values) in sorted(shards.items()):
+    by_position: dict[str, dict[int, float]] = defaultdict(dict)
+    for (name, _, _), (total, values) in sorted(shards.items()):
         dtype, shape = reading.types[name]
         entry = found.setdefault(name, {"type": [str(dtype), *shape], "sum": 0, "values": []})
         entry["sum"] += total
-        entry["values"] += values
+        by_position[name] |= values
+    for name, values in by_position.items():
+        found[name]["values"] = [values[position] for position in sorted(values)]
     return found
 
 
@@ -203,12 +208,14 @@ def _sum_of_bits(flat: torch.Tensor) -> int:
     return int(total)
 
 
-def _values_to_store(weight: Weight, flat: torch.Tensor) -> list[float]:
-    """Return this shard's share of a few elements that are spread evenly over the whole tensor."""
+def _values_to_store(weight: Weight, flat: torch.Tensor) -> dict[int, float]:
+    """Return this shard's share of a few elements that are spread evenly over the whole tensor, by their positions."""
     if not flat.is_floating_point():
-        return []
-    step = weight.spec.numel // _STORED | 1
-    return flat[-weight.region.start % step :: step].to(_rounded(flat.dtype)).tolist()
+        return {}
+    positions = range(0, weight.spec.numel, weight.spec.numel // _STORED | 1)
+    in_tile = {position: weight.tile.part_in(Region.at(position, 1)).intersect(weight.region) for position in positions}
+    mine = {position: one.start - weight.region.start for position, one in in_tile.items() if not one.is_empty}
+    return dict(zip(mine, flat[list(mine.values())].to(_rounded(flat.dtype)).tolist(), strict=True))
 
 
 def _are_close(now: dict[str, Any], then: dict[str, Any]) -> bool:

@@ -24,6 +24,7 @@ from trainer_fsdp_fix.formats import filenames, placeholders, safe_pickle
 from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
 from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
+from trainer_fsdp_fix.sharding.tile import WHOLE
 
 # Large libraries with classes that do more than hold values. Being an optimizer's base class earns them no trust.
 _FRAMEWORKS = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "deepspeed"}
@@ -154,6 +155,7 @@ def _layout_hash(live: LiveOptimizer, ranks: Ranks, source: CheckpointSource | N
         for one in group.optimizer_params:
             segments = source.segments_as_saved(one) if source else one.segments
             described = [[s.name, s.shape, *s.region, s.offset, *s.dim_order] for s in segments or ()]
+            described += [[*s.tile] for s in segments or () if s.tile != WHOLE]
             params.append([list(one.at_rest.shape), described])
         groups.append(params)
     outside = None

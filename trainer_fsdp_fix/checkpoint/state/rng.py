@@ -86,12 +86,9 @@ def write_for(rank: int, state: Mapping[str, Any]) -> BytesWrite:
     return BytesWrite.pickled(for_rank(RNG_STATE, rank), state, "the random state")
 
 
-def read_own(source: CheckpointSource) -> dict[str, Any] | None:
-    """Return what this rank saved. Every rank must call it.
-
-    New ranks take the old ones' in turn, so ranks that drew in step still do.
-    """
-    return source.read_own_state(for_rank(RNG_STATE, source.ranks.rank % source.info.ranks))
+def read_own(source: CheckpointSource, ranks_per_batch: int = 1) -> dict[str, Any] | None:
+    """Return what this rank saved, or else its donor. Every rank must call it."""
+    return source.read_own_state(for_rank(RNG_STATE, source.info.donor_of(source.ranks.rank, ranks_per_batch)))
 
 
 def _in_use(devices: Sequence[torch.device]) -> list[torch.device]:

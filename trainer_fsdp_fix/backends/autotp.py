@@ -1,0 +1,76 @@
+"""DeepSpeed's AutoTP: each rank has a plain parameter that is one part of a weight, and ZeRO then cuts that."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer_fsdp_fix.backends.base import Segment, Weight
+from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.sharding.region import Region
+from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
+
+_DESCRIPTION = "ds_autotp_universal_checkpoint_meta"
+
+
+class Place(NamedTuple):
+    """Where a parameter's elements lie in the whole weight: in a tile, from its element `start` on."""
+
+    shape: tuple[int, ...]
+    tile: Tile
+    start: int
+
+    def of_weight(self, weight: Weight) -> Weight:
+        """Turn a shard of the parameter into one of the whole weight."""
+        spec = weight.spec._replace(shape=self.shape)
+        return dataclasses.replace(weight, spec=spec, tile=self.tile, region=weight.region.shift(self.start))
+
+    def of_segment(self, segment: Segment) -> Segment:
+        """Turn a segment of the parameter into one of the whole weight."""
+        return segment._replace(shape=self.shape, tile=self.tile, region=segment.region.shift(self.start))
+
+
+def place_of(name: str, param: Any) -> Place | None:
+    """Return where a parameter lies in its weight, or `None` if it is all of it."""
+    if not (hasattr(param, _DESCRIPTION) or hasattr(param, "gather_params")):
+        return None
+    description = getattr(param, _DESCRIPTION, {})
+    if description.get("replicated"):
+        return None
+    if not (entry := description.get("conversion", {}).get("affine_map")):
+        raise UnsupportedSetupError(
+            f"DeepSpeed does not say how AutoTP has cut {name}, so it cannot be saved. Use DeepSpeed 0.20 or later, or "
+            "transformers' DistributedConfig."
+        )
+    from deepspeed.checkpoint.affine import ParamAffineMap
+    from deepspeed.utils.groups import get_tensor_model_parallel_rank
+
+    layout, rank = ParamAffineMap.from_dict(entry), get_tensor_model_parallel_rank()
+    shape, pieces = tuple(layout.logical_shape), sorted(layout.pieces_by_rank[rank], key=lambda one: one.dest_offset)
+    dim = next((dim for dim, length in enumerate(layout.shard_shapes[rank]) if length != shape[dim]), 0)
+    rows, row_length = math.prod(shape[:dim]), math.prod(shape[dim:])
+    columns = [Region.at(piece.source_offset, piece.numel // rows) for piece in pieces]
+    if columns != sorted(columns) or any(piece.scale != 1 for piece in pieces):
+        raise UnsupportedSetupError(
+            f"AutoTP has reordered or scaled {name}, so it cannot be saved. Use transformers' DistributedConfig."
+        )
+    tile = Tile.of(row_length, columns)
+    if rows == 1 and len(tile.columns) == 1:
+        return Place(shape, WHOLE, tile.columns[0].start)
+    return Place(shape, tile, 0)
+
+
+@contextlib.contextmanager
+def gathered(params: Mapping[str, Any]) -> Iterator[Mapping[str, torch.Tensor]]:
+    """For a block, let AutoTP make the parameters of one layer whole. Every rank must enter it."""
+    before = [(param, param.data) for param in params.values()]
+    try:
+        if gather := getattr(before[0][0], "gather_params", None):
+            gather(list(params.values()))
+        yield params
+    finally:
+        for param, data in before:
+            param.data = data
