@@ -11,6 +11,7 @@ from accelerate import DeepSpeedPlugin, FullyShardedDataParallelPlugin, Parallel
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from tests.support import parallel
 from trainer_fsdp_fix import bundled_config
 from trainer_fsdp_fix.hf.compat import IS_V5
 
@@ -21,6 +22,7 @@ class Backend(NamedTuple):
     strategy: str = "FULL_SHARD"
     use_orig_params: bool = True
     stage: int = 0
+    tp_size: int = 1
 
 
 BACKENDS = {
@@ -40,22 +42,37 @@ BACKENDS = {
     "zero3": Backend("ZeRO-3", stage=3),
     "zero2_offload": Backend("ZeRO-2 offload", stage=2),
     "zero3_offload": Backend("ZeRO-3 offload", stage=3),
+    "zero2-tp": Backend("ZeRO-2 TP", stage=2, tp_size=2),
+    "zero3-tp": Backend("ZeRO-3 TP", stage=3, tp_size=2),
+    "tp": Backend("TP", tp_size=2),
+    "tp4": Backend("TP", tp_size=4),
+    "fsdp-tp": Backend("FSDP2 TP", tp_size=2),
+    "hsdp-tp": Backend("FSDP2 HSDP TP", tp_size=2),
+    "ep": Backend("FSDP2 EP"),
+    "fsdp-ep": Backend("FSDP2 EP"),
+    "fsdp-tp-ep": Backend("FSDP2 TP EP", tp_size=2),
 }
 
 
 def shape_of(name):
     """Options for `run`: the fewest ranks on which this backend is what its name says."""
+    if name in parallel.LAYOUTS:
+        return {"ranks": parallel.ranks_of(name)}
+    if BACKENDS[name].tp_size > 1:
+        return {"ranks": 4}
     return {"ranks": 4, "nodes": 2} if name in ("hsdp", "hybrid", "hybrid-zero2") else {"ranks": 1 + (name != "single")}
 
 
 def zero_config(name, **changes):
     """The bundled config, with buckets to suit a tiny model, several sub-groups and no gather at a save."""
-    config = json.loads(Path(bundled_config(name.replace("1", "2"))).read_text())
+    config = json.loads(Path(bundled_config(name.replace("1", "2").removesuffix("-tp"))).read_text())
     small = {"stage": BACKENDS[name].stage, "reduce_bucket_size": 10_000}
     if BACKENDS[name].stage == 3:
         small |= {"sub_group_size": 600, "stage3_param_persistence_threshold": 20}
         small |= {"stage3_gather_16bit_weights_on_model_save": False}
     config["zero_optimization"] |= small | changes
+    if BACKENDS[name].tp_size > 1:
+        config["tensor_parallel"] = {"autotp_size": BACKENDS[name].tp_size}
     return config
 
 
@@ -83,10 +100,16 @@ def live_backend(model):
     """Worked out without the package's help."""
     if isinstance(model, deepspeed.DeepSpeedEngine):
         offload = " offload" * model.zero_use_cpu_optimizer()
-        return f"ZeRO-{int(model.zero_optimization_stage())}{offload}"
+        is_cut = any(hasattr(param, "gather_params") for param in model.parameters())
+        return f"ZeRO-{int(model.zero_optimization_stage())}{offload}{' TP' * is_cut}"
     for module in model.modules():
         if isinstance(module, FullyShardedDataParallel):
             return f"FSDP1 {module.sharding_strategy.name}"
+    meshes = {param.device_mesh for param in model.parameters() if isinstance(param, DTensor)}
+    axes = {name for mesh in meshes for name in mesh.mesh_dim_names or () if mesh[name].size() > 1}
+    if axes & {"tp", "ep"}:
+        words = {"fsdp": "FSDP2", "dp_replicate": "HSDP", "tp": "TP", "ep": "EP"}
+        return " ".join(word for axis, word in words.items() if axis in axes)
     for param in model.parameters():
         if isinstance(param, DTensor):
             return "FSDP2 HSDP" if sum(size > 1 for size in param.device_mesh.shape) == 2 else "FSDP2"

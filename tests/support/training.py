@@ -94,7 +94,7 @@ def make_trainer(
         "logging_steps": 1,
         "learning_rate": 1e-2,
         "warmup_steps": 4,
-        "per_device_train_batch_size": GLOBAL_BATCH // int(os.environ.get("WORLD_SIZE", 1)),
+        "per_device_train_batch_size": GLOBAL_BATCH * BACKENDS[backend].tp_size // int(os.environ.get("WORLD_SIZE", 1)),
         "disable_tqdm": True,
         "report_to": [],
     }
@@ -117,7 +117,9 @@ def train(folder, backend, *, live=None, resume=None, stop=None, before=None, **
     trainer = make_trainer(folder, backend, **options)
     steps = []
     trainer.add_callback(
-        type("Begin", (TrainerCallback,), {"on_train_begin": lambda _, a, state, c, **k: _begin(state, steps)})()
+        type(
+            "Begin", (TrainerCallback,), {"on_train_begin": lambda _, a, state, c, **k: _begin(state, steps, backend)}
+        )()
     )
     if stop:
         trainer.add_callback(CrashAfter(stop))
@@ -222,10 +224,10 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def _begin(state, steps):
+def _begin(state, steps, backend):
     steps.append(state.global_step)
     if not state.global_step:
-        set_seed(100 + rank())  # So that each rank has a random state of its own.
+        set_seed(100 + rank() // BACKENDS[backend].tp_size)  # So that each batch has a random state of its own.
 
 
 def _local(value):

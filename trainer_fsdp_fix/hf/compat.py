@@ -55,6 +55,14 @@ def per_device_batch(trainer: Trainer) -> int:
     return int(trainer._train_batch_size)
 
 
+def ranks_per_batch(accelerator: Any) -> int:
+    """Return how many consecutive ranks accelerate gives the same batch: those of tensor and context parallelism."""
+    if plugin := getattr(accelerator.state, "deepspeed_plugin", None):
+        return max(1, (plugin.deepspeed_config.get("tensor_parallel") or {}).get("autotp_size", 1))
+    config = getattr(accelerator, "parallelism_config", None)
+    return int(config.tp_size * config.cp_size) if config else 1
+
+
 def asks_for_fsdp(args: TrainingArguments) -> bool:
     """Return whether the arguments or the launcher ask for FSDP."""
     return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

@@ -156,6 +156,7 @@ class _LoopAdapter:
         self._check_layouts(prepared)
         with self.manager.saving(target, options) as pending:
             pending.retention = retention or Retention()
+            pending.info["ranks_per_batch"] = compat.ranks_per_batch(accelerator)
             for name, module in _models(prepared).items():
                 self._add_model(pending, name, module)
             optimizers = [OptimizerState(name, live) for name, live in _optimizers(prepared).items()]

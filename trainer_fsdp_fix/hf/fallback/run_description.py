@@ -119,6 +119,8 @@ def _obstacle(model: nn.Module | None, args: TrainingArguments) -> str | None:
     splits_sequences = _parallel_size(args, "cp_size") > 1 or _parallel_size(args, "sp_size") > 1
     if splits_sequences or compat.mixed_precision_of(args) == "fp8":
         return "context parallelism and fp8 do not carry over to DeepSpeed"
+    if _parallel_size(args, "tp_size") > 1:
+        return "tensor parallelism does not carry over to DeepSpeed"
     if compat.has_accelerator():
         return "the script has made an Accelerator already"
     return None

@@ -167,7 +167,8 @@ class _Server:
                 spec = self._specs[weight.name]
                 flat = part[: spec.nbytes].view(spec.dtype)
                 if weight.name in self._supplied:
-                    weight.region.write(flat, weight.data.reshape(-1))
+                    band = weight.tile.band_of(weight.region)
+                    weight.tile.scatter(band, band.read(flat), weight.data.reshape(-1))
                 tensors[weight.name] = unflatten(flat, spec.shape, weight.dim_order)
             if self._ranks.size > 1:
                 dist.all_reduce(buffer.view(torch.int32))

@@ -32,6 +32,16 @@ PARTIAL_STATE = Patch(
     reason="Gets the same distributed type and device as `AcceleratorState`.",
     lifetime=Lifetime.PROCESS,
 )
+MULTI_DEVICE = Patch(
+    "accelerate:Accelerator.multi_device",
+    reason="Is true for CPU ranks while a `ParallelismConfig` is checked, which would refuse tensor parallelism there.",
+    lifetime=Lifetime.BLOCK,
+)
+VALIDATE_PARALLELISM = Patch(
+    "accelerate:ParallelismConfig._validate_accelerator",
+    reason="Makes that check.",
+    lifetime=Lifetime.PROCESS,
+)
 PROCESS_CONFIG = Patch(
     "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process",
     reason="Connects DeepSpeed to the CPU ranks as `TrainingArguments` are made, which accelerate does on GPUs only. "
@@ -135,6 +145,7 @@ def connect_deepspeed_with_arguments(is_wanted: Callable[[], bool]) -> None:
 def _patch_once() -> None:
     check_all(declared_in(__name__))
     _keep_plugins()
+    _allow_tensor_parallelism()
     connect_deepspeed_with_arguments(lambda: True)
     _sync_module_states_by_broadcast()
     _patch_fsdp1()
@@ -157,6 +168,16 @@ def _keep_plugins() -> None:
         PARTIAL_STATE.get().update(distributed_type=state.distributed_type, device=state.device)
 
     STATE_INIT.set(init)
+
+
+def _allow_tensor_parallelism() -> None:
+    upstream_validate = VALIDATE_PARALLELISM.get()
+
+    def validate(config: Any, accelerator: Any) -> None:
+        with MULTI_DEVICE.replaced(property(lambda one: one.use_distributed)):
+            upstream_validate(config, accelerator)
+
+    VALIDATE_PARALLELISM.set(validate)
 
 
 def _select_fsdp(state: Any, plugin: Any) -> None:

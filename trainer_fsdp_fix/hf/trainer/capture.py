@@ -133,7 +133,7 @@ class Capturer:
         objects = [optimizer, *backend.model.parameters()]
         for group in optimizer.param_groups:
             objects += [group, *group["params"]]
-        outline = [*map(id, objects), *((one.names, one.spec, one.region) for one in model.weights)]
+        outline = [*map(id, objects), *((one.names, one.spec, one.tile, one.region) for one in model.weights)]
         if self._traced is None or self._traced.outline != outline:
             self._traced = _Traced(outline, objects, optimizer_over(optimizer, {"": backend}))
         return self._traced.optimizer

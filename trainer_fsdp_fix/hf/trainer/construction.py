@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import transformers
 from transformers import Trainer, TrainingArguments
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
@@ -77,6 +78,8 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
     shards = (
         compat.asks_for_fsdp(args)
         or compat.asks_for_deepspeed(args)
+        or compat.is_sharded_on_load(model)
+        or getattr(args, "parallelism_config", None)
         or context.config.fallback not in ("auto", "never")
     )
     if shards and args.device.type == "cpu" and registry.is_distributed():
@@ -91,13 +94,14 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
 
 
 def _refuse_parallelism(trainer: Trainer) -> None:
-    configs = (
-        getattr(trainer.accelerator, "parallelism_config", None),
-        getattr(getattr(trainer.model, "config", None), "distributed_config", None),
-        trainer.model,
-    )
-    for size in ("tp_size", "ep_size", "pp_size"):
-        if any((getattr(config, size, None) or 1) > 1 for config in configs):
-            raise UnsupportedSetupError(
-                f"{size} is above 1, and tensor, expert and pipeline parallelism cannot be saved. Use FSDP alone."
-            )
+    """Raise for the kinds of parallelism that leave no record of which rank holds what."""
+    model = trainer.model
+    if (getattr(getattr(getattr(model, "config", None), "distributed_config", None), "pp_size", None) or 1) > 1:
+        raise UnsupportedSetupError(
+            "pipeline parallelism (pp_size) cannot be saved. Use tensor parallelism, expert parallelism or FSDP."
+        )
+    if (getattr(model, "tp_size", None) or 1) > 1 and not compat.is_sharded_on_load(model):
+        raise UnsupportedSetupError(
+            f"tensor parallelism in transformers {transformers.__version__} cannot be saved, since it keeps some parts "
+            "of weights as plain tensors. Use a version whose from_pretrained shards by a DistributedConfig."
+        )

@@ -63,7 +63,9 @@ class Resume:
             self._check_can_continue()
             source, trainer = checkpoint.source, context.trainer
             saved = SavedRun(
-                rng.read_own(source) or {}, source.info, trainer_state.read(source.files.path_of(TRAINER_STATE))
+                rng.read_own(source, compat.ranks_per_batch(trainer.accelerator)) or {},
+                source.info,
+                trainer_state.read(source.files.path_of(TRAINER_STATE)),
             )
         self.batch = SavedBatch(
             trainer, saved.global_batch(trainer), saved.place.generation_batch if saved.place else None

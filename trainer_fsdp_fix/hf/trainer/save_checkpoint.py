@@ -13,6 +13,7 @@ from trainer_fsdp_fix.checkpoint.save.pending import PendingSave
 from trainer_fsdp_fix.checkpoint.state import rng
 from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.patches.trainer_instance import after_save_callbacks, call_on_save
 from trainer_fsdp_fix.hf.trainer import best_model, output_dir, save_model
 from trainer_fsdp_fix.hf.trainer.async_policy import AsyncPolicy
@@ -229,6 +230,7 @@ class Checkpointer:
         """Return what the manifest says about the run."""
         trainer = self._context.trainer
         info: dict[str, Any] = {"step": step, "global_batch": trainer.get_total_train_batch_size(trainer.args)}
+        info["ranks_per_batch"] = compat.ranks_per_batch(trainer.accelerator)
         if self.starting_point:
             info["starting_point"] = self.starting_point
         if (self._finished or self).owes_evaluation:

@@ -29,6 +29,11 @@ def splits_batches(trainer: Trainer) -> bool:
     return bool(trainer.accelerator.split_batches)
 
 
+def data_parallel_size(trainer: Trainer) -> int:
+    """Return how many groups of ranks there are that each get data of their own."""
+    return trainer.args.world_size // compat.ranks_per_batch(trainer.accelerator)
+
+
 def replicas(trainer: Trainer) -> int:
     """Return how many batches of `per_device_train_batch_size` all ranks take in one forward pass."""
     per_replica = compat.per_device_batch(trainer) * trainer.args.gradient_accumulation_steps

@@ -21,6 +21,7 @@ class Place(NamedTuple):
     samples: int
     """How many samples of that epoch all ranks together have trained on."""
     ranks: int
+    """The data-parallel size: ranks that share a batch count as one."""
     per_pass: int
     """How many samples all ranks together take in one forward pass."""
     accumulation: int
@@ -73,7 +74,7 @@ class SavedRun(NamedTuple):
         if self.place:
             return self.place.global_batch
         if self.info.global_batch and global_batch.splits_batches(trainer):
-            return self.info.global_batch // self.info.ranks
+            return self.info.global_batch // self.info.data_parallel_size
         return self.info.global_batch
 
 
@@ -110,7 +111,7 @@ def at_save(saved: SavedRun, trainer: Trainer, pipeline: Pipeline, now: Place) -
 
 
 def _with_saved_batches(saved: SavedRun, trainer: Trainer, pipeline: Pipeline, now: Place) -> Place:
-    size, ranks = saved.global_batch(trainer), saved.info.ranks
+    size, ranks = saved.global_batch(trainer), saved.info.data_parallel_size
     if not size or (size, ranks) == (now.global_batch, now.ranks):
         return now
     per_device = saved.trainer_state.get("train_batch_size") or 1

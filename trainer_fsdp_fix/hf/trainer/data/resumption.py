@@ -13,6 +13,7 @@ from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.trainer.data import place as places
 from trainer_fsdp_fix.hf.trainer.data import recut
 from trainer_fsdp_fix.hf.trainer.data.generators import Generators
+from trainer_fsdp_fix.hf.trainer.data.global_batch import data_parallel_size
 from trainer_fsdp_fix.hf.trainer.data.pipeline import Pipeline
 from trainer_fsdp_fix.hf.trainer.data.place import Place, SavedRun
 from trainer_fsdp_fix.hf.trainer.data.record import Record, from_count
@@ -30,13 +31,14 @@ class Resumption:
 
     def __init__(self, trainer: Trainer, saved: SavedRun, ranks: Ranks, *, script_skips: bool) -> None:
         self._trainer, self.saved, self.ranks, self.script_skips = trainer, saved, ranks, script_skips
+        self._ranks_per_batch = compat.ranks_per_batch(trainer.accelerator)
         self._place: Place | None = None
         self._recut: recut.RecutBatches | None = None
         self._has_length, self._steps_per_epoch = False, 1
 
     def plan(self, loader: Any, stock_values: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         """Find the place, and return the values of `set_initial_training_values` for a run that goes on from there."""
-        args, pipeline = self._trainer.args, Pipeline(loader, self.ranks.size)
+        args, pipeline = self._trainer.args, Pipeline(loader, data_parallel_size(self._trainer))
         place = self._convert(pipeline)
         values = stock_values()
         epochs, steps_per_epoch, *others, max_steps = values
@@ -70,10 +72,11 @@ class Resumption:
         if self._place is None:  # The script has its own loop, which goes by the step.
             now = places.beginning(self._trainer, pipeline)
             self._then = self._place = places.at_save(self.saved._replace(state={}), self._trainer, pipeline, now)
-        if self.ranks.size > self.saved.info.ranks:
+        if pipeline.ranks > self.saved.info.data_parallel_size:
             # A new rank takes the states of an old one, but not for generators that the script seeds by the rank.
             own = {name: xxhash.xxh3_64_intdigest(repr(one).encode()) for name, one in generators.owned().items()}
-            donor = self.ranks.gather("generators", own)[self.ranks.rank % self.saved.info.ranks]
+            by_batch = self.ranks.gather("generators", own)[:: self._ranks_per_batch]
+            donor = by_batch[self.ranks.rank // self._ranks_per_batch % self.saved.info.data_parallel_size]
             generators.leave_alone({name for name in own if own[name] != donor.get(name)})
         return self._place
 
@@ -136,5 +139,5 @@ class Resumption:
             if self.ranks.is_main and not self._trainer.args.ignore_data_skip:
                 logger.warning("This loader can only skip whole batches, so %d samples are trained on again.", rest)
         if not pipeline.is_stream and (place.shift or place.epoch_size != now.epoch_size):
-            self._recut = recut.install(pipeline, place, self.ranks.rank)
+            self._recut = recut.install(pipeline, place, self.ranks.rank // self._ranks_per_batch)
         return place
