@@ -117,7 +117,8 @@ class FSDPSafeConfig:
         object.__setattr__(self, "save_every", _duration("save_every", self.save_every))
         is_slurm = isinstance(self.time_limit, str) and self.time_limit.strip().lower() == SLURM
         object.__setattr__(self, "time_limit", SLURM if is_slurm else _duration("time_limit", self.time_limit))
-        _dtype_name(self.export_dtype)
+        if self.export_dtype is not None:
+            _dtype_name(self.export_dtype)  # Raises if it names no supported type.
         gpus = self.fallback_gpus.split(",") if isinstance(self.fallback_gpus, str) else self.fallback_gpus
         object.__setattr__(self, "fallback_gpus", tuple(name.strip() for name in gpus if name.strip()))
         object.__setattr__(self, "fallback", _fallback(self.fallback))
@@ -172,10 +173,10 @@ def parse_dtype(value: "torch.dtype | str | None") -> "torch.dtype | None":
 
 def _dtype_name(value: object) -> str:
     text = str(value).strip().lower().removeprefix("torch.")
-    name = next((name for name, spellings in _DTYPE_SPELLINGS.items() if text in spellings), "")
-    if value is not None and not name:
-        raise ValueError(f'export_dtype must be "bf16", "fp16", "fp32" or None, not {value!r}.')
-    return name
+    for name, spellings in _DTYPE_SPELLINGS.items():
+        if text in spellings:
+            return name
+    raise ValueError(f'export_dtype must be "bf16", "fp16", "fp32" or None, not {value!r}.')
 
 
 def _fallback(value: object) -> str:

@@ -196,17 +196,17 @@ def _as_bool(text: str) -> bool | None:
 
 
 class Report(NamedTuple):
-    """How the first of several processes learns whether one below it has acted on the flag."""
+    """How the process that was given the flag learns whether any of its descendants has acted on it."""
 
     pid: int
-    """That process, which says so at its exit if none has."""
+    """The id of that process. At its exit it tells the user if none has."""
     receipt: str
-    """A path at which the others create an empty file."""
+    """The path of an empty file, which a descendant creates when it acts on the flag."""
 
 
 @dataclass
 class Request:
-    """What the user has asked of this process, and whether anything has come of it."""
+    """The options that this process was given, and whether anything has acted on the flag."""
 
     command_line: Options = field(default_factory=dict)
     parsed: Options = field(default_factory=dict)

@@ -50,5 +50,5 @@ def _to_place(value: str) -> "Place":
 
 
 def _is_url(value: str) -> bool:
-    """A bare `s3:` counts too. It is what a URL with an unset variable in it can become."""
+    """Return whether `value` is a URL. A bare `s3:` counts too, since an unset shell variable can leave just that."""
     return urls.is_url(f"{value}/")

@@ -9,7 +9,10 @@ from trainer_fsdp_fix.distributed.registry import job_store
 
 
 class Alarm:
-    """A message that any rank may post. The first one counts. Every rank must make it, and any thread may use it."""
+    """A message that any rank may post. Only the first is kept.
+
+    Every rank must call the constructor. Any thread may use the result.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         ranks.barrier("alarm")

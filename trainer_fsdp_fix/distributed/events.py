@@ -31,10 +31,10 @@ def withdraw(event: str) -> None:
         job_store("events").delete_key(f"{dist.get_rank()}/{event}")
 
 
-def announce(event: str, failure: str = "") -> None:
+def announce(event: str, failure: str | None = None) -> None:
     """Tell the waiting ranks that this one has finished `event`, or why it has failed. Does not block."""
     if is_distributed():
-        job_store("events").set(f"{dist.get_rank()}/{event}", failure)
+        job_store("events").set(f"{dist.get_rank()}/{event}", failure or "")  # The store holds only strings.
 
 
 def await_announcement(rank: int, event: str, timeout: float) -> None:

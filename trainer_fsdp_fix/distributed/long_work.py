@@ -21,7 +21,7 @@ class Meter:
         of_all: Those that all ranks had moved at their last report.
 
     Args:
-        advance: Is told of each increase of `of_all`, as a progress bar would be.
+        advance: A progress callback, which is called with each increase of `of_all`.
     """
 
     def __init__(self, advance: Callable[[int], object] = lambda _: None) -> None:
@@ -34,7 +34,7 @@ class Meter:
             self.own += size
 
     def note_report(self, of_all: int) -> None:
-        """Take the sum of all ranks' counts."""
+        """Record the sum of all ranks' latest counts, and advance the progress by the increase."""
         self._advance(of_all - self.of_all)
         self.of_all = of_all
 
@@ -48,6 +48,7 @@ def run_long(ranks: Ranks, work: Callable[[], T], meter: Meter | None = None) ->
     while True:
         futures.wait([future], min(_REPORT_SECONDS, ranks.timeout / 4))
         is_running = not future.done()
+        # One integer carries both: the lowest bit says whether the work still runs, and the others count the bytes.
         reports = ranks.gather_counts("long work", 2 * meter.own + is_running)
         meter.note_report(sum(report // 2 for report in reports))
         if not any(report % 2 for report in reports):

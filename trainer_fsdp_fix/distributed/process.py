@@ -1,4 +1,4 @@
-"""Ends this rank from a thread that can raise to nobody."""
+"""Ends this rank's process from a background thread, whose exceptions would not reach the script."""
 
 import contextlib
 import logging

@@ -200,7 +200,7 @@ class Ranks:
         _connected.add(self)
 
     def _handshake(self, label: str, length: int = 0, failure: _Failure | None = None) -> list[int]:
-        """Do the handshake: wait for all ranks, raise if any has failed, and return the `length` of each."""
+        """Wait for all ranks, raise if any has failed, and return the `length` of each."""
         if self.size == 1:
             if failure:
                 raise self._mark_shared(_error_from([failure]))

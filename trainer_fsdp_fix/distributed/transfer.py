@@ -94,7 +94,7 @@ class TransferPlan:
         def read_part(part: ReadRequest) -> torch.Tensor | None:
             return attempt(read, part.ref, part.region)
 
-        # malloc would keep a freed window, but seldom use it again, so the process would grow with each save.
+        # Mapped, since malloc would keep a freed window but seldom reuse it, so the process would grow with each save.
         window = torch.frombuffer(mmap.mmap(-1, WINDOW, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
         ranks.barrier("transfer")
         for number in range(max(len(self._rounds), max(self._sends, default=-1) + 1)):

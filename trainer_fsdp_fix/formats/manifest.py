@@ -30,7 +30,8 @@ from trainer_fsdp_fix.storage.retry import retried
 FORMAT = 2
 # Over ten times the manifest of a 405B model on 1,024 ranks.
 MAX_BYTES = 64 << 20
-# Brackets, colons and commas, of which a tensor has about 22. Each stands for up to a hundred bytes once it is parsed.
+# Bounds the memory that parsing takes. A mark is an opening bracket, a colon or a comma. A tensor's entry has about 22,
+# and each becomes up to a hundred bytes of Python objects.
 MAX_MARKS = 6_000_000
 
 _FORMAT_FIRST = re.compile(rb'\s*{\s*"format"\s*:\s*([0-9]{1,9})\b')
@@ -71,7 +72,7 @@ class Summary:
     files: Mapping[str, FileRecord]
     _: KW_ONLY
     format: int = FORMAT
-    """The format that the tensors were written in. An amended manifest keeps it, so that old ones are repaired."""
+    """The format that the tensors were written in. Amending keeps it, so that a load still repairs an old format."""
     revision: int = 0
     """How many times the manifest has been amended."""
     lineage: Lineage | None = None
@@ -122,7 +123,7 @@ def read(folder: Path) -> Manifest | None:
 
 
 def read_summary(folder: Path) -> Summary | None:
-    """Return the summary of a folder's manifest, at a cost that its tensors do not add to. It raises as `read` does."""
+    """Return the summary of a folder's manifest without parsing its table of tensors. It raises as `read` does."""
     return _read(folder, _parse_summary)
 
 

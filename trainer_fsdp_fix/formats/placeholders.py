@@ -64,7 +64,7 @@ class _Parts:
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles tensors by reference. So it does objects with a `__setstate__`, which may not accept a placeholder."""
+    """Pickles by reference both tensors and objects with a `__setstate__`, which may not accept a placeholder."""
 
     def __init__(self, file: io.BytesIO, kept: dict[int, Any]) -> None:
         super().__init__(file)
@@ -94,7 +94,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _empty_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Keep the strides, on which a kernel's rounding can depend, and the attributes."""
+    """Return an empty tensor with the same attributes and strides. A kernel's rounding can depend on the strides."""
     empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     vars(empty).update(vars(tensor))
     return empty

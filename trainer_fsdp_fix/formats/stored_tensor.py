@@ -65,4 +65,4 @@ class StoredTensor(NamedTuple):
     extents: tuple[Extent, ...]
     transform: LoadTransform | None = None
     tiles: tuple[Tile, ...] = ()
-    """If there are any, the extents count the tensor's elements tile by tile, and not in row-major order."""
+    """If there are any, the extents index the elements tile by tile (see `end_to_end`), and not in row-major order."""

@@ -42,8 +42,10 @@ def decode(table: Any, files: Collection[str]) -> dict[TensorKey, StoredTensor]:
 def _encode_extent(extent: Extent) -> list[int | str]:
     """Return what docs/format.md calls a range: `[start, length, repeat, first, file, entry]`, and any `step`."""
     first, ranks = extent.series
-    step = [ranks.step] if ranks.step > 1 and len(ranks) > 1 else []
-    return [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry, *step]
+    fields: list[int | str] = [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry]
+    if ranks.step > 1 and len(ranks) > 1:
+        fields.append(ranks.step)
+    return fields
 
 
 def _encode_tiles(tiles: Sequence[Tile]) -> dict[str, Any]:
@@ -68,7 +70,7 @@ def _decode_tensor(entry: Any) -> tuple[TensorKey, StoredTensor]:
     spec = TensorSpec(DTYPES[entry["dtype"]], tuple(count(length) for length in entry["shape"]))
     extents = []
     for start, length, repeat, first_rank, file, name, *rest in typed(entry["ranges"], list):
-        (step,) = rest or [1]
+        (step,) = rest or [1]  # The step is optional. Any further field raises `ValueError`.
         require(count(length) and count(repeat) and count(step), f"{key} has an empty range")
         series = ShardSeries(
             Region.at(count(start), length), range(count(first_rank), first_rank + repeat * step, step)

@@ -32,7 +32,7 @@ def read(path: Path) -> dict[str, Any]:
 
 @retried
 def best_step(path: Path) -> int | None:
-    """Return the step of the best checkpoint, without parsing the log. Trainer sorts the keys, so it stands early."""
+    """Return the step of the best checkpoint, without parsing the log. Trainer sorts the keys, so it comes early."""
     with working_on("reading", path), path.open("rb") as file:
         match = re.search(rb'"best_model_checkpoint": ".*checkpoint-([0-9]{1,18})/?"', file.read(8192))
     return int(match[1]) if match else None

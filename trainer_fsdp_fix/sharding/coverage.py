@@ -15,7 +15,7 @@ from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 
 
 class Solution(NamedTuple):
-    """The result of `solve`."""
+    """Which rank supplies each region, and which ranks are replicas of each other."""
 
     series: dict[TensorKey, list[ShardSeries]]
     """For each tensor, its regions in order, with the rank that supplies each."""
@@ -26,8 +26,8 @@ class Solution(NamedTuple):
 def solve(specs: Mapping[TensorKey, TensorSpec], regions: np.ndarray) -> Solution:
     """Choose one rank to supply each region, spreading the work over replicas.
 
-    `regions[tensor, rank]` is `(start, stop)`, with the tensors in the order of `specs`. Raises `CheckpointError` if
-    the distinct regions of a tensor leave a gap or overlap.
+    `regions[tensor, rank]` is `(start, stop)`, with the tensors in the order of `specs`. A tiled tensor's elements are
+    counted tile by tile. Raises `CheckpointError` if the distinct regions of a tensor leave a gap or overlap.
     """
     tensor_count, rank_count, _ = regions.shape
     series: dict[TensorKey, list[ShardSeries]] = {}
@@ -77,7 +77,10 @@ def _check_covered_once(
 
 
 def _to_series(starts: np.ndarray, lengths: np.ndarray, ranks: np.ndarray) -> list[ShardSeries]:
-    """Merge adjacent regions into a series for as long as they have the same length and evenly spaced ranks."""
+    """Merge adjacent regions into a series for as long as they have the same length and evenly spaced ranks.
+
+    All series of a tensor get the same step: the distance between its first two ranks.
+    """
     step = max(1, int(ranks[1] - ranks[0])) if len(ranks) > 1 else 1
     breaks = np.flatnonzero((np.diff(lengths, prepend=-1) != 0) | (np.diff(ranks, prepend=ranks[0]) != step))
     rows = np.stack([starts[breaks], lengths[breaks], ranks[breaks], np.diff(breaks, append=len(starts))], axis=1)

@@ -1,4 +1,4 @@
-"""Hashes the values of tensors where they lie, so that a GPU's need not be copied to the host for it."""
+"""Hashes tensors on their own device, so that those on a GPU need not be copied to the host."""
 
 from collections.abc import Iterable, Sequence
 

@@ -19,7 +19,7 @@ def first_not_finite(shards: Iterable[LocalShard], may_be_infinite: Collection[s
 
 
 def _has_floats(tensor: torch.Tensor) -> bool:
-    """Return false for 8-bit floats too: torch cannot reduce them, and no optimizer steps them directly."""
+    """Return whether a tensor has values to check. 8-bit floats are skipped, since torch cannot reduce them."""
     return tensor.numel() > 0 and (tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype.itemsize > 1))
 
 

@@ -1,4 +1,4 @@
-"""`Keeper`: keeps the present values of tensors available for a while, without copying the large ones."""
+"""`Keeper`: lets a caller copy small tensors, and detects changes to those that are too large to copy."""
 
 import torch
 
@@ -8,7 +8,7 @@ _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 
 
 class Keeper:
-    """Limits what is copied, and notes a checksum of each other tensor, so that a later change does not go unseen.
+    """Keeps a budget of bytes for copies, and checksums the tensors that exceed it, to detect a later change.
 
     The checksums are computed on the tensors' own devices, and nothing waits for them until `changed`.
     """
@@ -18,7 +18,7 @@ class Keeper:
         self._watched: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
     def reserve(self, name: str, tensor: torch.Tensor) -> bool:
-        """Return whether there is room for the caller to copy a tensor. If not, watch it."""
+        """Take a tensor's size from the budget and return true. If it does not fit, `watch` it and return false."""
         size = tensor.numel() * tensor.element_size()
         if size > self._room:
             self.watch(name, tensor)

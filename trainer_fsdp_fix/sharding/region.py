@@ -1,4 +1,4 @@
-"""`Region`: which elements of a tensor something holds, and all arithmetic on that."""
+"""`Region`: a range of a flattened tensor's elements, with intersection, slicing and other arithmetic."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

@@ -9,8 +9,8 @@ from trainer_fsdp_fix.sharding.region import EMPTY, Region
 class ShardSeries(NamedTuple):
     """Adjacent regions of equal length, one for each of `ranks`, beginning with `first`.
 
-    An evenly sharded tensor is one series however many ranks there are, which keeps plans and manifests small. Beside
-    tensor parallelism it is one series for each tile, whose `ranks` have a step.
+    An evenly sharded tensor is one series however many ranks there are, which keeps plans and manifests small. With
+    both FSDP and tensor parallelism, it is one series for each tile, and `ranks` steps over those of the other tiles.
     """
 
     first: Region

@@ -59,7 +59,7 @@ class LocalShard:
     dim_order: DimOrder = field(default=(), kw_only=True)
     """The order in which `region` counts elements. FSDP1 cuts a channels-last tensor as it lies in memory."""
     tile: Tile = field(default=WHOLE, kw_only=True)
-    """The part of the tensor whose elements `region` counts. Only tensor parallelism makes that less than all."""
+    """The part of the tensor whose elements `region` counts. Without tensor parallelism, it is the whole tensor."""
 
     @property
     def band(self) -> Region:
@@ -82,10 +82,14 @@ class LocalShard:
         part.relative_to(self.region).write(self.data, values)
 
     def write_from(self, tile: Tile, part: Region, values: torch.Tensor) -> None:
-        """Take what belongs in this shard from the `values` of a part of any tile. That part must lie in its `band`."""
+        """Overwrite the elements that this shard shares with the region `part` of `tile`, which holds `values`.
+
+        `tile` may differ from the shard's own. `part` must lie within the shard's `band`.
+        """
         if tile == self.tile:
             self.write(part, values)
             return
+        # Lay the shard's present values out in row-major order, write the new ones over them, and read the shard back.
         band = tile.band_of(part)
         mine = self.tile.part_in(band)
         of_band = present = mine.relative_to(self.region).read(self.data)

@@ -1,7 +1,8 @@
 """`Tile`: the strided part of a tensor that tensor parallelism gives to a rank.
 
 Tensor parallelism cuts first, and FSDP or ZeRO then cut the result as they would any tensor. So a shard is a `Region`
-of a tile, and that region counts the tile's elements only. A **band** is a region that counts the whole tensor's.
+of a tile: its start and stop are indices among the tile's elements. A **band** is a region of the whole tensor: its
+start and stop are row-major indices.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from trainer_fsdp_fix.sharding.region import EMPTY, Region, covers_once
 
 
 class Run(NamedTuple):
-    """`count` stretches of `length` elements, of which the first begins at `start` and each next one `stride` later."""
+    """A strided block of a flat tensor: `count` ranges of `length` elements, `stride` apart, from `start` on."""
 
     start: int
     length: int
@@ -22,11 +23,11 @@ class Run(NamedTuple):
     count: int  # type: ignore[assignment]
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
-        """Return these elements of a flat, contiguous tensor, with a row for each stretch."""
+        """Return these elements of a flat, contiguous tensor, as a view with a row for each range."""
         return flat.as_strided((self.count, self.length), (self.stride, 1), int(flat.storage_offset()) + self.start)
 
     def stretches(self) -> Iterator[Region]:
-        """Yield the stretches one by one."""
+        """Yield its ranges in order."""
         return (Region.at(self.start + index * self.stride, self.length) for index in range(self.count))
 
 
@@ -42,7 +43,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def of(cls, row_length: int, columns: Iterable[Region]) -> "Tile":
-        """Return a tile in the one form that compares equal: without empty ranges, and with adjacent ones joined."""
+        """Return a tile in canonical form, so that tiles can be compared: no empty ranges, and adjacent ones joined."""
         joined: list[Region] = []
         for part in columns:
             if joined and joined[-1].stop == part.start:
@@ -73,11 +74,11 @@ class Tile(NamedTuple):
         return Region(start, stop) if start < stop else EMPTY
 
     def band_of(self, part: Region) -> Region:
-        """Return the shortest band that has all of a region of this tile."""
+        """Return the shortest band that contains a region of this tile."""
         return EMPTY if part.is_empty else Region(self._position_of(part.start), self._position_of(part.stop - 1) + 1)
 
     def runs_in(self, band: Region) -> Iterator[tuple[Run, Run]]:
-        """Yield where its elements lie in a band, each time with where the same ones lie in `part_in(band)`.
+        """Yield pairs of runs that locate the same elements of this tile: in `band`, and in `part_in(band)`.
 
         There are at most three runs for each range of columns: in the band's first row, its full rows and its last.
         """
@@ -110,10 +111,12 @@ class Tile(NamedTuple):
             in_band.view(of_band).copy_(in_tile.view(values))
 
     def _count_before(self, position: int) -> int:
+        """Return how many of the tile's elements come before a row-major index of the whole tensor."""
         row, column = divmod(position, self.row_length)
         return row * self.width + sum(part.intersect(Region.whole(column)).numel for part in self.columns)
 
     def _position_of(self, index: int) -> int:
+        """Return the row-major index in the whole tensor of the tile's element number `index`."""
         row, left = divmod(index, self.width)
         for part in self.columns:
             if left < part.numel:
@@ -123,7 +126,7 @@ class Tile(NamedTuple):
 
 
 WHOLE = Tile(1, (Region(0, 1),))
-"""All of any tensor. Its regions are bands."""
+"""The tile that is all of a tensor, whatever its shape. Its regions are row-major, so they are bands too."""
 
 
 def is_tiling(tiles: Sequence[Tile], numel: int) -> bool:
@@ -132,14 +135,14 @@ def is_tiling(tiles: Sequence[Tile], numel: int) -> bool:
     if not row_length or numel % row_length or any(tile != Tile.of(row_length, sorted(tile.columns)) for tile in tiles):
         return False
     columns = sorted(part for tile in tiles for part in tile.columns)
-    is_real = all(tile.columns for tile in tiles) and all(part.numel > 0 for part in columns)
-    return is_real and covers_once(columns, row_length)
+    none_is_empty = all(tile.columns for tile in tiles) and all(part.numel > 0 for part in columns)
+    return none_is_empty and covers_once(columns, row_length)
 
 
 def end_to_end(tiles: Sequence[Tile], numel: int) -> dict[Tile, Region]:
-    """Return where each tile lies if a tensor's elements are listed tile by tile. No tiles stand for `WHOLE`.
+    """Return where each tile lies if a tensor's elements are listed tile by tile. Empty `tiles` mean `WHOLE`.
 
-    In that order every shard is one range, so plans and manifests count in it.
+    Plans and manifests index a tensor in this order, because every shard is then one contiguous range.
     """
     places, start = {}, 0
     for tile in tiles or (WHOLE,):

@@ -62,7 +62,7 @@ def sync_tree(folder: Path) -> None:
 
 
 def publish(temp_dir: Path, target: Path) -> None:
-    """Rename a finished temporary directory to `target`. Move any old `target` to the trash first."""
+    """Rename a finished temporary directory to `target`. The caller must have moved any old `target` away."""
     os.rename(temp_dir, target)
     files.sync(target.parent)
 

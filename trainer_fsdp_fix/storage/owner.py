@@ -41,7 +41,10 @@ def _machine() -> str:
 
 
 def _start_time(process: int) -> str | None:
-    """Return when a process began, in ticks since the boot, or `None` if it has ended. psutil's follows the clock."""
+    """Return when a process began, in ticks since the boot, or `None` if it has ended.
+
+    psutil's `create_time` will not do, since it changes when the system's clock is set.
+    """
     try:
         state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

@@ -4,7 +4,7 @@ import errno
 
 import tenacity
 
-# These are answers about what is there, and not failures to find out.
+# These errors say for certain what is at a path, so trying again would not help.
 _ANSWERS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 
 retried = tenacity.retry(

@@ -1,4 +1,4 @@
-"""What the `copy` command does: gives a checkpoint a second home, in a folder or a store."""
+"""What the `copy` command does: copies a checkpoint to a folder or a store, and checks every byte."""
 
 from collections.abc import Sequence
 from pathlib import Path

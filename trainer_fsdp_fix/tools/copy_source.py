@@ -86,7 +86,7 @@ class CopySource:
 
 
 def _examine(candidate: AnyCandidate) -> Found | None:
-    """Checksums are checked during the copy. Before it, they are needed only where they decide what is taken."""
+    """Examine a candidate. The copy verifies checksums, so they are read here only if they decide what is copied."""
     if not isinstance(candidate, StoredCandidate):
         return inspection.examine(candidate, checksums=len(candidate.folders) > 1)
     found = store_inspection.examine(candidate, store_inspection.Reading())

@@ -26,11 +26,11 @@ class CopyTarget(NamedTuple):
 
     @classmethod
     def of(cls, target: str, source: CopySource) -> "CopyTarget":
-        """Take TARGET, as it was typed, for the copy's folder or for the folder around it."""
+        """Work out from TARGET, as it was typed, whether it names the copy's folder or the folder around it."""
         location = urls.location_of(target)
         if not urls.is_url(location):
             location = os.path.realpath(location)
-        if _is_for_several(location, says_so=os.path.basename(target.strip()) in ("", ".", "..")):
+        if _is_parent_folder(location, ends_in_slash=os.path.basename(target.strip()) in ("", ".", "..")):
             chosen = cls(open_store(location), source.name_in_a_run)
         else:
             parent, name = urls.split(location)
@@ -85,11 +85,11 @@ class CopyTarget(NamedTuple):
             )
 
 
-def _is_for_several(location: str, *, says_so: bool) -> bool:
+def _is_parent_folder(location: str, *, ends_in_slash: bool) -> bool:
     """Return whether the copy is to go inside a location. It never goes inside a checkpoint.
 
     Args:
-        says_so: Whether the user has ended it with a slash. A shell adds one when it completes a checkpoint's name.
+        ends_in_slash: Whether it was typed so. That alone does not decide, since a shell's completion adds a slash.
     """
     name, store = urls.split(location)[1], open_store(location)
     if not name:
@@ -97,8 +97,8 @@ def _is_for_several(location: str, *, says_so: bool) -> bool:
     if Naming.of(name):
         return False
     if not (urls.is_url(location) or os.path.isdir(location)):
-        return says_so
+        return ends_in_slash
     with contextlib.suppress(FileNotFoundError):
         list(store.stream(MANIFEST, 0, 1))
         return False
-    return says_so or any(child == UPLOADS or Naming.of(child) for child in store.folders())
+    return ends_in_slash or any(child == UPLOADS or Naming.of(child) for child in store.folders())

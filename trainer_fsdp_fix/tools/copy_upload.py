@@ -34,7 +34,7 @@ def upload(source: CopySource, target: CopyTarget, present: Contents, advance: A
             removal.sweep(target.store, target.name)
         raise
     sending.commit(sent)
-    if present.receipts:  # Those of other saves' unfinished uploads have lost their objects.
+    if present.receipts:  # Receipts of other saves' unfinished uploads are stale now.
         removal.sweep(target.store, target.name)
 
 

@@ -64,11 +64,11 @@ class Discovery:
     """The checkpoints that some folders, or one URL, lead to.
 
     Attributes:
-        catalog: That of the output folder, or `None` if the places are checkpoints themselves.
+        catalog: The output folder's catalog, or `None` if the places are checkpoints themselves.
         candidates: By name, lowest step first.
         history: Those of them that have been committed, by their lineage.
         is_remote: Whether the places are a run's remote, which keeps checkpoints by rules of its own.
-        notes: What the user should know of folders that are there and are no candidates.
+        notes: Warnings about folders that were left out of `candidates`.
 
     Raises:
         NoCheckpointError: If a path is not a folder, or a URL has no checkpoint.
@@ -172,7 +172,7 @@ def _unpublished_saves(roots: Sequence[Path]) -> list[Candidate]:
 
 
 def _as_checkpoints(paths: Sequence[Path]) -> list[Candidate]:
-    """Take paths for the parts of one checkpoint, unless their names have different steps."""
+    """Treat the paths as the parts of one checkpoint, unless their names have different steps."""
     if len({step_of(path.name) for path in paths} - {None}) <= 1:
         return [Candidate(paths[0].resolve().name, list(paths))]
     names = dict.fromkeys(path.name for path in paths)

@@ -14,7 +14,7 @@ from trainer_fsdp_fix.tools.export_model import is_metadata
 from trainer_fsdp_fix.tools.inspection import Found
 from trainer_fsdp_fix.tools.store_discovery import StoredCandidate
 
-# What `from_pretrained` reads. It is not among the model's files where it has only rounded or converted weights.
+# The files that `from_pretrained` reads. `Manifest.files_of` leaves out those with only rounded or converted weights.
 _PUBLIC_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 

@@ -37,7 +37,7 @@ from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
 from trainer_fsdp_fix.tools.inspection import Found
 from trainer_fsdp_fix.tools.streaming import stream
 
-# The files of a config, tokenizer, processor or remote code, and those with such names that are none of these.
+# The files of a config, tokenizer, processor or remote code. `_NOT_METADATA` has the exceptions to these patterns.
 _METADATA = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.codes", "*.spm")
 _NOT_METADATA = re.compile(r".*\.index\.json|(fsdp_safe|trainer_state|.*_results)\.json|zero_to_fp32\.py")
 # The part of a live name that PEFT leaves out when it stores a weight of the default adapter.
@@ -252,7 +252,7 @@ def _adapter_weights(found: Found, saved: StoredWeights, folder: Path) -> Stored
 
 
 def _correct_config(folder: Path, entries: Sequence[FileEntry], packed: Collection[str]) -> None:
-    """Make the config agree with the widest weights that are not `packed`, and drop FSDP2's prefix on the class."""
+    """Set the config's dtype to the widest of the unquantised weights, and drop FSDP2's prefix from the class name."""
     specs = [
         spec
         for entry in entries

@@ -113,6 +113,6 @@ def _state_by_index(
 def _stock_groups(saved: list[list[str]], model: LiveModel | None) -> list[list[str]]:
     """Return the groups that the resuming trainer will have. More than two come from a subclass, and are kept."""
     if model is None or len(saved) > 2:
-        return saved + [[]] * (2 - len(saved))
+        return saved + [[]] * (2 - len(saved))  # Stock makes two groups, even if one is empty.
     trained = {name for group in saved for name in group}
     return [[name for name in group if name in trained] for group in compat.decay_groups(model.module)]

@@ -64,9 +64,9 @@ class Found:
     folders: list[Path]
     file_set: FolderFileSet
     status: Status
-    """The entry's, corrected by what its files have shown."""
+    """The status in `entry`, corrected by what reading the files has shown."""
     source: CheckpointSource | None = None
-    """Whatever of it can be read."""
+    """Reads whichever of its files are good."""
     kind: Kind = Kind.OURS
     problems: list[str] = field(default_factory=list)
     not_finite: list[str] = field(default_factory=list)
@@ -114,7 +114,7 @@ class Found:
         return bool(self.source and self.source.holds(item) and not self.bad_files & self.source.files_of(item))
 
     def add_problem(self, problem: str, status: Status = Status.CORRUPT) -> None:
-        """Record what is wrong. The first status that is set stays, unless a read error casts doubt on it."""
+        """Record what is wrong. The first bad status is kept, but `UNREADABLE` replaces any other."""
         if problem not in self.problems:
             self.problems.append(problem)
         if self.status in (Status.WHOLE, Status.WEIGHTS_ONLY) or status is Status.UNREADABLE:
@@ -133,7 +133,7 @@ def examine(
     Args:
         checksums: Read every file. Otherwise one of the right size counts as good.
         values: Also look for values that are not finite.
-        slice_finder: Is given the `config.json` of another program's checkpoint, and returns a judge of its shapes.
+        slice_finder: Takes the `config.json` of another program's checkpoint, and returns a finder of flat slices.
 
     Raises:
         NoCheckpointError: If the folder holds neither a checkpoint nor a model.
@@ -236,8 +236,12 @@ def count_non_finite(
     region: Region,
     advance: Callable[[int], object] = lambda _: None,
 ) -> int:
-    """Count the NaNs in a region of a tensor, and the infinities unless it is a mask."""
-    spec, count, tensor = tensor.spec, 0, tensor._replace(tiles=())  # `region` counts in the order of the extents.
+    """Count the NaNs in a region of a tensor, and the infinities unless it is a mask.
+
+    `region` indexes the elements as the extents do, which for a tiled tensor is tile by tile.
+    """
+    tensor = tensor._replace(tiles=())  # The order does not matter for a count, so the tiles are read as they lie.
+    spec, count = tensor.spec, 0
     for chunk in region.chunks(WINDOW // torch.float64.itemsize):
         values = torch.empty(chunk.numel, dtype=torch.float64 if spec.dtype == torch.float64 else torch.float32)
         reader.load([Load(LocalShard(key, spec, chunk, values), tensor)])
@@ -247,7 +251,7 @@ def count_non_finite(
 
 
 def describe_non_finite(key: TensorKey, count: int) -> str:
-    """Return the line on a tensor for which `count_non_finite` has found some."""
+    """Return the line that reports a tensor's `count` non-finite values."""
     return f"{key} has {count} values that are not finite."
 
 
@@ -309,10 +313,11 @@ def _examine_external(found: Found, find_slices: SliceFinder, *, checksums: bool
             raise NoCheckpointError(f"{found.folders[0]} holds no checkpoint and no model.")
         found.add_problem("it holds no weights.")
     _check_small_files(found)
-    for path, place in file_set.paths.items() if checksums else ():
-        if _fails_crc(place):
-            found.bad_files.add(path)
-            found.add_problem(f"{path} does not match its checksum.")
+    if checksums:
+        for path, place in file_set.paths.items():
+            if _fails_crc(place):
+                found.bad_files.add(path)
+                found.add_problem(f"{path} does not match its checksum.")
     found.kind = _kind_of_external(found)
     found.source = ExternalSource(CheckpointFiles.in_one_process(found.folders[0], file_set.paths), file_set, contents)
 

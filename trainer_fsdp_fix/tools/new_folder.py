@@ -32,9 +32,10 @@ def scratch_beside(out: Path) -> Iterator[Path]:
 
 
 def remove_killed_attempts(out: Path) -> None:
-    """Delete the hidden folders beside `out` whose process has ended, and those for `out` unless theirs is alive.
+    """Delete the hidden folders beside `out` whose process has ended.
 
-    Call it before the other two functions: it takes the folders of this process for leftovers.
+    If that cannot be known, as for a process on another machine, only those that were to become `out` are deleted.
+    Call it before `publishing` and `scratch_beside`, since it would delete this process's own folders too.
     """
     for parent in folders.hidden_in(out.parent, Purpose.EXPORT).values():
         in_use = owner.is_in_use(parent)

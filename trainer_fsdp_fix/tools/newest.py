@@ -11,7 +11,7 @@ from trainer_fsdp_fix.tools.inspection import Found
 
 
 def newest_first(discovery: Discovery) -> list[AnyCandidate]:
-    """Return the line that was trained last. Checkpoints that were named one by one all count."""
+    """Return the line that was trained last, or all checkpoints if the user named them instead of their folder."""
     history = discovery.history
     entries = history.line if discovery.catalog else history.entries
     return [discovery.candidates[entry.name] for entry in entries] or list(discovery.candidates.values())
@@ -22,7 +22,8 @@ def first_usable(
 ) -> tuple[Found, list[str]]:
     """Return the first checkpoint that is finite and meets no objection, and what is wrong with those before it.
 
-    If there is none, it returns one that has weights and is not finite, or else the last for the caller to refuse.
+    If there is none, it returns the first with readable but non-finite weights. Failing that, it returns the last one,
+    which the caller must refuse.
     """
     unusable: list[tuple[Found, str]] = []
     for found in examined:

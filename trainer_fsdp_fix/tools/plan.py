@@ -66,7 +66,7 @@ class Model(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a job trains. Of the last two, `plan_workload` decides any that is `None`."""
+    """How a job trains. `plan_workload` chooses `activation_checkpointing` and `sync_each_batch` if they are `None`."""
 
     batch: Batch
     accumulation: int = 1
@@ -124,7 +124,7 @@ class WorkloadPlan:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """0 for a workload that saves nothing."""
+        """The size of one checkpoint, or 0 for a workload that saves nothing."""
         if not self.size.trainable:
             return 0
         setup = self.recipe.setup

@@ -21,7 +21,7 @@ from trainer_fsdp_fix.storage.stores.folder import FolderStore
 from trainer_fsdp_fix.tools.config_shapes import examine
 from trainer_fsdp_fix.tools.discovery import Discovery
 
-# What is kept for these reasons stands in for what is deleted. So every byte of it is checked first.
+# Deleting is safe only if the checkpoints that are kept for these reasons are good, so all their bytes are read first.
 _COVERS = {Reason.NEWEST, Reason.LAST_FINITE, Reason.LAST_RESUMABLE, Reason.FURTHEST_OF_RUN, Reason.FURTHEST_OF_BRANCH}
 
 
@@ -51,8 +51,9 @@ def prune(paths: Sequence[Path], settings: Mapping[str, Any], *, dry_run: bool, 
     judge = _Judge(discovery, retention)
     decision = pruning.decide_on_proof(discovery.catalog, Ranks(), judge.decide, set())._replace(corrupt=[])
     if not dry_run:
-        for root in paths if not force else ():
-            _refuse_if_in_use(root)
+        if not force:
+            for root in paths:
+                _refuse_if_in_use(root)
         for trash in [path for root in paths for path in pruning.carry_out(decision, root, root)]:
             folders.remove(trash)
         for root in filter(remote_folders.is_remote, paths):
@@ -118,7 +119,7 @@ def _require_usable(retention: Retention) -> None:
 
 
 def _refuse_if_in_use(root: Path) -> None:
-    """A running job may be about to continue from any of the checkpoints."""
+    """Raise if a job may be training in `root`, since it could be about to resume from any of the checkpoints."""
     in_use = {owner.is_in_use(claim) for claim in folders.hidden_in(root, folders.Purpose.CLAIM).values()}
     if True in in_use:
         raise CheckpointError(

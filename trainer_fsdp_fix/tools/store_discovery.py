@@ -39,7 +39,7 @@ class StoredCandidate(NamedTuple):
 
 
 class AtUrl(NamedTuple):
-    """The checkpoints that a URL leads to. There is a `catalog` if it is that of a run's folder."""
+    """The checkpoints that a URL leads to. `catalog` is set only if the URL names a run's folder."""
 
     store: Store
     entries: dict[str, Entry]
@@ -47,7 +47,7 @@ class AtUrl(NamedTuple):
 
 
 def look_at_url(url: str) -> AtUrl:
-    """List a URL as a run's folder and, if it is none, as a checkpoint.
+    """List a URL as a run's folder and, if that finds nothing, as one checkpoint.
 
     It is done in this order because credentials for a run's folder may not allow a look at the folder around it.
 

@@ -28,7 +28,7 @@ from trainer_fsdp_fix.tools.stored_files import StoredFiles, temporary_folder
 
 
 class Reading(NamedTuple):
-    """How much of a checkpoint is read. A file that is not counts as good if it has the size and tag of its upload."""
+    """How much of a checkpoint to read. An unread file counts as good if it has the size and tag of its upload."""
 
     checksums: bool = False
     """Read every file."""
@@ -131,12 +131,12 @@ class _NonFiniteValues:
         return path in self._patterns_and_ranks
 
     def count_in(self, path: str) -> None:
-        """Read a file, which must be in the folder now."""
+        """Count the non-finite values in a file, which must have been downloaded to the folder."""
         for pattern, rank in self._patterns_and_ranks[path]:
             for key, extent in self._extents[pattern]:
                 region = extent.series.region_of(rank)
                 self._counts[key] += inspection.count_non_finite(self._reader, key, self._tensors[key], region)
 
     def describe(self) -> list[str]:
-        """Return a line on each tensor that has any."""
+        """Return a line on each tensor that has non-finite values."""
         return [inspection.describe_non_finite(key, self._counts[key]) for key in self._tensors if self._counts[key]]

@@ -14,7 +14,7 @@ from trainer_fsdp_fix.storage.checksum import digest_of
 from trainer_fsdp_fix.storage.stores.base import Store
 
 Advance = Callable[[int], object]
-"""Is told how many more bytes have been moved."""
+"""A progress callback. It takes the number of bytes that have been moved since the last call."""
 
 
 class StoredFiles:

@@ -1,4 +1,4 @@
-"""Calls `install` at the start of each Python process below one that has passed the flag on.
+"""Calls `install` at the start of each child Python process that has inherited `--fsdp_safe`.
 
 Any interpreter may import this, also an old one or one without the package, so it needs the standard library only.
 """
@@ -14,7 +14,7 @@ _VARIABLE = "PYTHON_FSDP_SAFE_REQUEST"
 
 
 class _RefusesToTrain:
-    """An import hook that replaces `Trainer.train` with an exit. A process that does not train is left in peace."""
+    """An import hook that replaces `Trainer.train` with an exit. A process that does not train is unaffected."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -34,7 +34,7 @@ class _RefusesToTrain:
 
 
 def _follow_the_flag(request: str) -> None:
-    """Install, or else refuse to train. Python would only print an exception from here, and go on."""
+    """Call `install`. If that fails, make `Trainer.train` exit, since Python only prints an exception from here."""
     try:
         from trainer_fsdp_fix.hf.install import install
 
@@ -54,7 +54,7 @@ def _start() -> None:
     here, this = os.path.dirname(os.path.realpath(__file__)), sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
     try:
-        with contextlib.suppress(ModuleNotFoundError):  # The module of this name that this one has hidden, if any.
+        with contextlib.suppress(ModuleNotFoundError):  # Run any other `sitecustomize` that this one shadows.
             importlib.import_module(__name__)
     finally:
         sys.modules.setdefault(__name__, this)

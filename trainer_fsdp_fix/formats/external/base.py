@@ -30,7 +30,7 @@ class FileSet(Protocol):
     def read(self, reader: Callable[..., Any], requests: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Return `reader(path, *arguments)` for each request `(name, *arguments)`, run wherever that file is.
 
-        If the files lie on the nodes of a job, every rank must call it, and so must call each reader in this package.
+        If the files lie on the nodes of a job, every rank must call it. The same then goes for this package's readers.
         """
 
 

@@ -66,7 +66,7 @@ def reading(source: str, problems: list[CheckpointError]) -> Iterator[None]:
     """Run a block that reads `source`. If that fails, append the error to `problems` instead of raising it."""
     try:
         yield
-    except UnreadableCheckpointError:  # It says nothing about the source.
+    except UnreadableCheckpointError:  # An I/O error does not show that the source is damaged.
         raise
     except CheckpointError as error:
         problems.append(error)

@@ -9,8 +9,8 @@ from trainer_fsdp_fix.storage.threads import in_thread
 class ChunkReader:
     """An iterator for obstore to upload from. `close` ends its thread.
 
-    The chunks may use a store themselves, and obstore cannot be called from an iterator that it is reading. One thread
-    gets them all, so that malloc reuses their memory: with a thread for each, an upload takes two thirds more.
+    The chunks may come from a store themselves, and obstore cannot be called from an iterator that it is reading. One
+    thread gets them all, so that malloc reuses their memory. A thread for each would need two thirds more memory.
 
     Attributes:
         error: What the chunks have raised. It is no failure of the store, and obstore loses it if the abort fails too.

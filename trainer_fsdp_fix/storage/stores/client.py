@@ -1,4 +1,4 @@
-"""`Client`: obstore's clients for one bucket, and the one way in which they are called."""
+"""`Client`: obstore's clients for one bucket, and a wrapper that turns their errors into `Failure`s."""
 
 import os
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _first_user: int | None = None
 
 
 class Client:
-    """Making it reads the variables and the profile, and sends the store nothing.
+    """The clients for one bucket. The constructor reads the environment and the profile, and sends no request to it.
 
     Attributes:
         short: The client for listings and small objects.

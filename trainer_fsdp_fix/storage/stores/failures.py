@@ -30,7 +30,7 @@ _TOKEN_PATHS = ("/oauth2/", "oauth2.googleapis.com", "Action=AssumeRoleWithWebId
 
 
 class Failure:
-    """Reads one error.
+    """An error of obstore, parsed.
 
     Attributes:
         status: The HTTP status, if there was an answer.

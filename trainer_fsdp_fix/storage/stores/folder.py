@@ -108,7 +108,7 @@ class FolderStore(Store):
 
     @contextlib.contextmanager
     def _written(self, path: str, chunks: Iterator[bytes], size: int) -> Iterator[Path]:
-        """Yield a temporary file with the bytes for `path`. An error of `chunks` is not taken for the store's."""
+        """Yield a temporary file with the bytes for `path`. An error from `chunks` is raised unchanged."""
         with self._using("write", path):
             temporary = self._with_parents(f"{UPLOADS}/{folders.new_id()}{TEMPORARY}")
             writer = files.FileWriter(temporary, size)
@@ -133,7 +133,7 @@ class FolderStore(Store):
 
     @contextlib.contextmanager
     def _using(self, verb: str, path: str) -> Iterator[None]:
-        """Surround an operation. A folder that is no longer mounted must not pass for an empty one."""
+        """Do as `_reporting`, but first check that the root exists, so that an unmounted folder does not look empty."""
         with self._reporting(verb, path):
             if not self._root.is_dir():
                 raise RemoteError(f"there is no folder {self._root}. Check the path, and that it is mounted.")

@@ -9,7 +9,7 @@ from trainer_fsdp_fix.storage.stores.base import Store
 from trainer_fsdp_fix.storage.stores.folder import FolderStore
 
 OLDEST_OBSTORE = (0, 11)
-"""That of the extra `remote`. Older ones know neither `AWS_ENDPOINT_URL_S3` nor a private certificate authority."""
+"""As in the extra `remote`. Older ones know neither `AWS_ENDPOINT_URL_S3` nor a private certificate authority."""
 
 
 def open_store(location: str, timeout: float = 1800) -> Store:

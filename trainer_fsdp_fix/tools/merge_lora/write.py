@@ -27,7 +27,7 @@ from trainer_fsdp_fix.tools.merge_lora.sources import find_values
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-# A tokenizer need not save these, and if they are there they override what it has saved.
+# A tokenizer need not save these. The base's copies would then override the tokenizer that the checkpoint has.
 _TOKENIZER_OVERRIDES = (_TOKENIZER, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 
@@ -77,7 +77,7 @@ def write_merged_model(found: Found, source: CheckpointSource, folder: Path, opt
 
 
 def _copy_all_but_the_adapter_config(found: Found, base: Base, folder: Path) -> None:
-    """Copy the config, tokenizer and so on. With an adapter's config, `from_pretrained` would look for an adapter."""
+    """Copy the config and tokenizer, but not the adapter's config: `from_pretrained` would then look for an adapter."""
     if bad := sorted(file for file in found.bad_files if "token" in file or file == CONFIG):
         raise DamagedCheckpointError(
             f"{listing(bad)} of {found.name} is missing or has changed, and the base's may not be the same. "

@@ -27,7 +27,11 @@ def current_profile() -> "Profile | None":
 
 
 class Profile:
-    """Making it, and each method, may raise `RemoteError`. That repeats nothing of a file or of a program's output."""
+    """The settings and credentials of the current AWS profile.
+
+    The constructor and the methods may raise `RemoteError`. Its message quotes no file and no program's output, since
+    those may hold secrets.
+    """
 
     def __init__(self) -> None:
         import botocore.session

@@ -1,4 +1,4 @@
-"""`Connection`: how to reach one bucket, and the reading of the variables that say so."""
+"""`Connection`: how to reach one bucket, and helpers that read the environment variables for it."""
 
 import os
 import re
