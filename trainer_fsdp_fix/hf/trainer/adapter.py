@@ -36,8 +36,8 @@ class TrainerAdapter:
         remote: Connects the remote tier, if the settings name one.
         resume: Loads the checkpoint that `train()` was given, for as long as that call lasts.
         is_training: Whether our version of `train()` is running.
-        own_loaders: Makes up for a subclass's loaders that never call ours.
-        offer: After `train()`, lets `_save` complete a state dict of shards.
+        own_loaders: Handles a subclass's `_load_*` overrides that never call `super()`.
+        offer: After `train()`, lets `_save` on one rank turn a state dict of shards into whole tensors.
     """
 
     def __init__(self, trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> None:
@@ -71,7 +71,7 @@ class TrainerAdapter:
         context.manager.background.wait_quietly()
         context.base.reset(as_loaded=not trainer.state.global_step)
         with contextlib.ExitStack() as stack:
-            # A trial's folder is not known yet. Its first save takes that over, as does any save that was not planned.
+            # A trial's folder is not known yet, so its first save claims it. So does any save that was not planned.
             owns_folder = trial is None and preflight.will_checkpoint(context)
             self.remote.connect(is_told_to_resume=bool(resume_from))
             if owns_folder:
@@ -124,6 +124,6 @@ class TrainerAdapter:
 
 
 def attach_adapter(trainer: Trainer, user_class: type, config: FSDPSafeConfig) -> TrainerAdapter:
-    """Give a trainer a new adapter, and return that. The trainer may still be empty."""
+    """Give a trainer a new adapter, and return it. `Trainer.__init__` need not have run yet."""
     adapter = vars(trainer)["_fsdp_safe"] = TrainerAdapter(trainer, user_class, config)
     return adapter

@@ -31,14 +31,14 @@ class AddedParameters:
 
     @classmethod
     def of(cls, source: CheckpointSource) -> "AddedParameters":
-        """Return those that a checkpoint lists. Other programs list none."""
+        """Return the added parameters that a checkpoint lists. Checkpoints of other programs list none."""
         if not (source.has_manifest and source.holds(OPTIMIZER)):
             return cls((), ())
         metadata = source.optimizer(OPTIMIZER).metadata
         return cls(metadata.added, metadata.groups)
 
     def are_missing_from(self, live: LiveOptimizer) -> bool:
-        """Return whether an optimizer lacks any of them."""
+        """Return whether an optimizer lacks any of the added parameters."""
         return not self._names <= live.names
 
     def add_to(self, live: LiveOptimizer, backend: Backend) -> None:
@@ -88,6 +88,7 @@ class AddedParameters:
                 del getattr(scheduler, name, [])[len(scheduler.optimizer.param_groups) :]
 
     def _ignore_second_addition(self, optimizer: torch.optim.Optimizer, added: Collection[int]) -> None:
+        """Make `add_param_group` skip a group of parameters that `add_to` has put back. `added` has their ids."""
         add_param_group = optimizer.add_param_group
 
         def add_unless_present(param_group: dict[str, Any]) -> None:

@@ -53,11 +53,11 @@ class AsyncPolicy:
 
     @property
     def was_in_background(self) -> bool:
-        """Whether `background_ranks` has last returned a connection. It is the same on all ranks."""
+        """Whether the last call of `background_ranks` chose the background. It is the same on all ranks."""
         return self._last_choice is not None
 
     def same_as_last_time(self) -> Ranks | None:
-        """Return what `background_ranks` last did, unless this rank now has a reason to block. It is local."""
+        """Return the last result of `background_ranks`, or `None` if this rank now has to block. No collective."""
         return None if self._last_choice is None or self._own_reason() else self._last_choice
 
     def _own_reason(self) -> str | None:
@@ -75,7 +75,7 @@ class AsyncPolicy:
             reason = next(filter(None, context.ranks.gather("obstacles", self._own_reason())), None)
             if reason or not is_cautious:
                 return reason
-            if measures_memory and not self._memory_is_measured:  # Only once: the snapshots then take their share.
+            if measures_memory and not self._memory_is_measured:  # Later, the snapshots would count as used.
                 self._lack_of_memory, self._memory_is_measured = _lack_of_memory(context), True
             return self._lack_of_memory
 
@@ -91,7 +91,7 @@ def _sentence(reason: str | None) -> str:
 
 
 def _who_needs_the_folder(context: TrainerContext) -> str | None:
-    """Name what reads each checkpoint as soon as the loop has saved it."""
+    """Return why saves must block, if some code reads each checkpoint as soon as the loop has saved it."""
     if context.trainer.args.push_to_hub and hub_push.has_own_push(context):
         return "the script's _push_from_checkpoint needs the finished folder"
     for callback in context.trainer.callback_handler.callbacks:
@@ -110,7 +110,7 @@ def _who_may_need_the_folder(context: TrainerContext) -> str | None:
 
 
 def _lack_of_memory(context: TrainerContext) -> str | None:
-    """Name a host on which the snapshots of its ranks would not fit. Every rank must call it."""
+    """Return why saves must block, if some host has too little memory for its snapshots. Every rank must call it."""
     reports = context.ranks.gather("memory", (context.ranks.host, _snapshot_size(context), host_memory().available))
     needed: Counter[str] = Counter()
     for host, size, _ in reports:

@@ -31,7 +31,7 @@ def find_again(context: TrainerContext, resumed: OpenCheckpoint, recorded: str |
     if (step := step_of(name)) is None:  # A subclass has named it.
         path = _first_on_any_disk([root / name for root in roots], context)
     else:
-        path = next(filter(None, (_on_the_line(context, root, step, resumed.entry) for root in roots)), None)
+        path = next(filter(None, (_find_in_same_run(context, root, step, resumed.entry) for root in roots)), None)
         if resumed.entry:
             path = remote.find_best(resumed, step, path)
     if path is None and context.trainer.args.load_best_model_at_end:
@@ -57,7 +57,7 @@ def load_weights_from(context: TrainerContext, folder: Path, subject: str = "the
     return True
 
 
-def _on_the_line(context: TrainerContext, root: Path, step: int, resumed: Entry | None) -> Path | None:
+def _find_in_same_run(context: TrainerContext, root: Path, step: int, resumed: Entry | None) -> Path | None:
     """Return the checkpoint of a step in `root`, unless it is known to be of another run or branch than `resumed`."""
     try:
         history = context.manager.folders.history(root)

@@ -84,10 +84,10 @@ class FSDPSafeCallback(TrainerCallback):
             self._adapter.remote.note_stop()
         context.manager.wait()
         context.manager.folders.require_ownership()
-        # Until now, the last was kept beside the best.
+        # With a limit of 1, the last checkpoint is kept beside the best one only while the run may still be resumed.
         keeps_only_best = args.save_total_limit == 1 and not self._adapter.supervisor.stopped
         context.manager.drain(retention_of(context, is_finished=True) if keeps_only_best else None)
-        if not self._adapter.supervisor.stopped:  # The script may go on to read it.
+        if not self._adapter.supervisor.stopped:  # The script may read the best checkpoint after `train()`.
             self._adapter.remote.offer_best()
 
     def _finish_start(self) -> None:

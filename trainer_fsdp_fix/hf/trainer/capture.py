@@ -43,14 +43,14 @@ _STEPS_OF_A_SAVE = (
 
 
 class CapturedState(NamedTuple):
-    """One rank's part of a checkpoint. Nothing in it is live, apart from what the snapshot's late part has to read."""
+    """One rank's part of a checkpoint, as copies. Only the snapshot's late part still reads live memory."""
 
     items: list[Captured]
     rendered: Mapping[str, bytes]
     trainer_state: TrainerState
 
     def add_to(self, pending: PendingSave) -> None:
-        """Write it. Every rank must call it."""
+        """Add this state to a pending save. Every rank must call it."""
         pending.add(self.items)
         if pending.ranks.is_main:
             save_model.write_rendered(self.rendered, pending.folder)
@@ -58,14 +58,16 @@ class CapturedState(NamedTuple):
 
 
 class _Traced(NamedTuple):
+    """A cached `LiveOptimizer`, which is valid for as long as `outline` stays the same."""
+
     outline: object
     objects: object
-    """Those that the outline has the ids of. They are kept so that no other object can get one of those."""
+    """The objects whose ids are in `outline`, kept alive so that Python cannot reuse those ids."""
     optimizer: LiveOptimizer
 
 
 class Capturer:
-    """Keeps the description of one trainer's model from save to save."""
+    """Takes this rank's snapshot of a trainer, reusing the model's files as the ranks last agreed on them."""
 
     def __init__(self, context: TrainerContext) -> None:
         self._context = context
@@ -77,7 +79,7 @@ class Capturer:
         self._described = model.outline, model_files
 
     def forget(self) -> None:
-        """Drop the description, which may refer to live memory."""
+        """Drop the cached files and optimizer, which may keep live tensors from being freed."""
         self._described = self._traced = None
 
     def rehearse(self, model: LiveModel, model_files: ModelFiles) -> None:
@@ -126,7 +128,7 @@ class Capturer:
         return any(name in members or self._context.overrides(name) for name in _STEPS_OF_A_SAVE)
 
     def _optimizer_of(self, model: LiveModel) -> LiveOptimizer:
-        """Trace the optimizer's parameters to the weights, unless both are the objects that they were last time."""
+        """Return the optimizer with its parameters' names, from the cache if no parameter or shard has changed."""
         optimizer, backend = compat.bare_optimizer(self._context.trainer.optimizer), model.backend
         if backend.kind is BackendKind.ZERO:  # Between steps, its groups need not list the parameters.
             return optimizer_over(optimizer, {"": backend})

@@ -31,7 +31,7 @@ class _Report(NamedTuple):
 
 
 class CapturedSaves:
-    """Saves what a `Capturer` takes, if it can on all ranks. Every rank must call each method."""
+    """Saves a `Capturer`'s snapshot in the background, if all ranks took one. Every rank must call each method."""
 
     def __init__(self, context: TrainerContext, policy: AsyncPolicy, hooks: CheckpointHooks) -> None:
         self.capturer = Capturer(context)
@@ -49,7 +49,7 @@ class CapturedSaves:
             self.capturer.note(model, model_files)
             if model_files.streamable and context.ranks.is_main and not context.overridden_save_method():
                 save_model.rendered_files(context, model, context.output_dir.root)
-            with _leaving_errors_to_the_other_way():
+            with _ignoring_capture_errors():
                 self.capturer.rehearse(model, model_files)
 
     def try_to_save(self, overlap: Overlap, info: dict[str, Any], first_trained: Set[str] | None) -> bool:
@@ -60,7 +60,7 @@ class CapturedSaves:
             return False
         manager.begin_snapshot(overlap)
         background, captured = self._policy.same_as_last_time(), None
-        with _leaving_errors_to_the_other_way():
+        with _ignoring_capture_errors():
             captured = self.capturer.capture(first_trained) if folder and background else None
         state = trainer.state
         wants_hooks, is_best = self._hooks.are_wanted(in_background=True), state.best_global_step == state.global_step
@@ -90,8 +90,8 @@ class CapturedSaves:
 
 
 @contextlib.contextmanager
-def _leaving_errors_to_the_other_way() -> Iterator[None]:
-    """A save that goes step by step either does without what has failed here, or raises the error on every rank."""
+def _ignoring_capture_errors() -> Iterator[None]:
+    """Log and swallow an error. The step-by-step save that follows either avoids it or raises it on every rank."""
     try:
         yield
     except Exception as error:

@@ -94,7 +94,7 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
 
 
 def _refuse_parallelism(trainer: Trainer) -> None:
-    """Raise for the kinds of parallelism that leave no record of which rank holds what."""
+    """Raise for pipeline parallelism, and for tensor parallelism that no `DistributedConfig` has set up."""
     model = trainer.model
     if (getattr(getattr(getattr(model, "config", None), "distributed_config", None), "pp_size", None) or 1) > 1:
         raise UnsupportedSetupError(

@@ -26,7 +26,7 @@ from trainer_fsdp_fix.hf.weights.hub_files import ModelFilesCache
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 
 _SAVE_METHODS = ("_save_checkpoint", "_maybe_log_save_evaluate", "save_model", "_save", "_save_optimizer_and_scheduler")
-# Their versions of those methods, apart from `_save`, read nothing from the folder.
+# These packages' overrides of `_SAVE_METHODS`, apart from `_save`, read nothing from the checkpoint's folder.
 _KNOWN_PACKAGES = {"transformers", "trl", "axolotl"}
 
 
@@ -51,12 +51,12 @@ class TrainerContext:
 
     @property
     def step_ranks(self) -> Ranks:
-        """A connection for the exchanges between steps. A rank may be as late for those as for training's own."""
+        """The ranks' connection for the exchanges between steps. Its timeout is at least training's `ddp_timeout`."""
         return registry.job_ranks(max(self.config.timeout, self.trainer.args.ddp_timeout), "step")
 
     @functools.cached_property
     def manager(self) -> CheckpointManager:
-        """Made at its first use, when the process group exists."""
+        """The checkpoint manager. It is made at its first use, when the process group exists."""
         return CheckpointManager(self.ranks, copy_count=self.config.copy_count, checks_layout=self.config.check_layout)
 
     @functools.cached_property

@@ -23,7 +23,7 @@ _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "s
 
 class _LastEvaluation(NamedTuple):
     outside: object
-    """The random state of training before and after it, in a form that can be compared."""
+    """Training's random state, which the evaluation has left unchanged, in a form that `==` can compare."""
     at_end: rng.RandomState
     owned_at_end: RandomStates
 
@@ -82,7 +82,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _own_random_state(self) -> Iterator[None]:
-        """Undo the block's random draws, of which even a data loader makes one.
+        """Undo the block's random draws. Even starting a data loader draws a seed.
 
         That includes draws from the generators of the training data, since the collator is usually the same.
         Evaluations in a row continue each other's draws, so that what they sample differs.
@@ -100,7 +100,7 @@ class Evaluator:
 
 
 def _before_wrapping(context: TrainerContext) -> contextlib.AbstractContextManager[None]:
-    """Keep an evaluation before `train()` from preparing the model for good.
+    """Keep an evaluation before `train()` from leaving the model prepared by accelerate.
 
     Stock does that, and then never shards or synchronises what the script adds to the model afterwards.
     """
@@ -116,6 +116,7 @@ def _before_wrapping(context: TrainerContext) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def _through_a_copy(trainer: Trainer) -> Iterator[None]:
+    """For a block, give the trainer a sharded copy of its model to evaluate."""
     assert trainer.model is not None
     if trainer.is_deepspeed_enabled:
         compat.finalise_deepspeed_config(trainer)

@@ -21,7 +21,7 @@ from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.sharding.names import numbered
 
 PREFIXES = ("trl.", "peft.", "accelerate.")
-"""How the names that are given here begin."""
+"""The prefixes of the names that this module registers. Scripts may not use them."""
 
 _ROLLOUT = "trl.rollout"
 _ADAMSS_SCORES = ("exp_avg_ipt_A", "exp_avg_ipt_B", "exp_avg_unc_A", "exp_avg_unc_B")

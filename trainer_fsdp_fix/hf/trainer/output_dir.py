@@ -90,6 +90,7 @@ def _link(mirror: Path, root: Path, temp_dir: Path) -> bool:
 
 
 def _move_new_files(mirror: Path, root: Path) -> None:
+    """Move all but the links that `_link` made from the mirror to the real folder."""
     for path in mirror.iterdir():
         if path.is_symlink() and path.readlink().name == path.name:
             continue

@@ -16,7 +16,7 @@ _EVENTS_AFTER_A_SAVE = ("on_epoch_end", "on_epoch_begin", "on_step_begin", "on_s
 
 
 class OverlapPolicy:
-    """Answers for one trainer. No method uses a collective, and the ranks may come to different answers."""
+    """Chooses the `Overlap` of one trainer's saves. It uses no collective, and ranks may choose differently."""
 
     def __init__(self, context: TrainerContext) -> None:
         self._context = context
@@ -35,10 +35,10 @@ class OverlapPolicy:
             wait()
 
     def choose(self) -> Overlap:
-        """Return what the save that is about to begin may leave for later."""
+        """Return which parts of the next snapshot may be taken while training goes on."""
         if not self._is_guarded:
             return Overlap()
-        # A CUDA graph replays its writes without asking torch, and needs the state to stay where it is.
+        # A CUDA graph writes to fixed addresses and bypasses copy-on-write, so lazy clones of the state are unsafe.
         is_in_graph = any(group.get("capturable") for group in self._context.parameter_groups())
         return Overlap(optimizer=not is_in_graph, frozen=self._leaves_frozen_weights_alone)
 

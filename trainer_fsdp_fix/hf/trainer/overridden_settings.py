@@ -19,9 +19,9 @@ from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.messages import listing, logger
 
 _RATE = "learning_rate"
-# Arguments of schedulers that are no settings, or that change as the schedule runs.
+# Arguments of schedulers that are not settings, or that change as the schedule runs.
 _NOT_SETTINGS = {"last_epoch", "last_batch_iteration", "verbose", "reset_start"}
-# Where schedulers keep the arguments that they spread over the groups.
+# Schedulers keep these arguments once for each parameter group: in the group itself, or in a list of their own.
 _SPREAD_IN_GROUPS = {"max_lr", "min_lr", "base_momentum", "max_momentum"}
 _SPREAD_IN_LISTS = {"min_lrs", "max_lrs", "base_momentums", "max_momentums"}
 
@@ -45,7 +45,7 @@ class OverriddenSettings:
         self._correct_rates(_saved_learning_rate(source))
 
     def note_load(self, regrouped: Collection[int]) -> None:
-        """Note what the load has changed. It has had a warning of its own for the groups in `regrouped`."""
+        """Note which settings the load has changed. The groups in `regrouped` have had a warning of their own."""
         self._overridden = {
             setting: value
             for setting, value in self._read().items()

@@ -22,7 +22,7 @@ _HARMLESS_CALLS = frozenset(
 def only_writes(user_class: type, method: str) -> bool:
     """Return whether each override of a method is known to do nothing but log, write files and set constants.
 
-    Such a method cannot miss a file that is written later, and running it twice does no harm.
+    Such a method reads nothing from the folder, so the weights can be written after it. It can also run twice.
     """
     sources = map(_parse, _overrides_of(user_class, method))
     return all(source and not _does_more_than_write(source) for source in sources)

@@ -30,7 +30,7 @@ _SAVE_METRICS = ("checkpoint_stall_seconds", "checkpoint_seconds", "checkpoint_b
 
 @functools.cache
 def layered(user_class: type) -> type:
-    """Return a class that has `user_class` between `Outer` and `Inner`, and goes by its name."""
+    """Return a class that has `user_class` between `Outer` and `Inner`, and has the same name."""
     if issubclass(user_class, Outer):
         return user_class
     if not issubclass(user_class, Trainer):
@@ -137,7 +137,7 @@ class Outer(Trainer):
             self.state.best_global_step = self.state.global_step
             if self.args.load_best_model_at_end:
                 self.control.should_save = True  # Even between two scheduled saves.
-        if self.args.save_strategy == "best":  # The loop then saves only if this returns true.
+        if self.args.save_strategy == "best":  # With this strategy, the loop saves only if this returns true.
             return is_best or self._fsdp_safe.supervisor.must_save
         return is_best
 
@@ -145,17 +145,17 @@ class Outer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if resume := self._fsdp_safe.resume_at(checkpoint):
             resume.finish_model()
-        with self._making_up_for("_load_optimizer_and_scheduler", checkpoint):
+        with self._ensuring_our_loader("_load_optimizer_and_scheduler", checkpoint):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     @override
     def _load_scaler(self, checkpoint: str | None) -> None:
-        with self._making_up_for("_load_scaler", checkpoint):
+        with self._ensuring_our_loader("_load_scaler", checkpoint):
             super()._load_scaler(checkpoint)
 
     @override
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        with self._making_up_for("_load_rng_state", checkpoint):
+        with self._ensuring_our_loader("_load_rng_state", checkpoint):
             super()._load_rng_state(checkpoint)
 
     @override
@@ -164,10 +164,11 @@ class Outer(Trainer):
         with loaders.followed_by("_load_callback_state", resume.load_position) if resume else contextlib.nullcontext():
             super()._load_callback_state()
 
-    def _making_up_for(self, method: str, checkpoint: str | None) -> contextlib.AbstractContextManager[None]:
-        """Surround the user's version of a loader, and run ours afterwards if that one has looked for stock's files.
+    def _ensuring_our_loader(self, method: str, checkpoint: str | None) -> contextlib.AbstractContextManager[None]:
+        """Surround the user's override of a `_load_*` method, and run ours afterwards if it has not called `super()`.
 
-        One that never looks at the checkpoint leaves that state out on purpose.
+        Such an override looks for stock's files, which our checkpoints lack. One that never uses its `checkpoint`
+        argument skips that state on purpose, so ours is not run then.
         """
         resume = self._fsdp_safe.resume_at(checkpoint)
         if not (resume and resume.is_in_our_format(method) and override_source.may_read(self._user_class, method)):

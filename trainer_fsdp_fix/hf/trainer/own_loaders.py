@@ -1,4 +1,4 @@
-"""Serves a subclass whose loaders never call `super()`, and so load a model in a way that shards cannot take.
+"""Supports a subclass whose `_load_*` overrides never call `super()`, and so cannot load into a sharded model.
 
 Such a loader runs on a whole copy of the model in host memory. Every rank must call each function.
 """
@@ -25,7 +25,7 @@ from trainer_fsdp_fix.sharding.tensors import as_bytes
 
 
 class OwnLoaders:
-    """Follows whether the script's loaders come down to ours, and makes up for those that do not."""
+    """Tracks whether the script's `_load_*` overrides call ours, and completes the load for those that do not."""
 
     def __init__(self, context: TrainerContext) -> None:
         self._context = context
@@ -54,7 +54,7 @@ class OwnLoaders:
         If it bypasses ours, the exact weights are loaded first, since it may only log a failure of its own.
         """
         context = self._context
-        if not (self._needs_help(method, folder) and best_model.load_weights_from(context, folder, subject)):
+        if not (self._bypasses_our_loader(method, folder) and best_model.load_weights_from(context, folder, subject)):
             theirs()
             return
         self._is_loading = True
@@ -66,7 +66,7 @@ class OwnLoaders:
         finally:
             self._is_loading, self._whole = False, None
 
-    def _needs_help(self, method: str, folder: Path) -> bool:
+    def _bypasses_our_loader(self, method: str, folder: Path) -> bool:
         user_class = self._context.user_class
         if self._is_loading or override_source.calls_super(user_class, method):
             return False

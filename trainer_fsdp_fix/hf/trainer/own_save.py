@@ -1,6 +1,6 @@
 """Lets a script's own `_save` write a checkpoint's small files, while the weights are written from the shards.
 
-That is right only if it hands the weights on unchanged. So it gets a model without data, and is broken off as soon as
+That is right only if it hands the weights on unchanged. So it gets a model without data, and is aborted as soon as
 it uses a tensor. The caller then runs it with the real weights instead.
 """
 
@@ -37,11 +37,11 @@ _Write = Callable[[Any, Path, dict[str, Any]], None]
 
 
 class _NeedsWeights(BaseException):
-    """Breaks the script's `_save` off. It is no `Exception`, so that the script does not catch it."""
+    """Aborts the script's `_save`. It is a `BaseException`, so that `except Exception` does not catch it."""
 
 
 class _Handover(TorchFunctionMode):
-    """Watches one call of the script's `_save`, and takes the weights when it hands them on."""
+    """Runs around the script's `_save` on meta tensors, and raises `_NeedsWeights` if that computes with one."""
 
     def __init__(self, model: LiveModel, model_files: ModelFiles, pending: PendingSave) -> None:
         super().__init__()
@@ -52,7 +52,10 @@ class _Handover(TorchFunctionMode):
         self._is_writing = False
 
     def receive(self, write: _Write, folder: Any, state_dict: Mapping[str, Any] | None) -> None:
-        """Have `write` write all but the weights, if these are the model's own and go to the checkpoint's folder."""
+        """Write all files but the weights with `write`.
+
+        Raises `_NeedsWeights` unless `state_dict` is the model's own, unchanged, and `folder` is the checkpoint's.
+        """
         given = self.module.state_dict() if state_dict is None else state_dict
         is_same = given.keys() == self.tensors.keys() and all(given[name] is self.tensors[name] for name in given)
         if not is_same or folder is None or Path(folder) != self._pending.folder:
@@ -64,7 +67,7 @@ class _Handover(TorchFunctionMode):
         self.is_received = True
 
     def save_pretrained(self, save_directory: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
-        """Take the place of the model's method."""
+        """Replace the model's `save_pretrained` while the script's `_save` runs."""
         if self._is_writing:
             kind: Any = type(self.module)
             kind.save_pretrained(self.module, save_directory, *args, state_dict=state_dict, **kwargs)
@@ -90,7 +93,7 @@ class OwnSave:
     """What is known about the script's own version of `_save`.
 
     Attributes:
-        handover: The call that is being watched, to which `Trainer._save` must give what it gets.
+        handover: Set while it runs on meta tensors. Our `_save` then passes its arguments to `handover.receive`.
     """
 
     def __init__(self, trainer: Trainer, user_class: type) -> None:
@@ -99,7 +102,10 @@ class OwnSave:
 
     @functools.cached_property
     def passes_weights_on(self) -> bool:
-        """Whether it may do no more than pass the weights on and write other files. The first checkpoint shows it."""
+        """Whether the script's `_save` only passes the weights on and writes other files.
+
+        This is a guess from its source, which `write_metadata` overwrites once it has run the method.
+        """
         assert self._trainer.model is not None
         model = unwrap(self._trainer.model)
         has_own_format = hasattr(model, "save_pretrained") and not compat.is_pretrained(model)
@@ -110,9 +116,9 @@ class OwnSave:
     def write_metadata(
         self, model: LiveModel, model_files: ModelFiles, pending: PendingSave, *, is_given: bool
     ) -> ModelFiles:
-        """Run it without the weights, and return the files to write those in, if any. Every rank must call it.
+        """Run the script's `_save` without weights, and return the weight files to stream. Every rank must call it.
 
-        `is_given` says whether it gets a state dict, which stock passes only for a sharded model.
+        `is_given` says whether `_save` gets a state dict, which stock passes only for a sharded model.
         """
         is_done = pending.ranks.is_main and self._run(model, model_files, pending, is_given=is_given)
         self.passes_weights_on = pending.ranks.broadcast("passes the weights on", is_done)
@@ -126,7 +132,7 @@ class OwnSave:
     def _run(self, model: LiveModel, model_files: ModelFiles, pending: PendingSave, *, is_given: bool) -> bool:
         handover, before = _Handover(model, model_files, pending), set(pending.folder.iterdir())
         reserved = (*MODEL_ENTRY_FILES, *ADAPTER_FILES, *(file.path for file in model_files.files))
-        # An error that is not due to the missing weights comes again with them.
+        # Any real error is raised again when the caller runs `_save` with the weights.
         with contextlib.suppress(_NeedsWeights, Exception), self._watching(handover):
             given = {"state_dict": dict(handover.tensors)} if is_given else {}
             self._trainer._save(str(pending.folder), **given)

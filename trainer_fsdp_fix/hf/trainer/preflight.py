@@ -86,7 +86,7 @@ def _check_checkpoints(context: TrainerContext) -> None:
     if topology.is_first_on_disk and context.trainer.args.save_strategy in ("steps", "epoch"):
         _refuse_names_that_are_taken(context, present)
     model_files = _plan_weights(context, model, topology)
-    context.base.read(MODEL, model.left_out(model_files.sources))  # Before training can touch them.
+    context.base.read(MODEL, model.left_out(model_files.sources))  # Fingerprint them before step 1.
     if topology.is_first_on_disk:
         _check_space(context, model.to_keep(model_files.sources), topology, present)
 

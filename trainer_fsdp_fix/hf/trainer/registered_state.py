@@ -1,7 +1,7 @@
 """Checks and restores a trainer's registered state as a run begins.
 
 What is registered before the loop is restored ahead of every callback's `on_train_begin`, and what a callback registers
-there is restored at once. Only when all callbacks have had their turn is it known what the checkpoint has in excess.
+there is restored at once. Only when all callbacks have had their turn is it known which saved state nobody claims.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ def register_state(self: Any, name: str, obj: object, *, optional: bool = False)
 
 
 class RegisteredState:
-    """Takes one trainer's registry through each run. Every rank must call each method, in the order they stand here."""
+    """Restores and checks one trainer's registered state. Every rank must call each method, in the order below."""
 
     def __init__(self, context: TrainerContext) -> None:
         self._context, self._registry = context, context.registry
@@ -60,7 +60,7 @@ class RegisteredState:
         """Surround one training loop. `auto_find_batch_size` starts several."""
         entries = self._registry.entries
         for name in [name for name in entries if name.startswith(library_state.PREFIXES)]:
-            del entries[name]  # The model or the callbacks may be others by now.
+            del entries[name]  # The model or the callbacks may have been replaced since the last run.
         self._registry.restored = []
         try:
             yield
@@ -94,7 +94,7 @@ class RegisteredState:
             self._restore(name)
 
     def close(self) -> None:
-        """End the time for registering. Raise if a save would fail, and warn of what a resume has not restored."""
+        """Refuse further registrations. Raise if a save would fail, and warn of what a resume has not restored."""
         if self._is_closed:
             return
         with self._context.ranks.together("find the state to save"):
@@ -146,7 +146,7 @@ class RegisteredState:
         return registered.is_model(self._registry.entries[name].obj)
 
     def _is_required(self, name: str) -> bool:
-        """Return whether a resume fails without this state. What we register ourselves, stock resumes without."""
+        """Return whether a resume fails without this state. Libraries' state is never required, as in stock."""
         is_waived = self._registry.entries[name].optional or self._context.config.allow_fresh_optimizer
         return not (is_waived or name.startswith(library_state.PREFIXES))
 

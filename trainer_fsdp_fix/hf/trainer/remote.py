@@ -29,7 +29,7 @@ class Remote:
         self._has_begun = False
 
     def connect(self, *, is_told_to_resume: bool) -> None:
-        """Try the remote out and list it, at the start of `train()`."""
+        """Check access to the remote and list its checkpoints, at the start of `train()`."""
         context, config = self._context, self._context.config
         self._best, self._has_begun = None, False
         if config.remote is None:
@@ -46,7 +46,7 @@ class Remote:
             remote.refuse_second_run()
 
     def begin(self) -> None:
-        """Take the remote over, and upload what the job before this one could not."""
+        """Claim the remote for this job, and upload what the previous job could not."""
         context, manager = self._context, self._context.manager
         if manager.remote and not self._has_begun:  # `auto_find_batch_size` may start the loop again.
             self._has_begun = True
@@ -60,7 +60,7 @@ class Remote:
             remote.note_stop()
 
     def metrics(self) -> dict[str, float]:
-        """Return the lag, for the training log."""
+        """Return how far the uploads lag behind training, for the training log."""
         remote = self._context.manager.remote
         return dict(zip(_METRICS, remote.lag.figures(), strict=True)) if remote else {}
 
@@ -74,7 +74,7 @@ class Remote:
         assert resumed.entry
         for entry in remote.fallback.entries.values() if remote else ():
             if entry.number == step and entry.save_id and entry.has_weights and resumed.entry.continues(entry):
-                # Retention knows the best only as one of the output folder's, wherever else the disks may have it.
+                # Retention protects the best checkpoint only if its path is in the output folder.
                 self._best = (local if local and local.parent.resolve() == root.resolve() else root / name, entry)
                 return self._best[0]
         if local is None and resumed.url and context.trainer.args.load_best_model_at_end:
@@ -85,7 +85,7 @@ class Remote:
         return local
 
     def offer_best(self) -> None:
-        """As `fetch_best`, for a script that may read it after training. The run does not depend on that."""
+        """Call `fetch_best` in case the script reads the best checkpoint after training. A failure only warns."""
         try:
             self.fetch_best()
         except CheckpointError as error:

@@ -26,9 +26,11 @@ _MODEL_ATTRIBUTES = ("config", "generation_config", "peft_config", "model_tags")
 
 
 class _Rendered(NamedTuple):
+    """Cached files, which are valid for as long as `outline` stays the same."""
+
     outline: object
     objects: object
-    """Those that the outline has the ids of. They are kept so that no other object can get one of those."""
+    """The objects whose ids are in `outline`, kept alive so that Python cannot reuse those ids."""
     contents: Mapping[str, bytes]
 
 

@@ -45,7 +45,7 @@ class Resume:
 
     Attributes:
         has_optimizer: Whether the optimizer's state has been restored.
-        owes_evaluation: Whether the checkpoint was saved ahead of an evaluation, which has not been made up for yet.
+        owes_evaluation: Whether the checkpoint was saved ahead of an evaluation that was due, and has yet to run.
         batch: The saved global batch. Its `rescaled` says what `keep_global_batch` has changed.
         data: The saved place in the data.
     """
@@ -154,7 +154,7 @@ class Resume:
         self.data.steer_loop()
 
     def restored(self) -> list[str]:
-        """Name what has come back from the checkpoint."""
+        """Return the names of the restored parts, for the log."""
         parts = {
             "weights": self.has_model,
             "optimizer and schedule": self.has_optimizer or self._optimizer_is_postponed,
@@ -164,7 +164,7 @@ class Resume:
         return [name for name, is_restored in parts.items() if is_restored] + self._context.registry.restored
 
     def note_owed_evaluation(self, metrics: dict[str, float]) -> None:
-        """Let the evaluation that was owed count as it would have: the checkpoint may be the best so far."""
+        """Record the metrics of the evaluation that was owed. They may make the resumed checkpoint the best so far."""
         trainer = self._context.trainer
         self.owes_evaluation = False
         self._until_evaluated.close()
@@ -186,7 +186,7 @@ class Resume:
 
     def _check_can_continue(self) -> None:
         context, trainer, source = self._context, self._context.trainer, self.checkpoint.source
-        if trainer.is_deepspeed_enabled and trainer.model is not None:  # Now, before the engine makes all row-major.
+        if trainer.is_deepspeed_enabled and trainer.model is not None:  # The engine will make all weights contiguous.
             migration.refuse_unknown_memory_format(source, MODEL, ReplicatedBackend(trainer.model))
         if TRAINER_STATE not in source.files:
             raise CheckpointError(f"it has no {TRAINER_STATE}. If save_state wrote it, read it with load_state.")

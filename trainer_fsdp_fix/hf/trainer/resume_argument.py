@@ -59,7 +59,7 @@ def open_requested(context: TrainerContext, argument: ResumeArgument) -> Request
 
 
 def _meaning_of(argument: ResumeArgument, context: TrainerContext) -> ResumeArgument:
-    """Read the text that `--resume_from_checkpoint True` gives as a switch, unless any rank has such a folder."""
+    """Turn text such as `True` or `latest` into a bool, unless any rank has a folder of that name."""
     word = argument.strip().lower() if isinstance(argument, str) else ""
     is_folder = word in _WORDS and os.path.isdir(str(argument))
     if any(context.ranks.gather_counts("is a folder", is_folder)):
@@ -93,7 +93,7 @@ def _was_found_by_the_script(context: TrainerContext, path: Path, output_dir: Pa
 
 
 def _has_started_from(context: TrainerContext, starting_point: str, output_dir: Path) -> bool:
-    """Return whether an earlier job has gone to this checkpoint, and has saved since. Every rank must call it."""
+    """Return whether an earlier job resumed from `starting_point` and has saved since. Every rank must call it."""
     history = context.manager.history(output_dir)
     require_all_readable(history.entries)
     return history.tip is not None and history.tip.starting_point == starting_point
@@ -126,6 +126,7 @@ def _open_url(context: TrainerContext, url: str) -> OpenCheckpoint:
 
 
 def _name_another(context: TrainerContext, damaged: Path) -> str:
+    """Return a sentence that names a good checkpoint beside a damaged one, or says that there is none."""
     try:
         good = context.manager.latest(damaged.parent, skip=[damaged.name]).checkpoint
     except CheckpointError as error:

@@ -9,7 +9,7 @@ from trainer_fsdp_fix.hf.patches.trl_rollouts import BATCHES, MICRO_STEP
 
 
 def uses_rollouts(trainer: Any) -> bool:
-    """Return whether a trainer is of this kind. Its settings tell, since other libraries copy TRL's classes."""
+    """Return whether a trainer reuses rollouts. It goes by attributes, since other libraries copy TRL's classes."""
     return "trl" in sys.modules and hasattr(trainer, "num_iterations") and hasattr(trainer.args, "steps_per_generation")
 
 
@@ -22,7 +22,7 @@ class Rollout:
 
     @property
     def is_lost(self) -> bool:
-        """After a resume, whether the run stands between two uses of a rollout that it does not have."""
+        """Whether the run has resumed in the middle of a rollout whose completions could not be restored."""
         state, args = self._trainer.state, self._trainer.args
         is_midway = state.global_step * args.gradient_accumulation_steps % self._length != 0
         return is_midway and not self._is_restored and state.global_step < state.max_steps
@@ -45,7 +45,7 @@ class Rollout:
 
     @property
     def _is_reachable(self) -> bool:
-        """Whether this release of TRL has the attributes. If not, it still trains, and `is_lost` tells of the loss."""
+        """Whether this release of TRL has the private attributes that hold a rollout. If not, none is saved."""
         return hasattr(self._trainer, BATCHES.name) and hasattr(self._trainer, MICRO_STEP.name)
 
     @property

@@ -41,7 +41,7 @@ class Checkpointer:
     Attributes:
         pending: The checkpoint that is being written.
         owes_evaluation: Whether the evaluation that is due at this step is left to the job that resumes from it.
-        starting_point: What `Requested` has under that name.
+        starting_point: Under `auto_resume`, the checkpoint that `train()` was given. Each manifest records it.
     """
 
     def __init__(self, context: TrainerContext) -> None:
@@ -65,7 +65,7 @@ class Checkpointer:
         Only such a save may go on in the background, because any other caller expects a finished folder.
         """
         context, control, manager = self._context, self._context.trainer.control, self._context.manager
-        manager.snapshots.wait()  # At the end of an epoch, no step of the optimizer has come since the last call.
+        manager.snapshots.wait()  # The optimizer's step waits for it, but none precedes the call at an epoch's end.
         # A save at an epoch's last step waits for the end of the epoch. What runs there may draw random numbers, and a
         # resume would skip it.
         if context.data_position.is_at_last_step and not control.should_evaluate:
@@ -233,7 +233,8 @@ class Checkpointer:
         info["ranks_per_batch"] = compat.ranks_per_batch(trainer.accelerator)
         if self.starting_point:
             info["starting_point"] = self.starting_point
-        if (self._finished or self).owes_evaluation:
+        owes_evaluation = self._finished.owes_evaluation if self._finished else self.owes_evaluation
+        if owes_evaluation:
             info["owes_evaluation"] = True
         return info
 
@@ -257,7 +258,7 @@ class Checkpointer:
         finally:
             self.pending = None
         pending.ranks.barrier("trainer done")
-        if pending.topology.is_first_on_disk and not existed and target.is_dir():  # The script knew the real path.
+        if pending.topology.is_first_on_disk and not existed and target.is_dir():  # The script bypassed the mirror.
             folders.merge(target, pending.folder)
             folders.remove(target)
 

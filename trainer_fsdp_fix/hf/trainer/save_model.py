@@ -52,8 +52,8 @@ _COPY_IT = "Copy it to the store afterwards, or use the setting remote: each che
 def save_model(context: TrainerContext, folder: Path, *, during_checkpoint: bool) -> None:
     """Save the model as `trainer.save_model` promises. If it is sharded, every rank must call it.
 
-    Scripts often save an unsharded model on one rank only. So there the ranks that write need no other, and those that
-    do call it wait for the writer. During a checkpoint, the commit does that waiting.
+    Scripts often save an unsharded model on one rank only, so that takes no collective. Any other rank that calls this
+    waits until the writer has finished. During a checkpoint, the commit does that waiting.
     """
     urls.refuse_as_folder(folder, "save_model's output_dir", _COPY_IT)
     if step_of(folder.name) is not None:
@@ -234,7 +234,7 @@ def showing_whole(
     *,
     keeps_attributes: bool = False,
 ) -> Iterator[dict[str, torch.Tensor]]:
-    """For a block, let the script find a whole model with these values by whichever reference. Yields its tensors."""
+    """For a block, make every reference to the model lead to a whole copy with `values`. Yields its tensors."""
     whole, tensors = model.unwrapped(dtype, values)
     with contextlib.ExitStack() as stack:
         if is_held(backend_of(context.wrapped)):  # In a save after an error, training may still be inside the model.

@@ -18,7 +18,7 @@ from trainer_fsdp_fix.hf.trainer.added_parameters import AddedParameters
 
 @dataclass(frozen=True)
 class SchedulerState(StatefulItem):
-    """The scheduler of `optimizer`, which starts anew if that does. Load it first, since it sets learning rates."""
+    """The scheduler of `optimizer`, restored only if that is. Load it first, since it sets learning rates."""
 
     scheduler: Any
     optimizer: OptimizerState

@@ -1,7 +1,7 @@
 """Serves a script that ends by taking `state_dict()` on all ranks and passing it to `_save` on one, as Alpaca's does.
 
-Under FSDP2 that state dict holds shards, and the other ranks do not call `_save`. So from `state_dict()` on, a thread
-on each of them offers its shards, and its process waits at exit until the rank that saves has ended.
+Under FSDP2 or tensor parallelism that state dict holds DTensors, and the other ranks do not call `_save`. So from
+`state_dict()` on, a thread on each of them serves its shards, and its process waits at exit for the rank that saves.
 """
 
 import atexit
@@ -85,7 +85,7 @@ class ShardOffer:
 
     @classmethod
     def after_training(cls, context: TrainerContext) -> "ShardOffer | None":
-        """Return an offer if `state_dict()` would give shards. Every rank must call it."""
+        """Return an offer if `state_dict()` would give DTensors. Every rank must call it."""
         if context.ranks.size > 1 and backend_of(context.wrapped).kind is BackendKind.FSDP2:
             return cls(context)
         return None

@@ -1,4 +1,4 @@
-"""Saves and stops when the scheduler announces the end of the job."""
+"""Saves and stops on a signal, such as the SIGTERM with which a job scheduler announces the end of a job."""
 
 import contextlib
 import signal
@@ -112,7 +112,7 @@ def skip_end_of_cut_epoch(state: TrainerState, control: TrainerControl, loader: 
 
 @contextlib.contextmanager
 def restored_on_error(trainer: Trainer) -> Iterator[None]:
-    """Give the signals back if training raises in the block, in which case `on_train_end` never comes."""
+    """Restore the earlier signal handlers if training raises in the block, since `on_train_end` then never runs."""
     try:
         yield
     except BaseException:

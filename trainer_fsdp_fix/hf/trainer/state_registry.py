@@ -22,7 +22,7 @@ class Registration:
     obj: Any
     optional: bool = False
     is_replaceable: bool = False
-    """Whether a run has ended since it was registered. A callback may then register its successor."""
+    """Whether a run has ended since it was registered. Another object may then be registered under its name."""
 
 
 class StateRegistry:
@@ -71,7 +71,7 @@ class StateRegistry:
         return {registered_item(name): obj for name, obj in self._sorted() if registered.is_model(obj)}
 
     def states(self) -> dict[str, Any]:
-        """Return the state of all else, by name. It uses no collective and copies nothing, so tensors may be live."""
+        """Return the state of each object that is not a model, by name. It uses no collective, and copies no tensor."""
         return {name: registered.state_of(obj) for name, obj in self._sorted() if not registered.is_model(obj)}
 
     def add_to(self, pending: PendingSave, states: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from trainer_fsdp_fix.storage.activity import working_on
 
 def copy_of_state(state: TrainerState) -> TrainerState:
     """Return a copy that training will not change."""
-    log = [dict(entry) for entry in state.log_history]  # `deepcopy` is slow for a long run's.
+    log = [dict(entry) for entry in state.log_history]  # `deepcopy` is slow on a long log.
     return copy.deepcopy(state, {id(state.log_history): log})
 
 

@@ -30,21 +30,21 @@ class Generators:
         """Look for generators again, since objects may make theirs at their first use."""
         self._owned = {}
         for found in walk(self._roots()):
-            # `datasets` only ever draws from copies, so its generators are settings.
+            # `datasets` draws only from copies of its generators, so their states never change.
             if is_generator(found.value) and package_of(found.owner) != "datasets":
                 self._owned[found.path] = found.get
 
     def capture(self) -> RandomStates:
-        """Return the states of all."""
+        """Return the states of all the generators."""
         return {name: _state_of(generator) for name, generator in self._live().items()}
 
     def owned(self) -> RandomStates:
-        """Return the states of all but the global ones."""
+        """Return the states of the generators that objects own, which leaves out the global ones."""
         return {name: _state_of(generator) for name, generator in self._live().items() if name not in _GLOBAL}
 
     @contextlib.contextmanager
     def preserving_owned(self) -> Iterator[RandomStates]:
-        """Undo a block's draws from all but the global ones. Yields their states from before it."""
+        """Undo a block's draws from the generators that objects own. Yields their states from before it."""
         before = self.owned()
         try:
             yield before
@@ -52,11 +52,11 @@ class Generators:
             self.restore(before)
 
     def leave_alone(self, names: set[str]) -> None:
-        """Never restore these."""
+        """Make `restore` skip the generators with these names."""
         self._left_alone = names
 
     def restore(self, states: Mapping[str, Any]) -> None:
-        """Set those that `states` names."""
+        """Set each generator that `states` has a state for."""
         for name, generator in self._live().items():
             if name in states and name not in self._left_alone:
                 _set_state(generator, states[name])
@@ -83,7 +83,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    """Set what `_state_of` gave, or what the generator itself did: earlier releases saved that."""
+    """Set a state from `_state_of`, or one in the generator's own format, as earlier releases saved it."""
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8) if type(state) is bytes else state)
     elif isinstance(generator, np.random.Generator):

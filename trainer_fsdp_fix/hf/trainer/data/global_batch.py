@@ -30,12 +30,12 @@ def splits_batches(trainer: Trainer) -> bool:
 
 
 def data_parallel_size(trainer: Trainer) -> int:
-    """Return how many groups of ranks there are that each get data of their own."""
+    """Return the data-parallel size: the ranks that share a batch count as one."""
     return trainer.args.world_size // compat.ranks_per_batch(trainer.accelerator)
 
 
 def replicas(trainer: Trainer) -> int:
-    """Return how many batches of `per_device_train_batch_size` all ranks take in one forward pass."""
+    """Return how many different batches of `per_device_train_batch_size` the job takes in one forward pass."""
     per_replica = compat.per_device_batch(trainer) * trainer.args.gradient_accumulation_steps
     return 1 if splits_batches(trainer) else trainer.get_total_train_batch_size(trainer.args) // per_replica
 
@@ -62,7 +62,7 @@ class SavedBatch:
         That is `per_device`, unless `auto_find_batch_size` allows a smaller one and only a smaller one fits.
 
         Raises:
-            UnsupportedSetupError: No accumulation gives it.
+            UnsupportedSetupError: If no `gradient_accumulation_steps` gives the saved global batch.
         """
         trainer, args, wanted, count = self._trainer, self._trainer.args, self._size, replicas(self._trainer)
         if not wanted:

@@ -17,10 +17,11 @@ class Pipeline:
     """Describes the loader of the training loop.
 
     Attributes:
+        ranks: The data-parallel size.
         is_prepared: Whether it is accelerate's, which reads one batch ahead.
         base: The loader that makes the batches: the one inside accelerate's, or else the loader itself.
         dispatches: Whether rank 0 reads the batches of all ranks.
-        readers: How many ranks read.
+        readers: How many data-parallel ranks read from the dataset.
         reads_per_batch: How many of `base`'s batches a reading rank takes for each one that the loop gets.
     """
 

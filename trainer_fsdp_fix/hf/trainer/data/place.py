@@ -31,8 +31,9 @@ class Place(NamedTuple):
     extra_steps: int = 0
     """How many more steps the epochs up to this one take than they would at the present batch size."""
     group_size: int | None = None
-    """The batch size from which grouping by length makes its order."""
+    """With `group_by_length`, the batch size of the `LengthGroupedSampler`, on which its order depends."""
     generation_batch: int | None = None
+    """The `generation_batch_size` of TRL's online trainers."""
 
     @property
     def global_batch(self) -> int:
@@ -40,12 +41,12 @@ class Place(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """The whole steps that `samples` makes."""
+        """How many whole optimizer steps `samples` amounts to."""
         return self.samples // self.global_batch
 
     @property
     def shift(self) -> int:
-        """The rest of `samples`. It is 0 unless the global batch has changed in this epoch."""
+        """The samples beyond the last whole step. It is 0 unless the global batch has changed in this epoch."""
         return self.samples % self.global_batch
 
     def has_batches_of(self, other: "Place") -> bool:
@@ -99,7 +100,8 @@ def at_save(saved: SavedRun, trainer: Trainer, pipeline: Pipeline, now: Place) -
     """Return the place of a checkpoint. If it has none, work it out from the step."""
     if saved.place and saved.place.dataset_size == now.dataset_size:
         return saved.place
-    then = now if saved.place else _with_saved_batches(saved, trainer, pipeline, now)  # Other data: as stock does.
+    # A saved place is of no use if the dataset's size has changed. Then go by the step, as stock does.
+    then = now if saved.place else _with_saved_batches(saved, trainer, pipeline, now)
     if not has_length(pipeline.loader):
         epoch, steps = saved.state.get("epoch", 0), saved.state.get("steps", saved.step)
     elif then.global_batch == now.global_batch:
@@ -111,6 +113,7 @@ def at_save(saved: SavedRun, trainer: Trainer, pipeline: Pipeline, now: Place) -
 
 
 def _with_saved_batches(saved: SavedRun, trainer: Trainer, pipeline: Pipeline, now: Place) -> Place:
+    """Return `now` with the batch sizes of the run that saved, for a checkpoint that records no place."""
     size, ranks = saved.global_batch(trainer), saved.info.data_parallel_size
     if not size or (size, ranks) == (now.global_batch, now.ranks):
         return now

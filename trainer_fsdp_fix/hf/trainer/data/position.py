@@ -1,8 +1,8 @@
 """`DataPosition`: follows the training loop through the data, and returns a resumed one to where it was.
 
 Skipping batches is not enough. The order of an epoch may be drawn at its start, and accelerate's loaders read ahead,
-so the first batch after a save was masked or augmented before that save. `Reader` records what it takes to repeat
-both, and `Seeker` repeats them.
+so the first batch after a save was masked or augmented before that save. `Reader` records the random states that
+reproduce both, and `Seeker` uses them on a resume.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class DataPosition:
     """An iterator that stands between the training loop and the iterator of each epoch.
 
     Attributes:
-        generators: Those that the training data may draw from.
+        generators: The random generators that the data pipeline may draw from.
     """
 
     _pipeline: Pipeline
@@ -75,10 +75,10 @@ class DataPosition:
         self._reader: Reader | None = None
         self._carried: StoredSnapshots = {}  # What the stream and its workers took over from the last epoch.
         self._given: Iterator[Any] | None = None  # The iterator that the loop made for this epoch.
-        self._iterator: Iterator[Any] = iter(())  # The one that batches come from.
+        self._iterator: Iterator[Any] = iter(())  # The iterator that the batches really come from.
         self._is_first_epoch = True
         self._has_started = False  # Whether the loop has asked for a batch of this epoch.
-        self._batches = 0  # How many it has got.
+        self._batches = 0  # How many batches the loop has got from this epoch's iterator.
         self._length: int | None = None  # The batches in this epoch, if the loader has a length.
         self._exhausted = False  # Whether the iterator has run out.
         self._is_epoch_over = False  # Whether the loop has ended the epoch.
@@ -133,14 +133,14 @@ class DataPosition:
             self._resumption.end_epoch()
 
     def end_step(self) -> None:
-        """Correct the epoch in the logs, where a resumed loop has another idea of the epoch or its length."""
+        """Correct `state.epoch` after a resume. Stock gets it wrong for a stream or a changed global batch."""
         state, place = self._trainer.state, self._place
         if self._resumption and (self._length is None or place.shift):
             length = self._length or state.max_steps * place.accumulation
             state.epoch = place.epoch + (place.steps * place.accumulation + self._batches) / length
 
     def restore_random_state(self) -> None:
-        """Return to the state at the save, unless that has been done."""
+        """Restore all random generators to their states at the save. Only the first call has an effect."""
         if self._resumption and self._saved_random:
             now, self._saved_random = self._saved_random, None
             self.generators.search()
@@ -167,7 +167,7 @@ class DataPosition:
         if self._reader is None:  # No training loop is calling.
             return given
         state, control = self._trainer.state, self._trainer.control
-        # Stock takes a step before it looks whether the run is over. An evaluation at a resume may have ended it too.
+        # Stock checks for the end only after a step. Give it no batch if the run was over, or an evaluation ended it.
         if state.global_step >= state.max_steps > 0 or (self._resumption and control.should_training_stop):
             control.should_training_stop = True
             self.restore_random_state()
@@ -200,7 +200,7 @@ class DataPosition:
 
     @property
     def _stream_may_go_on(self) -> bool:
-        """Whether one epoch may leave its mark on the stream in this process. It never does on those of `datasets`."""
+        """Whether the stream may keep state in this process between epochs. Those of `datasets` never do."""
         pipeline = self._pipeline
         return pipeline.is_stream and not pipeline.workers and package_of(pipeline.dataset) != "datasets"
 
@@ -256,7 +256,7 @@ class DataPosition:
         self._length = self._length_of_epoch()
         self._iterator = given
         resumes_here = resumption is not None and self._is_first_epoch
-        # The loop has told the epoch to a loader that skips, or counts the epochs of a stream from 0 again.
+        # Stock has called `set_epoch` on its skipping copy of the loader only, and restarts a stream's epochs at 0.
         if resumes_here or (resumption and self._length is None):
             compat.set_epoch(pipeline.loader, place.epoch)
         if self._script_has_skipped:
@@ -301,7 +301,7 @@ class DataPosition:
         return reader
 
     def _length_of_epoch(self) -> int | None:
-        """Return how many batches the loop would get from this epoch's start, not counting the shift."""
+        """Return the batches in this epoch, leaving out the `place.shift` samples. It is `None` without a length."""
         pipeline, place = self._pipeline, self._place
         if not has_length(pipeline.loader):
             return None
@@ -310,7 +310,7 @@ class DataPosition:
         return len(pipeline.loader)
 
     def _carry_over(self) -> StoredSnapshots:
-        """Return what the next epoch gets from this one. A stream may count its epochs, and workers may live on."""
+        """Return the state that outlives this epoch: that of a stream that has ended, or of persistent workers."""
         reader = self._reader
         assert reader
         if reader.ended and self._stream_may_go_on:

@@ -47,7 +47,7 @@ class _Read:
     """The generators that something else has drawn from since the previous read."""
     digest: int
     anchor: _Anchor | None
-    """What it takes to start at this read, if that is possible."""
+    """The state from which a resume can start at this read, or `None` if it cannot."""
 
 
 class _Indices:
@@ -77,11 +77,11 @@ class Reader:
     """Iterates over `Pipeline.base` for one run.
 
     Attributes:
-        count: The reads of this epoch, including those that were skipped.
+        count: How many batches have been read in this epoch, including those that were skipped.
         consumed: How many of them the loop has got.
         ready: Batches that have been read already, and are to be given out first.
         stream: The state of what makes the batches in this process.
-        snapshots: The latest of each worker. `None` stands for one that was not due.
+        snapshots: Each worker's snapshot after its latest batch, or `None` if it took none then.
         start, draws, sizes, head, ended: As in a `Record`.
     """
 
@@ -93,7 +93,8 @@ class Reader:
         self._indices: _Indices | None = None
         # Persistent workers with our hooks must not serve a callback that goes through the loader.
         self._base = copy.copy(pipeline.base) if pipeline.keeps_workers and pipeline.can_hook_workers else pipeline.base
-        holder = pipeline.base if has_state_dict(pipeline.base) else None if pipeline.workers else pipeline.dataset
+        local_dataset = None if pipeline.workers else pipeline.dataset  # Workers have copies of their own.
+        holder = pipeline.base if has_state_dict(pipeline.base) else local_dataset
         self.stream = StreamState(holder if pipeline.is_stream else None)
         self.snapshots: dict[int, Snapshot | None] = {}
         samples = _CHECKED_SAMPLES if pipeline.is_stream else 1
@@ -122,7 +123,7 @@ class Reader:
         self._iterator = None
 
     def surviving_snapshots(self) -> dict[int, Snapshot]:
-        """Return what the workers take into the next epoch."""
+        """Return the random states that persistent workers take into the next epoch."""
         if not self._pipeline.keeps_workers:
             return {}
         return {worker: Snapshot(one.random) for worker, one in self.snapshots.items() if one}
@@ -147,7 +148,7 @@ class Reader:
             compat.drop_iterator(self._base)
 
     def start_workers(self, snapshots: Mapping[int, Snapshot]) -> None:
-        """Start persistent workers without fetching anything. That draws a seed, as only a run's first epoch does."""
+        """Start persistent workers without fetching a batch. This draws a seed, which only a run's first epoch does."""
         self._restart(snapshots)
         self._own_indices().set(is_empty=True)
         with self._hooked():
@@ -180,7 +181,7 @@ class Reader:
         return batch
 
     def repeat_head(self) -> None:
-        """Put the epoch's first samples before all that is ready, as one batch of the loop."""
+        """Queue the epoch's first samples ahead of `ready`, as one batch of the training loop."""
         reads = itertools.islice(itertools.cycle(self.head), self._pipeline.reads_per_batch)
         self.ready = deque([*reads, *self.ready])
 
@@ -199,7 +200,7 @@ class Reader:
             self._recent.popleft()
 
     def record(self) -> Record | None:
-        """Return the record, or `None` if the batches do not come through here. Nothing changes it later."""
+        """Return an immutable record of this epoch, or `None` if its batches do not come through this reader."""
         if not self._is_used:
             return None
         pipeline = self._pipeline
@@ -227,9 +228,9 @@ class Reader:
         self.ready = deque()
         self.ended, self._has_fetched = False, False
         self._recent: deque[_Read] = deque()
-        self._worker = self._pipeline.workers  # The one that gave the latest batch.
+        self._worker = self._pipeline.workers  # The worker that gave the latest batch.
         self._after = {}
-        self._unsettled: set[str] = set()  # Those that a replay would have in another state.
+        self._unsettled: set[str] = set()  # The generators that other code has drawn from, which a replay skips.
 
     def _own_indices(self) -> _Indices:
         if self._indices is None:
@@ -238,7 +239,7 @@ class Reader:
 
     @contextlib.contextmanager
     def _hooked(self) -> Iterator[None]:
-        """Change the loader while it makes an iterator, which keeps what it finds. Scripts see it unchanged."""
+        """Install our sampler and worker hooks on the loader for a block. An iterator made in the block keeps them."""
         pipeline, base = self._pipeline, self._base
         with contextlib.ExitStack() as stack:
             if self._indices is not None:
@@ -278,7 +279,7 @@ class Reader:
             self._can_store_head = is_storable(self.head)
 
     def _note_draws(self, before: RandomStates, after: RandomStates, disturbed: RandomStates) -> None:
-        """Keep the states that a replay of this read would not arrive at by itself."""
+        """Add to `draws` the generators that this read has used, if other code has drawn from them in between."""
         if self.count == 1:
             self.draws = ((0, before),)
         elif self._pipeline.is_stream and len(self.draws) < _MOST_DRAWS:

@@ -1,4 +1,4 @@
-"""`Record`: what it takes to bring a loader back to a batch, and to check that it got there."""
+"""`Record`: the saved state that brings a loader back to a batch, with digests to check that it got there."""
 
 import pickle
 from collections.abc import Mapping
@@ -26,14 +26,15 @@ class Record(NamedTuple):
     consumed: int
     """The reads that have been trained on."""
     anchor: int
+    """The index of the read at which a resume starts."""
     start: RandomStates
     """The generators before the epoch's iterator was made."""
     draws: tuple[tuple[int, RandomStates], ...] = ()
-    """For a replay: the generators before each read that drew from one that training had drawn from as well."""
+    """For a replay: pairs of a read's index and the states to set before it, of generators that training also uses."""
     recent: tuple[tuple[RandomStates, int | None], ...] = ()
     """For each read from the anchor on, the generators that have to be set before it, and the digest of its batch."""
     snapshots: StoredSnapshots | None = None
-    """Those at the anchor."""
+    """Each worker's snapshot at the anchor."""
     problem: str | None = None
     """Why a stream cannot be resumed from its state."""
     ended: bool = False
@@ -66,14 +67,14 @@ def from_count(pipeline: Pipeline, batches: int, state: Mapping[str, Any], *, re
 
 
 def of_earlier_release(states: Mapping[str, Any] | None, pipeline: Pipeline) -> RandomStates:
-    """Name the states that earlier releases listed under `loader`, as `Pipeline.parts` leads to them."""
+    """Convert random states of an earlier release: its list under `loader` gets the names that `Generators` uses."""
     owners = {"generator": "generator", "synchronized_generator": "sampler.generator"}
     names = [name for attribute, name in owners.items() if getattr(pipeline.loader, attribute, None) is not None]
     return {**(states or {}), **dict(zip(names, (states or {}).get("loader", ()), strict=False))}
 
 
 def stored(snapshots: Mapping[int, Snapshot]) -> StoredSnapshots:
-    """Return snapshots in the form for a checkpoint. A state that could not be read back safely becomes a problem."""
+    """Return snapshots in the form for a checkpoint. A state that is unsafe to unpickle is replaced by a `problem`."""
     result = {}
     for worker, snapshot in snapshots.items():
         one: dict[str, Any] = {"random": snapshot.random, "problem": snapshot.problem}

@@ -14,8 +14,8 @@ class RecutBatches:
 
     Attributes:
         unwrapped: The batch sampler that it replaces.
-        shift: How many samples to leave out at the start of the epoch. The rest of those that were trained on then
-            make whole steps, which is all that the training loop can skip.
+        shift: How many samples to leave out at the start of the epoch. The training loop can skip only whole steps, so
+            this is the remainder of the samples that were trained on.
     """
 
     def __init__(self, pipeline: Pipeline, place: Place, rank: int) -> None:

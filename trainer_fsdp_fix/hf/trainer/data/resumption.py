@@ -68,12 +68,13 @@ class Resumption:
             state.global_step = compat.ResumedStep(state.global_step, place.epoch, place.steps)
 
     def begin(self, pipeline: Pipeline, generators: Generators) -> Place:
-        """Return the place. Every rank must call it."""
+        """Return the place at which this run starts. Every rank must call it."""
         if self._place is None:  # The script has its own loop, which goes by the step.
             now = places.beginning(self._trainer, pipeline)
             self._then = self._place = places.at_save(self.saved._replace(state={}), self._trainer, pipeline, now)
         if pipeline.ranks > self.saved.info.data_parallel_size:
-            # A new rank takes the states of an old one, but not for generators that the script seeds by the rank.
+            # A new rank restores the states of an old rank, its donor. Generators that differ from the donor's are
+            # seeded by rank, and keep their own states.
             own = {name: xxhash.xxh3_64_intdigest(repr(one).encode()) for name, one in generators.owned().items()}
             by_batch = self.ranks.gather("generators", own)[:: self._ranks_per_batch]
             donor = by_batch[self.ranks.rank // self._ranks_per_batch % self.saved.info.data_parallel_size]
@@ -81,7 +82,7 @@ class Resumption:
         return self._place
 
     def record(self, pipeline: Pipeline) -> Record:
-        """Return what leads this rank's reader to the place."""
+        """Return the `Record` that brings this rank's reader to the place, adapted to this run's batch size."""
         place, state = self._place, self.saved.state
         assert place
         is_unchanged = place.has_batches_of(self._then)
@@ -111,12 +112,12 @@ class Resumption:
         return record._replace(problem="its state is for another batch size") if saved else record
 
     def end_epoch(self) -> None:
-        """Give later epochs all their samples."""
+        """Stop leaving out the samples that the resumed epoch had already trained on."""
         if self._recut:
             self._recut.shift = 0
 
     def _can_resize(self, pipeline: Pipeline) -> bool:
-        """Return whether a stream can be read up to any sample."""
+        """Return whether we can choose the sizes of a stream's batches, and so resume it at any sample."""
         is_read_whole = pipeline.readers == 1 and pipeline.is_torch_loader and not self.script_skips
         return is_read_whole and pipeline.batch_size == compat.per_device_batch(self._trainer)
 

@@ -44,7 +44,7 @@ class Seeker:
         self._has_carried_state = False
 
     def prepare_epoch(self) -> None:
-        """Give the pipeline what the epochs before this one have left in it."""
+        """Restore the state that earlier epochs left in the stream and in persistent workers."""
         if not self._epoch:
             return
         if (carried := self._carried.get(0)) and carried.state is not None:
@@ -58,7 +58,7 @@ class Seeker:
             self._reader.start_workers(self._carried)
 
     def check_start(self) -> None:
-        """Make sure that a state which has been loaded does not also decide where a new epoch's iterator starts."""
+        """Check that a new epoch starts at the stream's beginning, and reopen it if a loaded state still applies."""
         reader = self._reader
         if not (self._has_carried_state or self._resumed_with):
             return
@@ -90,7 +90,7 @@ class Seeker:
         _run_together(steps, record.anchor, ranks)
         if reads and not is_same:
             is_same = self._repeat_recent(record)
-            self._resumed_with = set()  # No state was loaded, so none can lead the next epoch astray.
+            self._resumed_with = set()  # No state was loaded, so `check_start` has nothing to check.
         if not all(ranks.gather("same batches", is_same or not reads)):
             _warn(
                 ranks,
@@ -103,7 +103,7 @@ class Seeker:
             streams.forget_loaded_state(pipeline.dataset)
 
     def _obstacle(self, record: Record) -> str | None:
-        """Return why a stream's snapshots cannot be used."""
+        """Return why a stream's snapshots cannot be used, or `None` if they can."""
         pipeline, snapshots = self._pipeline, loaded(record.snapshots).values()
         if not (has_state_dict(pipeline.base) or has_state_dict(pipeline.dataset)):
             return "it has no state_dict and load_state_dict"
@@ -122,7 +122,7 @@ class Seeker:
         return None
 
     def _try_snapshots(self, record: Record) -> str | None:
-        """Go to the position by snapshots. Return what is wrong with them, if that does not give the same batches."""
+        """Go to the position by loading snapshots. Return `None` if that gives the saved batches, or else why not."""
         try:
             for _ in range(2):
                 known = self._generators.capture().keys()
@@ -142,7 +142,7 @@ class Seeker:
         reader.close()
         self._unload()
         is_sharded = isinstance(getattr(pipeline.base, "dataset", None), IterableDatasetShard)
-        if is_sharded and not pipeline.workers:  # It reads the epoch's first batch, too.
+        if is_sharded and not pipeline.workers:  # `load_before_reading` first reads the epoch's first batch.
             self.prepare_epoch()
             self._has_carried_state = False
         self._generators.restore(record.start)
@@ -217,7 +217,7 @@ class Seeker:
             if index >= record.consumed:
                 reader.ready.append(batch)
         if record.ended:
-            with contextlib.suppress(StopIteration):  # Finding the end may draw, too.
+            with contextlib.suppress(StopIteration):  # Reaching the end may draw random numbers too.
                 reader.ready.append(reader.read())
         return is_same
 
@@ -252,13 +252,13 @@ class Seeker:
     def _unload(self) -> None:
         """Undo `_load`."""
         if self._initial is not None:
-            with contextlib.suppress(Exception):  # Then the state that was to be undone was not loaded either.
+            with contextlib.suppress(Exception):  # If this fails, so did the load that it is to undo.
                 self._reader.stream.load(self._initial.state)
             compat.set_epoch(self._pipeline.loader, self._epoch)
 
 
 def _each_size(runs: tuple[tuple[int, int], ...]) -> list[int]:
-    """Spell out `Record.sizes`, read by read."""
+    """Expand the runs in `Record.sizes` into one batch size for each read."""
     sizes: list[int] = []
     for size, end in runs:
         sizes += [size] * (end - len(sizes))

@@ -18,13 +18,13 @@ from trainer_fsdp_fix.hf.trainer.data.generators import Generators, RandomStates
 from trainer_fsdp_fix.hf.trainer.data.pipeline import unsharded
 from trainer_fsdp_fix.hf.trainer.data.walk import package_of, walk
 
-# A state that is larger or slower than this is not taken after every batch, so that a batch pays no more on average.
+# The average cost of snapshots per batch. A larger or slower state is taken less often than after every batch.
 _BYTES_PER_BATCH = 1 << 16
 _SECONDS_PER_BATCH = 0.005
 
 
 class Snapshot(NamedTuple):
-    """The state of one process between two batches. `state` is pickled, which copies it; no file gets those bytes."""
+    """The state of one process between two batches. `state` is pickled only to copy it, and is never saved so."""
 
     random: RandomStates
     state: bytes | None = None
@@ -87,15 +87,15 @@ def make_lazy_generators(generators: Generators, states: RandomStates, dataset: 
     missing = states.keys() - generators.capture().keys()
     is_stream = isinstance(dataset, IterableDataset)
     if any(name.startswith("collator" if is_stream else ("collator", "dataset")) for name in missing):
-        with contextlib.suppress(Exception):  # They may need more than one sample. Then the digests will differ.
+        with contextlib.suppress(Exception):  # One sample may not be enough. The digests will show that.
             collate([next(iter(copy.copy(dataset))) if is_stream else dataset[0]])
         generators.search()
 
 
 def load_before_reading(dataset: Any, load: Callable[[], None]) -> None:
-    """Call `load` now or, for a stream that accelerate shards, after one more batch than the caller wants.
+    """Call `load` now or, for an `IterableDatasetShard`, after the epoch's first batch, which the caller must discard.
 
-    That wrapper fills up the last batch of an epoch from the first one that it has seen.
+    That wrapper pads the last batch of an epoch from the first one that it has seen, so it has to see the real one.
     """
     if isinstance(dataset, IterableDatasetShard):
         dataset.dataset = _FirstBatchThenRest(dataset, load)

@@ -1,4 +1,4 @@
-"""Searches the objects of a data pipeline, within bounds, for what they hold."""
+"""Walks the objects that a data pipeline refers to, up to a limit, to find its random generators and streams."""
 
 import functools
 import types
@@ -27,7 +27,7 @@ class Found(NamedTuple):
     value: Any
     owner: Any
     get: Getter
-    """Returns what is at that place now, since the owner may replace it."""
+    """Returns the current value at `path`, since the owner may replace the object."""
 
 
 def walk(roots: Mapping[str, Any]) -> Iterator[Found]:
@@ -54,7 +54,7 @@ def _members(value: Any) -> Iterator[tuple[str, Getter]]:
     kind = type(value)
     if issubclass(kind, _LEAVES) or package_of(value) in _PACKAGES_WITHOUT_DATA:
         return
-    if issubclass(kind, nn.Module) and _has_parameters(value):  # A model, and no transform.
+    if issubclass(kind, nn.Module) and _has_parameters(value):  # A module with parameters is not a transform.
         return
     if issubclass(kind, _CONTAINERS):
         yield from _items_of(value)

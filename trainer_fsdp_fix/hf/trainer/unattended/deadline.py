@@ -27,7 +27,7 @@ def seconds_left(config: FSDPSafeConfig, ranks: Ranks) -> float | None:
     except UnsupportedSetupError as error:
         if config.is_given("time_limit"):
             raise
-        if ranks.is_main:  # `unattended` has asked for it, and the job still saves on a signal.
+        if ranks.is_main:  # The limit was only a default of `unattended`, and the job still saves on a signal.
             logger.warning("This run has no time limit: %s", error)
         return None
 

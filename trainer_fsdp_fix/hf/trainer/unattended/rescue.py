@@ -3,8 +3,8 @@
 The other ranks are usually stuck in a collective of training by then. So each rank has a thread that waits for the
 failing rank's alarm, and that saves over our own connections while the training thread stays where it is.
 
-That is sound only while the shards hold a finished step. The training thread says so with `hold`, and takes it back
-with `release` before it changes them. Once the alarm has come, it does not get past either call.
+That is sound only while the shards hold a finished step. The training thread calls `hold` when they do, and
+`release` before it changes them. After an alarm, both calls wait for the save and then raise.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class _Failure(NamedTuple):
     where: str
     cause: str
     hold: int | None
-    """The number of the failing rank's last call of `hold`, unless it has released that."""
+    """How often the failing rank has called `hold`, or `None` if it has called `release` since."""
 
     def __str__(self) -> str:
         return f"{self.where} raised {self.cause}"
@@ -63,10 +63,10 @@ class Rescue:
         self._watcher = threading.Thread(target=self._watch, name="fsdp_safe rescue", daemon=True)
         self._wake, self._attempted, self._left = threading.Event(), threading.Event(), threading.Event()
         self._defers_interrupt = self._is_interrupted = False
-        self._changed = threading.Condition()  # Guards the rest.
+        self._changed = threading.Condition()  # Guards the attributes below.
         self._failure: _Failure | None = None
         self._holds = 0
-        self._held: dict[int, FinishedStep] = {}  # By the number of the call. All are of one step.
+        self._held: dict[int, FinishedStep] = {}  # By the value of `_holds`. All are of the same step.
         self._models: HeldModels | None = None
         self._saver: threading.Thread | None = None
 
@@ -104,7 +104,7 @@ class Rescue:
             self._release_or_give_way(release=True)
 
     def pause(self) -> None:
-        """Release on all ranks or on none, so that a rank which has just failed finds the others able to save."""
+        """Call `release` behind a barrier, so that if a rank has just failed, all the others still hold the step."""
         if threading.current_thread() is not self._saver:
             self._defers_interrupt = True
             self._context.step_ranks.barrier("no rank has failed")
@@ -132,6 +132,7 @@ class Rescue:
             raise KeyboardInterrupt
 
     def _release_or_give_way(self, *, release: bool) -> None:
+        """After an alarm, wait for the save and raise. Otherwise drop the held step if `release` is set."""
         with self._changed:
             failure = self._failure if self._has_caught_up() else None
             if release and not failure:
@@ -141,11 +142,11 @@ class Rescue:
             raise CheckpointError(f"training has ended, because {failure}")
 
     def _has_caught_up(self) -> bool:
-        """Return whether another rank has failed, and this one has come as far. Call it with the lock."""
+        """Return whether a rank has failed, and this one has called `hold` as often. Call it with the lock held."""
         return self._failure is not None and self._holds >= (self._failure.hold or 0)
 
     def _on_error(self, error: BaseException) -> None:
-        """Raise the alarm, and wait for the attempt. What an earlier failure elsewhere has caused is blamed on that."""
+        """Post the alarm and wait for the save. If another rank's failure has caused `error`, raise that instead."""
         self._defers_interrupt = False
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_CAUSE]
         earlier, ranks = self._failure, self._context.ranks

@@ -16,7 +16,7 @@ from trainer_fsdp_fix.hf.trainer.unattended.request_files import SAVE_NOW, STOP_
 from trainer_fsdp_fix.hf.trainer.unattended.timer import Timer
 from trainer_fsdp_fix.messages import announce
 
-# For the guess at the time of a first save: a slow shared disk, and Adam's two moments beside each trained weight.
+# To estimate how long the first save takes: a slow shared disk, and Adam's two moments beside each trained weight.
 _BYTES_PER_SECOND, _SHORTEST_SAVE = 200e6, 1.0
 _COPIES_OF_TRAINED = 3
 

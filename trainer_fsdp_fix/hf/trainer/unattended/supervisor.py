@@ -26,7 +26,7 @@ class EvaluationInterrupt(BaseException):
 class Supervisor:
     """Saves and stops by the clock or on request, and tells `Rescue` when the state can be saved.
 
-    Every rank must call each method.
+    Every rank must call each method, apart from `release`.
 
     Attributes:
         seconds_left: The time from the start of training until the deadline, if there is one.
@@ -117,7 +117,10 @@ class Supervisor:
 
     @contextlib.contextmanager
     def in_stock_evaluation_loop(self) -> Iterator[None]:
-        """Surround that loop. A signal can only end it there, since another may give the ranks unequal work."""
+        """Surround stock's `evaluation_loop`, and let a signal interrupt it.
+
+        A script's own loop is never interrupted, since its ranks may have different numbers of batches.
+        """
         context, trainer = self._context, self._context.trainer
         exits_on_signal = context.config.stop_exit_code is not None and signals.signal_callbacks(trainer)
         if exits_on_signal and self._logged_before_evaluation is not None:
@@ -152,7 +155,7 @@ class Supervisor:
             self._rescue.pause()
 
     def release(self) -> None:
-        """Note the same of this rank, which may call it alone."""
+        """Note that this rank is about to change or save the state of the last step. It may call this alone."""
         if self._rescue:
             self._rescue.release()
 
@@ -184,14 +187,14 @@ class Supervisor:
             self._stop = wish
 
     def _leave_evaluation_to_next_job(self) -> None:
-        """At a stop, save instead of evaluating, unless the script goes on and has time."""
+        """At a stop, save without evaluating, if the process is to exit or the time limit is near."""
         control, exits = self._context.trainer.control, self._context.config.stop_exit_code is not None
         if control.should_evaluate and self._stop and (exits or self._stop is Wish.STOP_BY_CLOCK):
             control.should_evaluate, control.should_save = False, True
             self._checkpointer.owes_evaluation = True
 
     def _carry_out_stop(self) -> None:
-        """End the loop, unless this step's evaluation has ended the run for good."""
+        """End the loop if the ranks have agreed to stop, unless the run is over anyway, as after early stopping."""
         trainer = self._context.trainer
         if self._stop and not trainer.control.should_training_stop:
             self.stopped = trainer.control.should_training_stop = True
@@ -199,7 +202,7 @@ class Supervisor:
                 callback.stopped = True
 
     def _hold_before_logging(self) -> None:
-        """Make sure that an error in a tracker does not cost the step."""
+        """Hold the step before it is logged, so that it can be saved if a tracker raises."""
         control = self._context.trainer.control
         if self._rescue and control.should_log and not self._context.data_position.is_at_last_step:
             self._rescue.hold(owes_evaluation=control.should_evaluate or self._checkpointer.owes_evaluation)

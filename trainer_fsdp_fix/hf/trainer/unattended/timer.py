@@ -29,15 +29,15 @@ class Timer:
         """Note the end of a step. Its time includes any evaluation since the step before."""
         seconds, self._last_step = now - self._last_step, now
         self._steps += 1
-        # The first step has warmed up, compiled and found its place in the data, so it counts only until the second.
+        # The first step includes warm-up, compilation and seeking in the data, so the second step's time replaces it.
         self._longest_step = seconds if self._steps <= 2 else max(self._longest_step, seconds)
 
     def note_save(self, now: float) -> None:
-        """Note that a save has let training go on."""
+        """Note that training goes on after a save, which restarts the wait for `save_every`."""
         self._last_save = now
 
     def wants_save(self, now: float, longest_save: float) -> bool:
-        """Return whether `save_every` has passed, or whether it is the last safe moment to find out a save's time."""
+        """Return whether `save_every` has passed, or a first save is due so that it is timed before the deadline."""
         if self.save_every is not None and now - self._last_save >= self.save_every:
             return True
         if longest_save or self.deadline is None:
@@ -47,9 +47,9 @@ class Timer:
         return (self.evaluation is None and is_half_over) or self._is_too_late_for(now, self.guessed_save)
 
     def wants_stop(self, now: float, longest_save: float, *, is_saving: bool, uploads: float = 0.0) -> bool:
-        """Return whether the deadline leaves no room for another step and a save, behind one that `is_saving` now.
+        """Return whether the deadline leaves no room for another step and a save.
 
-        `uploads` are the seconds that the last uploads may take after that.
+        `is_saving` says that a background save has to finish first. `uploads` are the seconds for the last uploads.
         """
         return self._is_too_late_for(now, longest_save * (2 if is_saving else 1) + uploads)
 
