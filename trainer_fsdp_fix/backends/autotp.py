@@ -1,4 +1,7 @@
-"""DeepSpeed's AutoTP: each rank has a plain parameter that is one part of a weight, and ZeRO then cuts that."""
+"""DeepSpeed's tensor parallelism, AutoTP: each rank's plain parameter is one part of a weight, which ZeRO then shards.
+
+AutoTP records which part that is in an attribute of the parameter, as an "affine map" of strided blocks.
+"""
 
 import contextlib
 import dataclasses
@@ -17,7 +20,7 @@ _DESCRIPTION = "ds_autotp_universal_checkpoint_meta"
 
 
 class Place(NamedTuple):
-    """Where a parameter's elements lie in the whole weight: in a tile, from its element `start` on."""
+    """Where a parameter lies in a whole weight of this `shape`: in `tile`, from that tile's element `start` on."""
 
     shape: tuple[int, ...]
     tile: Tile
@@ -34,7 +37,7 @@ class Place(NamedTuple):
 
 
 def place_of(name: str, param: Any) -> Place | None:
-    """Return where a parameter lies in its weight, or `None` if it is all of it."""
+    """Return where a parameter lies in the whole weight, or `None` if AutoTP has not split that weight."""
     if not (hasattr(param, _DESCRIPTION) or hasattr(param, "gather_params")):
         return None
     description = getattr(param, _DESCRIPTION, {})
@@ -58,14 +61,14 @@ def place_of(name: str, param: Any) -> Place | None:
             f"AutoTP has reordered or scaled {name}, so it cannot be saved. Use transformers' DistributedConfig."
         )
     tile = Tile.of(row_length, columns)
-    if rows == 1 and len(tile.columns) == 1:
+    if rows == 1 and len(tile.columns) == 1:  # One contiguous range of the weight needs no tile.
         return Place(shape, WHOLE, tile.columns[0].start)
     return Place(shape, tile, 0)
 
 
 @contextlib.contextmanager
 def gathered(params: Mapping[str, Any]) -> Iterator[Mapping[str, torch.Tensor]]:
-    """For a block, let AutoTP make the parameters of one layer whole. Every rank must enter it."""
+    """For a block, replace one layer's parameters by whole weights, with AutoTP's gather. Every rank must enter it."""
     before = [(param, param.data) for param in params.values()]
     try:
         if gather := getattr(before[0][0], "gather_params", None):

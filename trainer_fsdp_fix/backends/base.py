@@ -66,7 +66,7 @@ class Weight:
 class Segment(NamedTuple):
     """The part of one weight that lies in this rank's part of an `OptimizerParam`.
 
-    All fields but `offset` describe the weight. The elements of `region` lie from `offset` on in the
+    All fields but `offset` mean what they do in a `Weight`. The elements of `region` lie from `offset` on in the
     rank's flattened part of the parameter, and at the same place in each slot of the optimizer's state for it.
     """
 
@@ -111,7 +111,7 @@ class BackendKind(Enum):
     UNSHARDED = "unsharded"
     DDP = "DDP"
     FSDP1 = "FSDP1"
-    FSDP2 = "FSDP2"
+    FSDP2 = "FSDP2"  # Also any other model with DTensor parameters, such as one with tensor parallelism alone.
     ZERO = "ZeRO"
 
     @property

@@ -31,7 +31,7 @@ def unshare(tensors: Iterable[torch.Tensor]) -> None:
 
 @functools.cache
 def _works_on(device: torch.device) -> bool:
-    """Try out all that a snapshot relies on, since these are private functions of torch."""
+    """Return whether lazy clones behave on this device as a snapshot needs. They are private API, so it tests them."""
     try:
         live = torch.zeros(2, device=device)
         address, clone = live.data_ptr(), live._lazy_clone()

@@ -58,7 +58,7 @@ def live_optimizer(optimizer: Any, models: Mapping[str, nn.Module]) -> LiveOptim
 
 
 def optimizer_over(optimizer: Any, backends: Mapping[str, Backend]) -> LiveOptimizer:
-    """Do what `live_optimizer` does, for models that have just been resharded."""
+    """Return a view of an optimizer's state, given the backends of its models. They must have just been resharded."""
     if is_zero_optimizer(optimizer):
         return ZeROOptimizer(optimizer, backends)
     return LiveOptimizer(optimizer, backends)

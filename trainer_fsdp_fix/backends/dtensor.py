@@ -14,7 +14,10 @@ from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
 
 
 class _Cut(NamedTuple):
-    """Part `index` of `parts` along a dimension. A packed weight has several `groups` there, each cut by itself."""
+    """How one axis of the mesh shards a tensor: along `dim` into `parts` chunks, of which this rank has number `index`.
+
+    A fused weight, such as `gate_up_proj`, is first divided into `groups` along `dim`, and each group is chunked.
+    """
 
     dim: int
     groups: int
@@ -22,7 +25,7 @@ class _Cut(NamedTuple):
     parts: int
 
     def of(self, length: int) -> list[Region]:
-        """Return the indices that it keeps of a dimension with this length."""
+        """Return the ranges of indices that this rank holds along a dimension of this length."""
         groups = (Region.even_share(length, group, self.groups) for group in range(self.groups))
         return [Region.even_share(group.numel, self.index, self.parts).shift(group.start) for group in groups]
 
@@ -43,9 +46,9 @@ def local_place(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[
 
 
 def is_placed_as_torch_has_it(tensor: DTensor) -> bool:
-    """Return whether torch's own gather puts this rank's elements where `local_place` does. Every rank must call it.
+    """Return whether `full_tensor` puts this rank's elements where `local_place` does. Every rank must call it.
 
-    It gathers their numbers, in a stand-in whose other dimensions have length 1.
+    To save memory it gathers a tensor of indices with the same placements, whose unsharded dimensions have length 1.
     """
     mesh, placements = tensor.device_mesh, tensor.placements
     cut = {one.dim for one in _cuts_in(tensor.ndim, mesh, placements) or ()}
@@ -83,7 +86,7 @@ def _place_in(shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) ->
 
 
 def _cuts_in(ndim: int, mesh: Any, placements: tuple[Any, ...]) -> list[_Cut] | None:
-    """Return the cuts in the order in which they were made, or `None` if there is a placement of an unknown kind."""
+    """Return the cuts in the order in which they were made, or `None` if the placements are not supported."""
     cuts = []
     for axis, placement in enumerate(placements):
         if mesh.size(axis) > 1 and not placement.is_replicate():
@@ -93,6 +96,6 @@ def _cuts_in(ndim: int, mesh: Any, placements: tuple[Any, ...]) -> list[_Cut] | 
             cuts.append(_Cut(placement.dim % max(ndim, 1), groups, mesh.get_local_rank(axis), mesh.size(axis)))
     if len({cut.dim for cut in cuts}) == len(cuts) or all(cut.groups == 1 for cut in cuts):
         return cuts
-    # FSDP2 lists its axis first, but makes a plain cut of what tensor parallelism has left. Reading the placements from
-    # left to right gives other elements if the rows are uneven or packed.
+    # FSDP2 and tensor parallelism shard the same dimension. FSDP2's placement is listed first, but it is applied last,
+    # as a plain chunk of the tensor-parallel shard. Applying them as listed would differ for uneven or fused weights.
     return [cuts[1], cuts[0]._replace(groups=1)] if len(cuts) == 2 else None

@@ -44,7 +44,8 @@ class FSDP2Backend(ReplicatedBackend):
             for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
             if size > 1
         }
-        return " ".join(words + [name.upper() for name in ("tp", "ep") if name in axes]) or "DTensor"
+        words += [name.upper() for name in ("tp", "ep") if name in axes]
+        return " ".join(words) or "DTensor"
 
     @override
     def compute_device(self) -> torch.device:
@@ -109,7 +110,10 @@ class FSDP2Backend(ReplicatedBackend):
             unit.reshard()
 
     def _as_computed(self, tensors: dict[str, torch.Tensor]) -> _Gathered:
-        """Replace each DTensor by this rank's shard, or leave it out if torch has that elsewhere in the tensor."""
+        """Replace each DTensor by this rank's shard of it. Every rank must call it.
+
+        A DTensor for which torch disagrees with `local_place` is left out, so that the layout check reports it.
+        """
         return {
             name: self._weight((name,), tensor).shard(MODEL) if isinstance(tensor, DTensor) else tensor
             for name, tensor in tensors.items()

@@ -18,9 +18,10 @@ from trainer_fsdp_fix.sharding.keeper import Keeper
 
 
 def hold(backend: Backend, keeper: Keeper) -> Backend:
-    """Return a backend that goes on giving the answers of this moment, and never reshards the live model.
+    """Return a copy of `backend` whose weights, optimizer parameters and extra states are fixed as they are now.
 
-    Its weights are right for as long as `keeper` reports no change.
+    Its `reshard` does nothing. Its parameters are still views of live memory, so they are valid only for as long as
+    `keeper` reports no change.
     """
     backend.reshard()
     held = _with_weights(backend, [_kept(weight, keeper) for weight in backend.weights()])
@@ -38,7 +39,7 @@ def hold(backend: Backend, keeper: Keeper) -> Backend:
 
 
 def is_held(backend: Backend) -> bool:
-    """Return whether `hold` has made a backend."""
+    """Return whether `backend` is a result of `hold`."""
     return "weights" in vars(backend)
 
 
@@ -72,6 +73,7 @@ def tensors_in(state: object) -> Iterator[torch.Tensor]:
 
 
 def _kept(weight: Weight, keeper: Keeper) -> Weight:
+    """Return a parameter as it is, with `keeper` watching it, and a buffer as a copy if `keeper` has room for one."""
     if not holds_data(weight.data):
         return weight
     if not weight.is_buffer:
@@ -82,7 +84,7 @@ def _kept(weight: Weight, keeper: Keeper) -> Weight:
 
 
 def _with_weights(backend: Backend, weights: list[Weight]) -> Backend:
-    """Return a copy that keeps the backend's class, since callers tell backends apart by that."""
+    """Return a shallow copy of `backend`, of the same class, that has fixed `weights` and never reshards."""
     fixed = copy.copy(backend)
     vars(fixed).update(weights=lambda: weights, reshard=lambda: None)
     return fixed

@@ -59,7 +59,7 @@ class LiveOptimizer:
         self.optimizer = optimizer
         self.is_bitsandbytes = optimizer_bitsandbytes.is_bitsandbytes(optimizer)
         self.kind = (BITSANDBYTES if self.is_bitsandbytes else "") + type(optimizer).__name__
-        """The name of the optimizer's class. bitsandbytes has torch's names for other slots, so it gets a prefix."""
+        """The optimizer's class name. bitsandbytes reuses torch's class names with other slots, so it gets a prefix."""
         known = {
             id(optimized.param): _with_prefix(optimized, prefix)
             for prefix, backend in models.items()
@@ -100,7 +100,7 @@ class LiveOptimizer:
         return (optimized for group in self.groups for optimized in group.optimizer_params)
 
     def params_in_groups(self) -> AbstractContextManager[None]:
-        """Return a block in which `param_groups` lists the parameters. Only under DeepSpeed does it not always."""
+        """Return a block in which `param_groups` lists the parameters. ZeRO-3 empties them between steps."""
         return nullcontext()
 
     def extra_state(self) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class LiveOptimizer:
     def has_known_slots(self) -> bool:
         """Whether its state dict consists of its slots as they lie in memory, each for some weights of a model."""
         has_own_state_dict = type(self.optimizer).state_dict is not torch.optim.Optimizer.state_dict
-        if has_own_state_dict and not self.is_bitsandbytes:  # That one only nests the slots.
+        if has_own_state_dict and not self.is_bitsandbytes:  # bitsandbytes' state dict only nests the same slots.
             return False
         return not (self.params_outside_model or self.has_own_slot_layout)
 

@@ -14,7 +14,7 @@ from trainer_fsdp_fix.backends.base import Weight
 from trainer_fsdp_fix.backends.modules import named_modules, parent_prefix
 from trainer_fsdp_fix.sharding.shard import TensorSpec
 
-# In a state dict, this follows the name of a 4-bit weight in that of its description.
+# A state dict has a 4-bit weight's quantisation state under the weight's name, followed by this and `nf4` or `fp4`.
 _QUANT_STATE = ".quant_state.bitsandbytes__"
 
 
@@ -42,7 +42,7 @@ def attach_scales(model: nn.Module, copy: nn.Module) -> None:
     """Give the weights in an unwrapped copy of `model` the scales that bitsandbytes keeps as their attributes."""
     for prefix, live in _bitsandbytes_layers(model):
         layer: Any = copy.get_submodule(prefix.removesuffix("."))
-        if _is_4bit(live):  # FSDP replaces the weight, so the layer has the same state.
+        if _is_4bit(live):  # The layer keeps `quant_state` too, because FSDP replaces its weight.
             layer.weight.quant_state = live.quant_state or getattr(live.weight, "quant_state", None)
             layer.support_avx512bf16_for_cpu = False  # That kernel repacks the state, which the two models share.
         else:

@@ -70,6 +70,7 @@ def _disguised(live: nn.Module, counterpart: nn.Module) -> Iterator[None]:
 
 
 def _take_new_attributes(live: nn.Module, counterpart: nn.Module, before: dict[str, object]) -> None:
+    """Copy to `live` the attributes of `counterpart` that have been added or replaced since `before`."""
     for name, value in vars(counterpart).items():
         if name not in before or value is not before[name]:
             vars(live)[name] = value

@@ -57,7 +57,7 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
 
 
 def full_numel(tensor: torch.Tensor) -> int:
-    """Return the number of elements in the whole of a tensor, even if stage 3 has partitioned it."""
+    """Return the number of elements that a tensor has before stage 3 partitions it."""
     return int(getattr(tensor, "ds_numel", tensor.numel()))
 
 
@@ -211,7 +211,7 @@ class ZeROBackend(Backend):
         @contextlib.contextmanager
         def gathered(params: dict[str, Any]) -> Iterator[Mapping[str, torch.Tensor]]:
             _gather_each(params.values())
-            # It finds them gathered, and releases them at the end.
+            # `GatheredParameters` finds them gathered already, and only releases them at the end.
             with GatheredParameters(list(params.values())), autotp.gathered(params) as whole:
                 yield whole
 

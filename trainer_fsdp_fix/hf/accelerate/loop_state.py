@@ -99,7 +99,7 @@ class LoopState(StatefulItem):
 class Schedulers(StatefulItem):
     """The schedulers of a `LoopState`, which saves them. They are an item of their own to be loaded before optimizers.
 
-    A scheduler starts anew if its optimizer does. If it is not known which that is, it does so if any optimizer does.
+    A scheduler is restored only if its optimizer's state is. If its optimizer is unknown, all optimizers must be.
     """
 
     loop: LoopState

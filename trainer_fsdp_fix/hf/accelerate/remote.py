@@ -1,4 +1,4 @@
-"""Connects a custom loop to the remote tier. Such a loop has no start, so its first load or save stands for one."""
+"""Connects a custom loop to the remote tier. There is no `train()` to do that in, so a load or save does it."""
 
 import contextlib
 import tempfile
@@ -28,7 +28,7 @@ class LoopRemote:
         self._begun: Job | None = None
 
     def connect(self, project: ProjectConfiguration, *, writes: bool) -> None:
-        """List the remote, and with `writes` try it out, unless that has been done."""
+        """Connect to the remote if that is yet to be done: list it, and with `writes` check that it can be written."""
         config, remote = self._config, self._manager.remote
         if config.remote_limit and not (config.remote and project.automatic_checkpoint_naming):
             raise UnsupportedSetupError("remote_limit would have no effect without remote and automatic naming.")
@@ -55,13 +55,16 @@ class LoopRemote:
             raise RemoteError(f"{failure}\nThe checkpoint has been saved locally.")
 
     def wait(self, project: ProjectConfiguration) -> None:
-        """Wait for the uploads, including those that the job before this one has left unmade."""
+        """Wait for the uploads, including those of checkpoints that the previous job did not upload."""
         if self._manager.remote and self._manager.remote.writes and project.automatic_checkpoint_naming:
             self._begin(checkpoint_naming.retention_of(project, self._config))
         self._manager.drain()
 
     def _begin(self, retention: Retention) -> None:
-        """Do once after each load what only a job that saves may do. One that merely loads disturbs no other."""
+        """Begin this job's uploads, once after each load.
+
+        A load does not do this itself, so that a job that only loads cannot disturb one that is saving to the remote.
+        """
         manager, remote, job = self._manager, self._manager.remote, self._manager.folders.job
         if remote and remote.writes and self._begun is not job:
             self._begun, root = job, remote.options.root

@@ -243,7 +243,7 @@ class _LoopAdapter:
                     self.manager.check_layout(module, optimizers, prefix_of(name))
 
 
-# An adapter does not refer to its accelerator, or the entry would never go.
+# An adapter must not refer to its accelerator, or the accelerator would never be garbage-collected.
 _adapters: weakref.WeakKeyDictionary[Accelerator, _LoopAdapter] = weakref.WeakKeyDictionary()
 
 

@@ -18,7 +18,7 @@ class TokenWidths:
     features: float
     """The inputs and outputs of all matrices in the layers that it passes through."""
     keys: int
-    """Its keys in one layer, and so also its values."""
+    """The width of its attention keys in one layer, which is also that of its attention values."""
     logits: int
 
 

@@ -111,7 +111,7 @@ def _rewrite_arguments(args: Any, settings: dict[str, Any], precision: str, *, a
     compat.set_mixed_precision(args, precision)
     if activation_checkpointing:
         compat.enable_activation_checkpointing(args)
-        if not compat.IS_V5:  # Its reentrant default gives adapters on frozen embeddings no gradients. FSDP's does.
+        if not compat.IS_V5:  # Version 4 defaults to reentrant, where frozen embeddings leave adapters no gradients.
             args.gradient_checkpointing_kwargs = {"use_reentrant": False} | (args.gradient_checkpointing_kwargs or {})
     args.deepspeed = settings
     args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(settings)

@@ -196,12 +196,12 @@ def _zero2(size: ModelSize, setup: Setup, hardware: Hardware, settings: Mapping[
     buckets = settings["reduce_bucket_size"] * width * (2 if settings["overlap_comm"] else 1) if share else 0
     largest = min(size.largest_tensor, size.trainable) * width
     if offloads:
-        # The master weights, their gradients, a 16-bit copy of each on its way, and a buffer for one gradient.
+        # The master weights, their gradients, a 16-bit staging copy of the weights, and a buffer for one gradient.
         pinned = [share * FP32_BYTES, share * FP32_BYTES, share * width, largest]
         if setup.accumulates:
             pinned.append(share * width)
         host = sum(_pinned(one, hardware) for one in pinned) + share * 2 * FP32_BYTES
-        at_loss = weights + largest  # That buffer has a twin on the GPU.
+        at_loss = weights + largest  # The GPU has a buffer for one gradient too.
         in_fp32 = min(size.largest_tensor, share) * FP32_BYTES  # A gradient is converted before it leaves.
         return Estimate(at_loss + buckets + largest + in_fp32, at_loss, host * hardware.ranks_per_node)
     resident = weights + share * (FP32_BYTES + _adam_bytes(setup, FP32_BYTES))

@@ -27,7 +27,7 @@ def describe_model(model: nn.Module) -> ModelSize:
 
 
 def describe_widths(model: Any) -> TokenWidths:
-    """Return how wide one token is in each part of a transformers model. Of a mixture's experts, it meets a few."""
+    """Return how many values one token has in each part of a transformers model. Only its active experts count."""
     config, layers = model.config.get_text_config(), layers_of(model)
     features, active = 0.0, config_size(config, "num_experts_per_tok") or 1
     for layer in layers:

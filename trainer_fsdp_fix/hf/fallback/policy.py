@@ -96,7 +96,8 @@ def decide_as_named(choice: str, stage: int, hardware: Hardware, run: Run) -> De
     """Decide for a `fallback` that names a config of ZeRO stage `stage`. Memory is then the user's concern.
 
     Raises:
-        UnsupportedSetupError: The run cannot be switched, unless the cause is a feature that works under its FSDP.
+        UnsupportedSetupError: The run cannot be switched. If only a `Conflict` prevents that and the run asks for FSDP,
+            it stays on FSDP instead.
     """
     reason = f"fallback is {choice}"
     if run.obstacle or hardware.deepspeed_version is None:
@@ -112,7 +113,8 @@ def decide_as_named(choice: str, stage: int, hardware: Hardware, run: Run) -> De
 def select_config(run: Run, hardware: Hardware, *, fsdp_works: bool = True) -> Selection:
     """Return the fastest bundled config that breaks nothing and needs about as little GPU memory as the run's FSDP.
 
-    If there is none and FSDP does not work, the leanest one that fits has to do. None offloads unless FSDP was to.
+    If there is none and FSDP does not work, return the one that fits with the least GPU memory. Configs that offload
+    are considered only if the run's FSDP offloads.
     """
     allowed = [one for one in map(Strategy, ZERO_CONFIGS) if run.setup.fsdp_offloads or not one.offloads]
     conflict = min(run.conflicts, key=lambda one: one.stage, default=None)

@@ -2,4 +2,4 @@
 
 from trainer_fsdp_fix.hf.inference.sharded_inference import sharded_inference
 
-__all__ = ["sharded_inference"]  # Earlier releases had it at this path.
+__all__ = ["sharded_inference"]  # Keeps imports from this path working.

@@ -146,7 +146,10 @@ class _Server:
                 self._tensors[weight.name].data = self._absent(weight)
 
     def _serve(self, wanted: str | None) -> str | None:
-        """Gather the earliest unit that any rank waits for, so that ranks which are out of step fall into it."""
+        """Gather the earliest unit that any rank waits for, so that slower ranks catch up. Every rank must call it.
+
+        `wanted` is the unit that this rank waits for, if any. Returns the gathered unit, or `None` once all are done.
+        """
         done = len(self._order)
         earliest = min(self._ranks.gather_counts("wanted unit", done if wanted is None else self._order.index(wanted)))
         if earliest == done:
@@ -159,7 +162,10 @@ class _Server:
         return unit
 
     def _gather(self, weights: list[Weight]) -> dict[str, torch.Tensor]:
-        """Return whole weights. Each byte is zero on all ranks but one, so a sum of integers moves it exactly."""
+        """Return the whole of each weight. Every rank must call it.
+
+        Each byte is filled in by one rank and is zero on the others, so an all-reduce of integers gathers it exactly.
+        """
         sizes = [math.ceil(self._specs[weight.name].nbytes / _ALIGNMENT) * _ALIGNMENT for weight in weights]
         with torch.inference_mode(False), torch.no_grad():
             buffer, tensors = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device), {}
@@ -187,7 +193,7 @@ def _blocks(model: nn.Module) -> set[str]:
     modules = dict(named_modules(model))
     lists = {prefix for prefix, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)}
     members = {f"{prefix}{name}." for prefix in lists for name, _ in modules[prefix].named_children()}
-    members -= {prefix for prefix in lists if isinstance(modules[prefix], nn.ModuleList)}  # Nobody calls a list.
+    members -= {prefix for prefix in lists if isinstance(modules[prefix], nn.ModuleList)}  # A list has no forward.
     return members or {prefix for prefix, module in modules.items() if prefix and not any(module.children())}
 
 

@@ -106,7 +106,7 @@ def _patch_parser(init_patch: Patch, parse_known_args_patch: Patch, parse_dict_p
         flags.record({name: values.pop(name) for name in flags.FLAGS if name in values and name not in declared})
         # `install` has taken these out of `sys.argv`, so the parser has not seen them.
         values.update({name: value for name, value in flags.from_command_line().items() if name in declared})
-        found, rest = flags.take_from(rest)  # What argparse has left and looks like ours is a mistake to report.
+        found, rest = flags.take_from(rest)  # This raises for a leftover argument that is a misspelt flag of ours.
         flags.record(found)
         _let_a_restart_in(values, declared)
         return namespace, rest
@@ -125,9 +125,10 @@ def _patch_parser(init_patch: Patch, parse_known_args_patch: Patch, parse_dict_p
 
 
 def _let_a_restart_in(values: dict[str, Any], declared: set[str]) -> None:
-    """Get past scripts that refuse an `output_dir` with files and no checkpoint, if a killed job has left those files.
+    """With `auto_resume`, set `overwrite_output_dir` if `output_dir` holds only what a killed job has left.
 
-    Some scripts empty the folder when `overwrite_output_dir` is set, so it must hold nothing else.
+    Many scripts refuse a folder that has files and no checkpoint. Some empty it when `overwrite_output_dir` is set, so
+    it must hold nothing else.
     """
     if "overwrite_output_dir" not in declared or not (flags.is_on() and flags.configured().auto_resume):
         return

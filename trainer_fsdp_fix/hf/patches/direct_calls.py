@@ -1,4 +1,4 @@
-"""Serves a subclass that calls `Trainer.__init__(self, ...)` or `Trainer.train(self, ...)` in place of `super()`."""
+"""Supports a subclass that calls `Trainer.__init__(self, ...)` or `Trainer.train(self, ...)` in place of `super()`."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ TRAIN = Patch("transformers:Trainer.train", reason="The same.", lifetime=Lifetim
 def redirected(
     patch: Patch, trainer: object, ours: Callable[..., Any], *, unless: Callable[[], bool]
 ) -> Iterator[None]:
-    """For a block, send one trainer's calls of a method to `ours`. `unless` says whether `ours` is the caller."""
+    """For a block, send one trainer's calls of a method to `ours`. `unless()` is true if `ours` is the caller."""
     upstream = patch.get()
 
     @functools.wraps(upstream)

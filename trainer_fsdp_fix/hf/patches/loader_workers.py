@@ -33,7 +33,7 @@ def shield_workers(loader: Any, signals: Collection[int]) -> None:
 
 @dataclass(frozen=True)
 class _ShieldedInit:
-    """A class, since workers that are spawned get their `worker_init_fn` by pickle."""
+    """A `worker_init_fn` that blocks `signals`. It is a class because spawned workers get it by pickle."""
 
     signals: frozenset[int]
     upstream: Callable[[int], None] | None
@@ -45,7 +45,7 @@ class _ShieldedInit:
             self.upstream(worker)
 
     def _obey_the_parent(self) -> None:
-        """torch ends a worker with SIGTERM, and waits for that. Only `sigwaitinfo` tells who has sent a signal."""
+        """Exit when the parent sends one of the signals, as torch does to end a worker. Ignore other senders."""
         while signal.sigwaitinfo(self.signals).si_pid != os.getppid():
             pass
         os._exit(0)

@@ -1,4 +1,4 @@
-"""Serves a script that merges a checkpoint's `pytorch_model_fsdp_0` after training. Ours hold a whole model instead."""
+"""Supports scripts that merge a checkpoint's `pytorch_model_fsdp_0`. Ours have none, so the model files are copied."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""All declarations, grouped by what sets them off."""
+"""All declarations, grouped by when they take effect."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Group:
 
     Attributes:
         title: The group's heading in the docs.
-        when: What sets the group off, as Markdown.
+        when: When the group takes effect, as Markdown.
         declarations: What belongs to it.
         checked_at_startup: Whether any trainer may need it. Other groups are checked when they are applied, so that a
             script is never refused over a patch that it does not use.

@@ -53,9 +53,7 @@ def _classify(callback: Any) -> OnSave:
         uploads = callback._log_artifacts
         if _mlflow_runs() is not None:
             needs = OnSave.CAN_RUN_LATER
-    elif (
-        tracker == "ClearMLCallback"
-    ):  # It edits the task that training logs to, which is untried from a second thread.
+    elif tracker == "ClearMLCallback":  # It edits the task that training logs to, which may not be thread-safe.
         uploads = callback._log_model
     elif tracker == "NeptuneCallback":  # Each evaluation changes whether it uploads, and it stops and reopens its run.
         uploads = callback._log_checkpoints is not None
@@ -69,7 +67,7 @@ def _classify(callback: Any) -> OnSave:
 
 
 def tracker_of(callback: Any, event: str) -> str | None:
-    """Name the tracker's class from which a callback has its method for `event`, unless the script has replaced it."""
+    """Return the name of the stock tracker class that defines a callback's `event` method, or `None` if none does."""
     function = getattr(getattr(callback, event, None), "__func__", None)
     if function is None or function.__module__ != _MODULE or hasattr(function, "__wrapped__"):
         return None

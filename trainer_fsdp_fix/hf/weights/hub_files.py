@@ -137,7 +137,7 @@ class ModelFilesCache:
             dtype: The precision of the stored parameters. By default, that of the live ones.
             hub: Lay the files out exactly as `save_pretrained` does. Otherwise they suit a checkpoint: frozen weights
                 get files of their own, and a tensor that one rank would have to compute keeps its live form.
-            ignore_own_saver: Give a model that has to save itself the files that its base class would write.
+            ignore_own_saver: Even if only the model's own code can save it, return what its base class would write.
         """
         traced = self._trace(model, ranks, item, dtype, ignore_own_saver)
         if traced is None:

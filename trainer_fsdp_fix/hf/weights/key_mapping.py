@@ -25,11 +25,14 @@ _Stored = dict[str, StoredTensor]
 
 
 class Match(NamedTuple):
-    """The stored tensors by the first name of their weight, those left over, and the weights that may be absent."""
+    """The result of pairing stored tensors with a model's weights."""
 
     tensors: _Stored
+    """The stored tensors, by the first name of their weight."""
     unexpected: list[str]
+    """The stored names that belong to no weight."""
     optional: set[str]
+    """The weights that are not stored, and need not be."""
 
 
 def match(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> Match:
@@ -53,7 +56,10 @@ def match(saved: StoredWeights, model: LiveModel, model_files: ModelFiles) -> Ma
 
 
 def _as_exported(left: _Stored, model: LiveModel, model_files: ModelFiles) -> _Stored:
-    """Take from `left` what an export would have written: adapters, and experts that are regions of a fused tensor."""
+    """Find the weights that are stored as this model's own export would store them, and remove those from `left`.
+
+    That covers adapters, and a fused tensor of experts that is stored as one tensor for each expert.
+    """
     entries = defaultdict(list)
     for file in model_files.files:
         for entry in file.entries:

@@ -139,7 +139,7 @@ def _match(
 
 
 def _stored_apart(source: CheckpointSource, model: LiveModel) -> list[str]:
-    """Return the further names of tied weights for which other values are stored, as for Flan-T5's output layer."""
+    """Return the names that the model ties to another weight but the files give different values, as in Flan-T5."""
     saved, reader, found = source.weights(MODEL).tensors, Reader(source.files, quiet=True), []
     for weight in model.weights:
         names = [name for name in weight.names if name in saved]

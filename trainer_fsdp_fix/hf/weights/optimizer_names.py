@@ -10,7 +10,7 @@ from trainer_fsdp_fix.hf.weights.live_model import LiveModel
 def describe_parameters(
     live: LiveOptimizer, models: Mapping[str, LiveModel], orders: Iterable[GroupedNames] = ()
 ) -> LiveParameters:
-    """Return what a load needs to give names to saved indices.
+    """Return what a load needs to match an optimizer's saved parameter indices to the names of live weights.
 
     Args:
         models: Those that the optimizer may step, by the prefix of their parameters' names.

@@ -1,4 +1,4 @@
-"""An index for a model that is a single `model.safetensors`. Some scripts tell by an index that a model is there."""
+"""Adds or removes an index beside a single `model.safetensors`, for scripts that look for one to find a model."""
 
 import contextlib
 import json
