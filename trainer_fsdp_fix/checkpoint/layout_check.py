@@ -60,7 +60,7 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
             with unit as gathered:
                 wrong += [shard for name in gathered for shard in shards[name] if not _matches(shard, gathered[name])]
                 seen.update(gathered)
-            del gathered  # Or it would stay in memory while the next unit is gathered.
+            del gathered  # Otherwise it would stay in memory while the next unit is gathered.
         sharded_weights = [weight for weight in weights if weight.data.numel() < weight.spec.numel]
         wrong += [weight.shard("model") for weight in sharded_weights if seen.isdisjoint(weight.names)]
         _raise_for(wrong, backend, ranks)
@@ -69,7 +69,7 @@ def check_layout(backend: Backend, ranks: Ranks, optimizers: Sequence[LiveOptimi
 def _shards_by_name(
     weights: Sequence[Weight], optimizers: Sequence[LiveOptimizer], prefix: str
 ) -> dict[str, list[LocalShard]]:
-    """Return, under each name of a weight, its shard and those by which the optimizers' slots for it are cut."""
+    """Return, under each name of a weight, its shard and shards that are laid out like its optimizer state."""
     slots = defaultdict(list)
     for optimizer in optimizers:
         # A slot has one value for each element of the tensor that the optimizer steps, so that tensor can stand in.

@@ -24,10 +24,10 @@ class SavedGroup(NamedTuple):
 
 
 class PerRankFiles(NamedTuple):
-    """Where the state is of an optimizer that cannot be cut by element."""
+    """The per-rank files of an optimizer whose state is not element-wise."""
 
     by_layout: Mapping[str, str]
-    """The file for the ranks whose shards have a certain hash."""
+    """The file for each layout hash. Ranks with the same shards and the same state share a file."""
     by_rank: Mapping[int, str]
     """The files of the ranks whose state differs from that of others with the same shards."""
 

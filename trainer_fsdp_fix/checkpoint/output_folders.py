@@ -30,7 +30,7 @@ class OutputFolders:
         self._known: list[OutputFolder] = []
 
     def at(self, root: Path, naming: Naming = Naming.STEPS) -> OutputFolder:
-        """Return the folder to which `root` is this rank's path. It is a known one only if it is so for all ranks."""
+        """Return the `OutputFolder` for this rank's path `root`. A cached one is reused only if all ranks name it."""
         mine = [index for index, folder in enumerate(self._known) if folder.path == root.absolute()]
         common = set(mine).intersection(*self._ranks.gather("known folders", mine))
         return self._known[max(common)] if common else self._add(root, naming)
@@ -99,7 +99,7 @@ class OutputFolders:
                 folder.require_claim(self.job, self._ranks)
 
     def restore_copies_beside(self, checkpoint: OpenCheckpoint, root: Path, naming: Naming = Naming.STEPS) -> None:
-        """After a resume from `checkpoint`, give the others in `root` the copies that lost disks have cost them."""
+        """After a resume from `checkpoint`, recreate the copies that the others in `root` have lost with a disk."""
         if checkpoint.entry and self._ranks.size > 1:
             with self._ranks.together("restore lost copies"):
                 catalog = self.at(root, naming).catalog

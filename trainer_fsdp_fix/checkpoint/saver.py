@@ -38,8 +38,8 @@ class SaveOptions(NamedTuple):
     """How to make one save."""
 
     in_place: bool = False
-    """Whether the target stands alone, and keeps whatever else it holds. Otherwise the checkpoint replaces it, and
-    if its name is numbered it is one of a series in the folder around it."""
+    """Whether to merge the checkpoint into the target folder, keeping any other files there. Otherwise it replaces that
+    folder, and if its name is numbered it belongs to the series of checkpoints in the parent folder."""
     model_on_every_disk: bool = False
     """Whether every disk gets the files that `from_pretrained` reads. Otherwise the main disk does."""
     background: Ranks | None = None
@@ -117,7 +117,7 @@ class CheckpointSaver:
             persist(self.ranks)
 
     def begin_snapshot(self, overlap: Overlap) -> None:
-        """Let the last save end, since the next one reuses its buffers. `saving` calls it by itself."""
+        """Wait for the last save, whose buffers are reused, and start a new snapshot. `saving` calls it by itself."""
         self.wait()
         self.followers.hand_over(self.last, self.ranks)  # An error in a callback may have kept it from being finished.
         self.snapshots.begin(overlap)
@@ -185,7 +185,7 @@ class CheckpointSaver:
             self.followers.hand_over(self.last, self.ranks)
 
     def note_edits_locally(self) -> None:
-        """Do this disk's part of `accept_later_edits` ahead of it. A rank may call this by itself."""
+        """Amend the manifest on this disk now, ahead of `accept_later_edits`. A rank may call this by itself."""
         if self.last and not self.background.is_pending:
             note_edits_locally(self.last)
 
@@ -199,7 +199,7 @@ class CheckpointSaver:
     def _begin(
         self, target: Path, options: SaveOptions, claim: contextlib.ExitStack
     ) -> tuple[Destination, Transaction]:
-        """Make sure of the right to save to `target`, which lasts until `claim` is closed."""
+        """Claim the destination of `target` until `claim` is closed, and make the save's transaction."""
         with self._writing(target, self.ranks):
             if self.remote:
                 self.remote.prepare_save(target)
@@ -226,7 +226,7 @@ class CheckpointSaver:
         ranks: Ranks,
         snapshots: Snapshots | None,
     ) -> Iterator[PendingSave]:
-        """Make the temporary directory, and yield what takes the items. With `snapshots`, that only copies them."""
+        """Make the temporary directory, and yield the `PendingSave`. With `snapshots`, it defers writing its items."""
         with self._writing(transaction.target, ranks, destination, transaction):
             transaction.begin(ranks)
             pending = PendingSave(

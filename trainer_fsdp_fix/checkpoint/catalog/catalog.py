@@ -58,7 +58,7 @@ class Catalog:
         return dict(self._entries)
 
     def note_corrupt(self, name: str, problem: str) -> None:
-        """Remember damage that checksums have shown, and that sizes do not."""
+        """Remember that a checkpoint has failed its checksums, which a scan cannot see since it only compares sizes."""
         entry = self._entries[name]
         self._found_corrupt[name, entry.save_id] = problem
         self._store(entry)

@@ -55,7 +55,7 @@ class Entry:
     runs: frozenset[str] = frozenset()
     """The runs that have a save of this name on any disk."""
     starting_point: str | None = None
-    """The checkpoint that the command of its job has named beside `auto_resume`."""
+    """The checkpoint that its job was told to resume from, if `auto_resume` was set too."""
     retention: Mapping[str, Any] = field(default_factory=dict)
     """What `Retention.recorded` returned in the job that saved it."""
 
@@ -66,7 +66,7 @@ class Entry:
 
     @cached_property
     def is_displaced(self) -> bool:
-        """Whether it has given up its name to a later save."""
+        """Whether it was renamed to `earlier-...` because a later save took its name."""
         return self.name.startswith(EARLIER_PREFIX)
 
     @cached_property
@@ -78,7 +78,7 @@ class Entry:
 
     @cached_property
     def age_key(self) -> tuple[tuple[int, int], int, bool, str]:
-        """Sorts checkpoints from the oldest to the newest. The untracked come first, by number."""
+        """Sorts checkpoints from the oldest to the newest. Those without a lineage come first, by number."""
         return self.lineage.order if self.lineage else (0, 0), self.number, not self.is_displaced, self.name
 
     def continues(self, other: "Entry") -> bool:
@@ -95,7 +95,7 @@ class Entry:
         return other.number > self.number and not self.lineage.follows(None, other.number)
 
     def is_related_to(self, other: "Entry") -> bool:
-        """Return whether `other` is of this checkpoint's run. An untracked one is related only to its namesake."""
+        """Return whether `other` belongs to this checkpoint's run. If this one has no lineage, compare the names."""
         return self.lineage.run in other.runs if self.lineage else self.name == other.name
 
     def require_readable(self) -> None:

@@ -16,7 +16,7 @@ class History(NamedTuple):
     """Those of the same run that a rollback has left behind."""
     other_runs: list[Entry]
     tip: Entry | None
-    """The newest checkpoint that has a lineage. Only untracked ones that were written after it come before it."""
+    """The newest checkpoint that has a lineage. In `line`, only untracked ones that were written later precede it."""
 
     @classmethod
     def of(cls, entries: Iterable[Entry], tip: Entry | None = None) -> "History":

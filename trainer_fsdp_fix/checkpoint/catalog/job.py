@@ -10,12 +10,12 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.formats.lineage import Lineage
 from trainer_fsdp_fix.storage.folders import new_id
 
-# A lineage names the jobs and runs that have checkpoints in the folder. It names this many recent ones besides, for a
-# node that was away or a backup that is put back. So it does not grow with the number of restarts.
+# A lineage lists the jobs and runs that have checkpoints in the folder, and also this many recent ones, in case a node
+# returns or a backup is restored. Older ones are dropped, so that it does not grow with the number of restarts.
 _REMEMBERED = 32
 
 # The jobs whose checkpoints this process has put on the disk. A script may well save to one folder through several
-# trainers or accelerators, or download a checkpoint into it. Those are no rivals.
+# trainers or accelerators, or download a checkpoint into it. That does not count as another job taking over.
 _jobs_of_this_process: set[str] = set()
 
 
@@ -85,7 +85,7 @@ class Job:
         self._parent = save_id
 
     def _first(self, root: Path, entries: Collection[Entry]) -> Lineage:
-        """Return where the line stands before this job's first save."""
+        """Return the lineage from which this job's first save is derived."""
         origin, is_same_folder = self.origin, root.resolve() == self._origin_root
         if origin and origin.lineage:
             before = origin.lineage
@@ -107,7 +107,7 @@ class Job:
 
 
 def note_download(lineage: Lineage) -> None:
-    """Keep a checkpoint that this process is putting into a folder from passing for a sign of a later job."""
+    """Record that this process is downloading a checkpoint, so that it is not mistaken for a later job's save."""
     _jobs_of_this_process.add(lineage.job)
 
 

@@ -1,4 +1,4 @@
-"""Tells a checkpoint whose optimizer was removed on purpose, and which is whole as weights, from a damaged one."""
+"""Distinguishes a checkpoint whose optimizer state was deleted on purpose from a damaged one."""
 
 import dataclasses
 import re

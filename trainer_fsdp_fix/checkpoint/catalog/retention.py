@@ -88,7 +88,7 @@ class Decision(NamedTuple):
 
     @property
     def rests_on(self) -> set[str]:
-        """The checkpoints that it changes, and those whose being whole makes that safe. Look at them again first."""
+        """The checkpoints to examine again first: those that it changes, and those that it relies on being whole."""
         changed = {entry.name for entry in (*self.delete, *self.thin, *self.corrupt)}
         unimportant = {Reason.WITHIN_LIMIT, Reason.NO_LIMIT, Reason.KEEP_EVERY, Reason.PROTECTED, Reason.NOT_PRUNABLE}
         return changed | {name for name, reasons in self.kept.items() if not unimportant.issuperset(reasons)}
@@ -116,7 +116,7 @@ def decide(history: History, retention: Retention) -> Decision:
         kept[entry.name].append(reason)
     if not retention.counts_best:
         counted = [entry for entry in counted if Reason.BEST not in kept.get(entry.name, ())]
-    # The last finite and the last resumable checkpoint take no place from a newer one.
+    # Only the newest and the best reserve a place in the limit. The last finite and last resumable may exceed it.
     pinned = [entry for entry in counted if {Reason.NEWEST, Reason.BEST}.intersection(kept.get(entry.name, ()))]
     others = [entry for entry in counted if not any(entry is other for other in pinned)]
     if retention.limit is not None:
@@ -129,7 +129,7 @@ def decide(history: History, retention: Retention) -> Decision:
 
 
 def _beside_the_limit(history: History, retention: Retention) -> Iterator[tuple[Entry, Reason]]:
-    """Yield what the settings or the user keep for good, and what may not be deleted for lack of proof."""
+    """Yield the checkpoints kept outside the limit: by a setting, as read-only, or as not known to be whole."""
     for entry in history.entries:
         if not entry.has_weights:
             yield entry, Reason.NOT_PRUNABLE
@@ -218,4 +218,5 @@ def _is_milestone(entry: Entry, retention: Retention) -> bool:
 
 
 def _sound(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries whose weights can be loaded and are finite."""
     return [entry for entry in entries if entry.has_weights and entry.finite]

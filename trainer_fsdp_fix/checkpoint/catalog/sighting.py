@@ -21,7 +21,7 @@ from trainer_fsdp_fix.storage.faults import FaultKind, find_fault
 from trainer_fsdp_fix.storage.retry import retried
 
 FILES_ONLY_WE_WRITE = (MANIFEST, for_rank(RNG_STATE, 0), optimizer_metadata(OPTIMIZER))
-# How the names begin of what Trainer and accelerate write last, and of what holds their optimizers.
+# Name prefixes in stock checkpoints: of the files that Trainer and accelerate write last, and of their optimizer state.
 _WRITTEN_LAST = (TRAINER_STATE, "random_states_")
 _EXTERNAL_OPTIMIZER = ("optimizer", "global_step")
 
@@ -35,7 +35,7 @@ class Sighting:
     """It is `None` if there is a manifest, since the status then depends on the other disks' files too."""
     problem: str = ""
     summary: Summary | None = None
-    """Without its `files`, which are the next three."""
+    """The manifest's summary with `files` emptied. Their paths are sorted into `good`, `changed` and `missing`."""
     good: frozenset[str] = frozenset()
     changed: frozenset[str] = frozenset()
     missing: frozenset[str] = frozenset()

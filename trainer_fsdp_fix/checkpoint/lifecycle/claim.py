@@ -35,10 +35,10 @@ class Claim:
         owner.mark(self.path)
 
     def reserve(self) -> None:
-        """Stand in for `create` in an empty folder, with an extended attribute if the filesystem has those.
+        """Claim an empty folder by an extended attribute instead of a directory, if the filesystem supports that.
 
-        Many scripts refuse to start in a folder that has files and no checkpoint. A directory would make it such a one,
-        if the job were killed before its first save.
+        Many scripts refuse to start in a folder that has files and no checkpoint. `create` would leave such a folder
+        behind, if the job were killed before its first save.
         """
         with contextlib.suppress(OSError, AttributeError):
             self.root.mkdir(parents=True, exist_ok=True)

@@ -58,10 +58,10 @@ class Destination(ABC):
 
     @abstractmethod
     def must_keep(self, old: Entry, new: Entry, entries: Mapping[str, Entry], retention: Retention) -> bool:
-        """Return whether `old`, whose name `new` is about to take, has to stay under another. Raises if it cannot."""
+        """Return whether `old` must be kept under another name when `new` replaces it. Raises if `new` may not."""
 
     def held(self) -> contextlib.AbstractContextManager[None]:
-        """Keep the claim, once there is one, at least for a block. Leaving it needs no other rank."""
+        """Keep the claim, once it is made, at least until the block ends. Leaving the block uses no collective."""
         return contextlib.nullcontext()
 
 
@@ -100,7 +100,7 @@ class OutputFolder(Destination):
         entries = self.catalog.scan(ranks).values()
         require_all_readable(entries)
         job.enter(self.path, entries)
-        # Only now, so that a job which fails to open its checkpoint lets an older one go on.
+        # Set here and not in `take_over`, so that a job which fails to open its checkpoint lets an older one go on.
         self._must_leave_claim |= self._has_revoked
 
     @override

@@ -17,7 +17,7 @@ from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.storage import files
 
 FileLocations = Mapping[str, list[int]]
-"""For each file, the disks that have a good copy. A disk goes by the number of its first rank."""
+"""For each file, the disks that have a good copy. A disk is identified by its lowest rank."""
 
 
 class Copy(NamedTuple):

@@ -17,7 +17,7 @@ class Pins:
 
     @contextlib.contextmanager
     def holding(self, name: str) -> Iterator[None]:
-        """Pin a checkpoint for a block, which first waits for a pruning that is under way. That may have deleted it."""
+        """Pin a checkpoint for a block. It first waits for any pruning in progress, which may delete the checkpoint."""
         with self._lock:
             self._counts[name] += 1
         try:

@@ -21,7 +21,7 @@ from trainer_fsdp_fix.storage import folders
 def decide_on_proof(
     catalog: Catalog, ranks: Ranks, decide: Callable[[Mapping[str, Entry]], Decision], suspects: set[str]
 ) -> Decision:
-    """Return a decision that rests on nothing the catalog merely remembers. Every rank must call it.
+    """Decide what to prune, and examine again each cached entry that the decision relies on. Every rank must call it.
 
     `suspects` are examined again in any case. Raises `UnreadableCheckpointError` if any checkpoint cannot be read.
     """
@@ -41,7 +41,7 @@ def _readable(entries: dict[str, Entry]) -> dict[str, Entry]:
 
 
 def carry_out(decision: Decision, root: Path, trash_home: Path) -> list[Path]:
-    """Take what is to go out of `root`, by renames only. Returns the trash, for `folders.remove`."""
+    """Apply a decision to `root` by renaming, without deleting files. Returns the trash, for `folders.remove`."""
     trash = []
     for entry in decision.delete:
         if os.path.lexists(root / entry.name):

@@ -38,13 +38,13 @@ class Mode(Enum):
     """What becomes of the files that the target folder holds already."""
 
     CREATE = auto()
-    """There must be none. The temporary directory is renamed."""
+    """The target must have no files. The temporary directory is renamed to it."""
     REPLACE = auto()
-    """The temporary directory is renamed, and takes along those of them that are not stale."""
+    """The temporary directory replaces the target. Existing files that are not stale are carried over."""
     MERGE = auto()
-    """The new files move in beside them, and the stale ones are deleted."""
+    """The new files are moved into the target, and its stale files are deleted."""
     ADD = auto()
-    """The new files move in beside them, and none is deleted."""
+    """The new files are moved into the target, and nothing is deleted."""
 
 
 class TempDir(NamedTuple):
@@ -57,7 +57,7 @@ class TempDir(NamedTuple):
 
     @property
     def save_id(self) -> str:
-        """The id of the save. `seize` adds a second part to the directory's."""
+        """The id of the save: `id` without the suffix that `seize` adds."""
         return self.id.partition("-")[0]
 
     @property
@@ -151,9 +151,9 @@ class TempDir(NamedTuple):
         return trash
 
     def _link_in(self) -> None:
-        """Fill a target in which there are only the script's own files. It may be writing them at this moment.
+        """Hard-link the new files into a target that holds only the script's own, which it may still be writing.
 
-        The directory stays whole until the manifest has arrived, so recovery can start over.
+        The temporary directory stays whole and the manifest is linked last, so recovery can start over.
         """
         paths = sorted(files.walk(self.path, links=True), key=lambda path: (path == MANIFEST, path == TRAINER_STATE))
         for path in paths:
@@ -174,7 +174,7 @@ class TempDir(NamedTuple):
             self._link(self.target / path, self.path / path)
 
     def _link(self, source: Path, target: Path) -> None:
-        """Give a file a second name, atomically, so that whoever has it open goes on writing to both."""
+        """Hard-link `source` as `target`, atomically. Writes through an open handle then reach both names."""
         link = self.path.with_name(folders.new_id())
         try:
             os.link(source, link, follow_symlinks=False)
@@ -262,7 +262,10 @@ def unfinished_saves_of(folder: Path) -> list[TempDir]:
 
 
 def _must_be_kept(seen: Sighting, record: Manifest | None, name: str) -> bool:
-    """Return whether a save asks to keep what has its name, or did not know of it, as with a backup put back since."""
+    """Return whether the checkpoint that a save replaces must be kept under another name.
+
+    It must if the save's manifest says so, or if the save did not know of it, as with a backup that was restored since.
+    """
     if record is None or record.lineage is None:
         return False
     lineage = seen.summary.lineage if seen.summary else None

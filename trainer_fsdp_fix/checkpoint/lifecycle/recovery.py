@@ -156,7 +156,7 @@ def _finish_pruning(root: Path, catalog: Catalog, topology: DiskTopology, ranks:
 def _remove_leftovers(root: Path) -> None:
     for purpose in (Purpose.TRASH, Purpose.SCRATCH, Purpose.PROBE):
         for path in folders.hidden_in(root, purpose).values():
-            if purpose is not Purpose.SCRATCH or not owner.is_in_use(path):  # A live process is in `save_model`.
+            if purpose is not Purpose.SCRATCH or not owner.is_in_use(path):  # `save_model` may be using it.
                 folders.remove(path)
     for path in folders.hidden_in(root, Purpose.SAVE).values():
         if not any(child.is_dir() for child in folders.children(path)):

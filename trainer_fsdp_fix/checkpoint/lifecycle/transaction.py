@@ -114,7 +114,10 @@ class Transaction:
             self._temp_dir.discard()
 
     def _require_right_to_publish(self, sizes: Mapping[str, int]) -> None:
-        """Check the claim only now that the manifest is there: a job that takes over later finishes this commit."""
+        """Raise and discard the save if the claim or a file is lost.
+
+        Call it after writing the manifest: a job that takes over after this check then finishes the commit.
+        """
         try:
             if self._claim:
                 self._claim.require()
@@ -125,7 +128,7 @@ class Transaction:
 
     @contextlib.contextmanager
     def _unless_published_by_another(self) -> Iterator[None]:
-        """Excuse a failure of the block if another job has taken this one for dead, and has finished its commit."""
+        """Suppress a failure of the block if another job has presumed this one dead, and has finished its commit."""
         try:
             yield
         except (OSError, CheckpointError):

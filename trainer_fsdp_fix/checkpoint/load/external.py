@@ -42,7 +42,7 @@ _RANDOM_STATE = re.compile(r"(?:rng_state|random_states)(?:_(\d+))?\.(?:pth|pkl)
 
 
 class ExternalSource(CheckpointSource):
-    """Another program's checkpoint, of which `contents` is what was found in `file_set`. All ranks make it together."""
+    """Another program's checkpoint. `contents` is what was detected in `file_set`. Every rank must construct it."""
 
     has_manifest = False
 
@@ -137,7 +137,7 @@ def is_small_state(path: str) -> bool:
 
 
 def load_small_file(path: Path) -> Any:
-    """Load what `torch.save` wrote. For a cut file torch raises errors of many kinds, and even an `OSError`."""
+    """Load a `torch.save` file. torch's various errors for a truncated one become `DamagedCheckpointError`."""
     damaged = DamagedCheckpointError(f"{path} is cut short or damaged.")
     data = path.read_bytes()
     if data.startswith(b"PK") and not zipfile.is_zipfile(io.BytesIO(data)):

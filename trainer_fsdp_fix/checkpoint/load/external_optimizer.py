@@ -18,7 +18,7 @@ _Names = Mapping[Any, str]
 
 
 def name_optimizer(saved: StoredOptimizer, item: str, live: LiveParameters | None) -> SavedOptimizer:
-    """Return an optimizer's state as we would have stored it, by the first naming under which all shapes fit.
+    """Key an optimizer's state by parameter name, using the first mapping of indices to names that fits all shapes.
 
     Without `live` parameters, that works only for state that was saved by name.
     """
@@ -43,7 +43,7 @@ def name_optimizer(saved: StoredOptimizer, item: str, live: LiveParameters | Non
 
 
 def _namings(saved: StoredOptimizer, live: LiveParameters) -> Iterator[_Names]:
-    """Yield each naming that gives every saved group as many parameters as it has."""
+    """Yield each candidate mapping to live names whose groups have the same sizes as the saved groups."""
     params = [param for group in saved.groups for param in group["params"]]
     if all(isinstance(param, str) for param in params):
         yield {param: live.prefix + param for param in (*params, *saved.state)}

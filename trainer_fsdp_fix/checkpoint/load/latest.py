@@ -40,7 +40,7 @@ class Latest(NamedTuple):
 
     @property
     def has_none(self) -> bool:
-        """Whether no save on the line was ever finished. One that has been damaged since was."""
+        """Whether no save on the line was ever finished. A save that was damaged afterwards counts as finished."""
         return all(entry.status is Status.INCOMPLETE for entry in self.history.line)
 
     def require(self, root: Path, ranks: Ranks) -> OpenCheckpoint:
@@ -86,8 +86,8 @@ def open_latest(
 ) -> Latest:
     """Open the newest checkpoint that is whole and finite, but none in `skip`. Every rank must call it.
 
-    With `needs_optimizer`, one that has lost its optimizer is passed over too. It is taken, as is one that is not
-    finite, only if there is no better.
+    A checkpoint with NaN or infinity is taken only if there is no better one. With `needs_optimizer`, the same holds
+    for one that has lost its optimizer's state.
     """
     local = catalog.scan(ranks)
     history = History.of(fallback.combined(local.values(), catalog.naming) if fallback else local.values())
@@ -110,7 +110,7 @@ def open_latest(
             if entry.name in local and local[entry.name].save_id == entry.save_id:
                 catalog.note_corrupt(entry.name, str(error))
             continue
-        if fallback:  # It may have mended the folder, which a listing does not show.
+        if fallback:  # It may have repaired files in the folder, which a scan would not notice.
             catalog.refresh([entry.name], ranks)
         newer = {other.name: _drawback(other) for other in line[: line.index(entry)]}
         return Latest(checkpoint, newer | passed_over, history)
@@ -120,7 +120,7 @@ def open_latest(
 def check_earlier_run(root: Path, catalog: Catalog, origin: Entry | None, ranks: Ranks) -> None:
     """Warn if a job does not continue what its output folder holds. Every rank must call it.
 
-    It reads the checkpoint that a resume would have taken, since that is about to stand in for the run's others.
+    It verifies the checkpoint that a resume would have taken, since pruning may keep only that one of the earlier run.
     """
     usable = [entry for entry in History.of(catalog.scan(ranks).values()).entries if entry.has_weights]
     if not usable or (origin and any(origin.is_related_to(entry) for entry in usable)):
@@ -146,7 +146,7 @@ def check_earlier_run(root: Path, catalog: Catalog, origin: Entry | None, ranks:
 
 
 def restore_other_copies(root: Path, catalog: Catalog, resumed: Entry, ranks: Ranks, copy_count: int) -> None:
-    """Give the checkpoints beside the resumed one the copies that lost disks have cost. Every rank must call it."""
+    """Recreate the copies that the other checkpoints in `root` have lost with a disk. Every rank must call it."""
     lacking = [entry for entry in catalog.scan(ranks, again=[resumed.name]).values() if entry.lacks_copies]
     for entry in sorted(lacking, key=lambda entry: entry.age_key, reverse=True):
         is_strangers = resumed.lineage and entry.lineage and not resumed.lineage.knows(entry.lineage.run)

@@ -72,7 +72,7 @@ class _Format1Source(NativeSource):
 
 
 def migrate(source: CheckpointSource, models: Mapping[str, Backend] | None = None) -> CheckpointSource:
-    """Return a source that reads as the right values, or raise if there can be none. Every rank must call it.
+    """Return a source that repairs format 1 as it reads, or raise if that is impossible. Every rank must call it.
 
     `models` are those that will be loaded, by item. They show what the checkpoint does not record.
     """
@@ -113,7 +113,7 @@ def doubt_about(source: CheckpointSource) -> str | None:
 
 
 def refuse_unknown_memory_format(source: CheckpointSource, item: str, backend: Backend) -> None:
-    """Raise if FSDP1 saved format 1, and a model that it does not wrap has parameters that are not row-major."""
+    """Refuse to load FSDP1's format 1 into another backend if any of the live parameters is not row-major."""
     if not _was_saved_by(source, "FSDP1"):
         return
     stored = {key.name for key in source.tensors_of(item)}
@@ -199,7 +199,7 @@ def _undo_round_robin(source: NativeSource, item: str, backend: Backend | None) 
 def _cut_anew(
     stored: Mapping[TensorKey, StoredTensor], true_order: Sequence[TensorKey]
 ) -> dict[TensorKey, StoredTensor]:
-    """Lay the stored tensors end to end, and take the same number of elements for each in its true place."""
+    """Concatenate the stored tensors into the original flat buffer, and split that again in `true_order`."""
     segments = [Segment(key.name, tensor.spec.shape, EMPTY) for key, tensor in stored.items()]
     by_name = {key.name: tensor for key, tensor in stored.items()}
     repaired, first = {}, 0

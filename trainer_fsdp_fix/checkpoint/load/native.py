@@ -112,7 +112,7 @@ class ChosenManifest(NamedTuple):
 
 class _DiskReport(NamedTuple):
     version: tuple[tuple[int, float], str] | None = None
-    """That of its manifest of the save, and a hash of the files: two disks may each have made an amendment."""
+    """The version of this disk's manifest, and a hash of its digests, as two disks may each have amended theirs."""
     problem: str | None = None
 
 
@@ -150,7 +150,7 @@ def open_native(
     """
     record = usable = chosen.manifest
     paths = list(record.files)
-    if item is not None:  # Its master weights go with the optimizer.
+    if item is not None:  # A model's master weights count as optimizer state, and are not needed.
         paths = [path for path in record.files_of(item) if not optimizer_files.is_optimizer_file(path)]
     locations, faults = verify.check_files(folder, record, paths, chosen.present, topology, ranks, checksums=checksums)
     if lost := [path for path, disks in locations.items() if not disks]:

@@ -1,4 +1,4 @@
-"""Finds a checkpoint and checks it, whichever program wrote it. Each step is one decision for all ranks."""
+"""Finds a checkpoint and checks it, whichever program wrote it. All ranks reach the same result at each step."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""Works out which stored elements a live shard needs, by intersecting their regions. Resharding is nothing more."""
+"""Implements resharding: works out which stored elements a live shard needs, by intersecting their regions."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,13 +23,16 @@ class Entry(NamedTuple):
     numel: int
     place: TensorInFile | None
     seen_through: Tile = WHOLE
-    """With a tile, only its elements are read, and regions of the entry count those."""
+    """If not `WHOLE`, only this tile's elements are read from the row-major entry, and regions count those elements."""
     first: int = 0
-    """Where in the whole tensor an entry that is seen through a tile begins."""
+    """With `seen_through`, the position of the entry's first element in the whole tensor."""
 
 
 class ReadItem(NamedTuple):
-    """One `part` of a `tile` that a shard has elements of, and where those elements lie in an entry of a file."""
+    """One read for a shard: the region `in_entry` of a file's entry, which holds the region `part` of `tile`.
+
+    If `tile` is not the shard's own, only some of those elements belong in the shard.
+    """
 
     shard: LocalShard
     part: Region
@@ -54,7 +57,7 @@ class ReadItem(NamedTuple):
         return as_bytes(self.part.relative_to(self.shard.region).read(self.shard.data)).numpy().data
 
     def windows(self) -> Iterator["ReadItem"]:
-        """Split it into parts of at most `WINDOW` bytes. If they go into another tile, their bands are that small."""
+        """Split it into parts of at most `WINDOW` bytes. For a shard of another tile, the limit is on their bands."""
         numel = WINDOW // self.entry.dtype.itemsize
         if self.tile != self.shard.tile:
             numel = max(1, numel * self.tile.width // self.tile.row_length)
@@ -76,13 +79,13 @@ def read_items(shard: LocalShard, tensor: StoredTensor) -> Iterator[ReadItem]:
                     yield ReadItem(
                         shard, part.relative_to(place), entry, part.relative_to(stored).shift(extent.skip), tile
                     )
-                elif not (mine := shard.tile.part_in(part)).is_empty:  # It picks its own columns as it reads.
+                elif not (mine := shard.tile.part_in(part)).is_empty:  # Read only the shard's columns.
                     entry = entry._replace(seen_through=shard.tile, first=stored.start - extent.skip)
                     yield ReadItem(shard, mine, entry, mine, shard.tile)
 
 
 def in_batches(items: list[ReadItem]) -> Iterator[list[ReadItem]]:
-    """Group items by their file, about a window's bytes at a time. A small tensor takes longer to open than to read."""
+    """Batch items by file, about `WINDOW` bytes at a time, since opening a file costs more than a small read."""
     batch: list[ReadItem] = []
     size = 0
     for item in sorted(items, key=lambda item: item.entry.path):

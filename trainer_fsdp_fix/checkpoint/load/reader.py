@@ -21,12 +21,12 @@ from trainer_fsdp_fix.sharding.tile import WHOLE
 from trainer_fsdp_fix.storage.files import READERS, read_into, read_into_each
 from trainer_fsdp_fix.storage.threads import for_each, worked_ahead
 
-# A shorter stretch of a row, in bytes, is not worth a system call. The columns beside it are then read too.
+# If a tile has a range of columns with fewer bytes than this, whole rows are read, to save system calls.
 _SHORTEST_READ = 512
 
 
 class Load(NamedTuple):
-    """A live shard, and the stored tensor that it is to get its region of."""
+    """A live shard, and the stored tensor from which to fill it."""
 
     shard: LocalShard
     tensor: StoredTensor
@@ -62,7 +62,7 @@ class Reader:
     def read_whole(self, tensor: StoredTensor) -> torch.Tensor:
         """Read or compute all of a tensor. Every rank must call it.
 
-        A process on its own keeps the last one, because `export` asks for it a window at a time.
+        In a single process the last result is cached, because `export` asks for it once for each window.
         """
         if self._last_whole and self._last_whole[0] is tensor and self._files.ranks.size == 1:
             return self._last_whole[1]
@@ -86,7 +86,7 @@ class Reader:
                 self._receive([window for item in elsewhere for window in item.windows()], advance)
 
     def _read_from_disk(self, items: list[ReadItem], advance: Callable[[int], object]) -> None:
-        """Read in several threads. Only this one copies to a GPU, since others would not follow its stream."""
+        """Read in several threads. Only the calling thread copies to a GPU, as the others use another CUDA stream."""
         direct: list[ReadItem] = []
         buffered: list[ReadItem] = []
         for item in items:
@@ -142,7 +142,7 @@ class Reader:
         return buffer
 
     def _read_columns(self, entry: Entry, in_bytes: Region, buffer: torch.Tensor) -> torch.Tensor:
-        """Fill `buffer` from an entry that is seen through a tile."""
+        """Fill `buffer` with the bytes `in_bytes` of the tile `entry.seen_through`."""
         place, itemsize = self._place_of(entry), entry.dtype.itemsize
         tile, first = entry.seen_through.scale(itemsize), entry.first * itemsize
         band = tile.band_of(in_bytes)
@@ -176,7 +176,7 @@ class Reader:
 
 
 def _plan_whole(tensor: StoredTensor, items: list[ReadItem]) -> Callable[[], torch.Tensor]:
-    """Add to `items` all that must be read for a tensor. Once it has been, the returned function gives the tensor."""
+    """Append the reads for a whole tensor to `items`. Returns a function that gives the tensor once they have run."""
     if transform := tensor.transform:  # Its sources may have transforms too: a repaired tensor can need converting.
         sources = {name: _plan_whole(source, items) for name, source in transform.sources.items()}
         return lambda: transform.make({name: compute() for name, compute in sources.items()})

@@ -24,7 +24,7 @@ def restore_copies(
     good, disks = files.locations, files.topology.ranks_on
     needed = [Copy(path, good[path][0], disk) for path, bad in faults.items() for disk in bad]
     further = missing_copies({path: record.files[path] for path in good}, with_copies(good, needed), disks, count)
-    needed += [copy._replace(source=good[copy.path][0]) for copy in further]  # Not from one that is yet to be replaced.
+    needed += [copy._replace(source=good[copy.path][0]) for copy in further]  # Copy only from a disk that is good now.
     files = add_copies(files, record, needed, absent=[disk for disk in disks if disk not in present])
     if needed and files.ranks.is_main:
         size = readable_size(sum(record.files[copy.path].digest.size for copy in needed))

@@ -30,7 +30,7 @@ class CheckpointFiles:
     topology: DiskTopology
     ranks: Ranks
     paths: Mapping[str, Path] = field(default_factory=dict)
-    """For a checkpoint that was collected from the nodes into several folders, the place of each file."""
+    """The path of each file, for a checkpoint that was collected from the nodes into several folders."""
 
     @classmethod
     def in_one_process(cls, folder: Path, paths: Mapping[str, Path]) -> "CheckpointFiles":
@@ -67,10 +67,11 @@ class RunInfo(NamedTuple):
         return max(1, self.ranks // self.ranks_per_batch)
 
     def donor_of(self, rank: int, ranks_per_batch: int) -> int:
-        """Return the rank of that run whose random state and position a rank of this one takes.
+        """Return the saving rank whose random state and data position `rank` of the resuming job takes over.
 
-        New ranks take the old ones' in turn, so ranks that drew in step still do. Ranks that share a batch must draw
-        in step, so they take one rank's, unless as many shared one before.
+        Data-parallel groups are matched round-robin, so generators that were in sync stay in sync. Ranks that share a
+        batch need the same state, so all take that of the old group's first rank. If `ranks_per_batch` is unchanged,
+        each takes that of its own counterpart in the group instead.
         """
         batch, position = divmod(rank, ranks_per_batch)
         first = batch % self.data_parallel_size * self.ranks_per_batch
@@ -92,7 +93,7 @@ class SavedOptimizer(NamedTuple):
 
 
 class LiveParameters(NamedTuple):
-    """What it takes to name the parameters of an optimizer that was saved with indices, as torch does."""
+    """The live shapes and groups, used to find the names for a torch optimizer state dict's parameter indices."""
 
     shapes: Mapping[str, tuple[int, ...]]
     orders: Iterable[GroupedNames] = ()
@@ -178,12 +179,15 @@ class CheckpointSource(ABC):
         """
 
     def read_own_state(self, path: str) -> Any:
-        """Do what `read_state` does, for a rank's file that may be on another disk. Every rank must call it."""
+        """Return the small state in a rank's file, even if that is on another disk. Every rank must call it."""
         return self.read_state(path)
 
     def fetch(self, paths: Collection[str]) -> None:  # noqa: B027
         """Copy to each rank's disk the files that the rank names, if the source can. Every rank must call it."""
 
     def segments_as_saved(self, param: OptimizerParam) -> Sequence[Segment] | None:
-        """Return how the saving release described a live parameter, or `None` if its state lay in another order."""
+        """Return a live parameter's segments as the release that saved would have computed them, for the layout hash.
+
+        Returns `None` if the saved state lay in another order.
+        """
         return param.segments

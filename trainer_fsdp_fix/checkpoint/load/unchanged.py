@@ -1,4 +1,4 @@
-"""Makes sure that what a reader gets is of one save, although another job may be saving to the same folder."""
+"""Keeps a reader from mixing the files of two saves, while another job may be saving to the same folder."""
 
 import contextlib
 from collections.abc import Callable

@@ -14,7 +14,7 @@ from trainer_fsdp_fix.storage.files import READERS
 from trainer_fsdp_fix.storage.threads import for_each
 
 Faults = dict[str, dict[int, Fault]]
-"""For each file, what is wrong with it on each disk that has a bad copy. To lack a file is no fault."""
+"""For each file, what is wrong with it on each disk that has a bad copy. Disks that lack the file are not listed."""
 
 
 def check_files(

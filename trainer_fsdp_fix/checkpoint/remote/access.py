@@ -1,4 +1,4 @@
-"""Tries a store out before a run depends on it."""
+"""Checks that all ranks can use a store, before a run depends on it."""
 
 import contextlib
 
@@ -28,7 +28,7 @@ def check_access(store: Store, ranks: Ranks) -> None:
 
 
 def _write_and_read(store: Store, path: str) -> None:
-    """Leave an object at `path`, which a conditional write has failed to overwrite."""
+    """Write an object at `path`, check that a conditional write cannot overwrite it, and read it back."""
     store.prepare()
     content = path.encode()
     store.replace(path, content)  # It has the short timeout, so a store that does not answer is refused soon.

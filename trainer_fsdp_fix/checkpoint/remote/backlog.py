@@ -17,7 +17,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError, RemoteError, TakenOverError
 from trainer_fsdp_fix.messages import listing, logger, readable_size
 
-# A checkpoint that the store has refused so many times in a row lets the others have a turn.
+# After this many failed attempts to upload one checkpoint, the others are tried first.
 _ATTEMPTS_IN_A_TURN = 3
 
 
@@ -30,7 +30,9 @@ class Sending:
 
 
 class Backlog:
-    """It is the same on every rank. One thread of each rank calls each method, and only rank 0 lists the store.
+    """The queue of checkpoints to upload, which is the same on every rank.
+
+    Every rank must call each method, from its upload thread. Only rank 0 lists the store.
 
     Attributes:
         sending: The upload that is under way. Other threads may read it.
@@ -50,7 +52,7 @@ class Backlog:
         self._has_just_sent_newest = self._is_untidy = False
 
     def add(self, checkpoint: LocalCheckpoint) -> None:
-        """Take a checkpoint on that is newer than all before it. It takes the place of one with the same name."""
+        """Queue a checkpoint that is newer than all before it. It replaces a queued one with the same name."""
         self._newest = self._waiting[checkpoint.entry.name] = checkpoint
         self._failed.pop(checkpoint.entry.name, None)
 
@@ -63,14 +65,14 @@ class Backlog:
 
         Args:
             is_awaited: Whether training has ended, so that the newest goes before any milestone.
-            is_stopping: Whether it has been cut short. What is kept only for being within the limit then does not go.
+            is_stopping: Whether the job stops early. Checkpoints that only the limit would keep are then skipped.
         """
         self.failure = None
         if not self._waiting:
             return False
         with self._ranks.together(f"upload to {self._catalog.store.location}"):
             arrived, order = run_on_main(self._ranks, lambda: self._plan(is_awaited or not self._has_just_sent_newest))
-        if arrived:  # The answer to its commit was lost.
+        if arrived:  # An earlier attempt was committed, but the store's response was lost.
             self._note_arrival(self._waiting[arrived[0]], 0.0)
             return True
         if is_stopping and order.spare and self._ranks.is_main:
@@ -82,7 +84,7 @@ class Backlog:
         if candidates := [self._waiting[name] for name in names if name not in self._failed]:
             checkpoint = min(candidates, key=lambda one: one.refusals // _ATTEMPTS_IN_A_TURN)
             if self._ranks.broadcast("leftovers", bool(self._catalog.untidy.difference(names))):
-                self._tidy(self._newest_uploaded)  # They may be what a full store lacks room for.
+                self._tidy(self._newest_uploaded)  # If the store is full, deleting the leftovers may make room.
             with self._pins.holding(checkpoint.entry.name):
                 self._send(checkpoint)
             return True
@@ -152,7 +154,7 @@ class Backlog:
             self._catalog.scan(Ranks())
             if newest:
                 pruning.prune(self._catalog, self._claim, newest.entry, newest.retention)
-                if self._renewal.renew(self._catalog.known.values()):  # Only the pruning's closer look shows new tags.
+                if self._renewal.renew(self._catalog.known.values()):  # Changed tags show only once pruning has looked.
                     pruning.prune(self._catalog, self._claim, newest.entry, newest.retention)
             pruning.sweep(self._catalog, self._claim, sparing=self._waiting.keys() - self._failed.keys())
 

@@ -24,7 +24,7 @@ class RemoteCatalog(Catalog):
 
     Attributes:
         known: The entries as of the last scan or refresh. Reading them never waits for the store.
-        untidy: The names under which there were leftovers then.
+        untidy: The names that had leftovers of an unfinished upload or deletion when they were last examined.
         foreign: The numbered folders in which nothing was ours.
     """
 

@@ -11,7 +11,7 @@ from trainer_fsdp_fix.storage.folders import HIDDEN_PREFIX, Purpose, new_id
 from trainer_fsdp_fix.storage.stores.base import Store
 
 _PATH = f"{HIDDEN_PREFIX}{Purpose.CLAIM.value}"
-# A script may well upload through several trainers or accelerators. They are no rivals.
+# A script may well upload through several trainers or accelerators. All of them share one claim.
 _THIS_PROGRAM = new_id()
 
 
@@ -27,7 +27,7 @@ class RemoteClaim:
     those that were never uploaded and lie on nodes that come back one day.
 
     Attributes:
-        generation: On rank 0, the least that this job's saves are to have.
+        generation: On rank 0, the minimum generation for the lineage of this job's saves.
     """
 
     def __init__(self, store: Store, ranks: Ranks) -> None:
@@ -37,7 +37,7 @@ class RemoteClaim:
         self.generation, self.is_taken = 0, False
 
     def note_predecessor(self) -> None:
-        """Read the claim as the job starts. Any other than that one is a later job's."""
+        """Record who holds the claim as this job starts. Any other holder that appears afterwards is a later job."""
         holder = self._holder()
         self._predecessor, self.generation = holder.name, holder.generation + 1
 

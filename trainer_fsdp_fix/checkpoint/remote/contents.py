@@ -18,15 +18,15 @@ from trainer_fsdp_fix.storage.stores.base import UPLOADS, Store, StoredObject
 
 @dataclass(frozen=True)
 class Contents:
-    """One look at a folder of a store.
+    """What one folder of a store held when it was listed.
 
     Attributes:
-        location: That of the store.
-        objects: All that are in the folder, by their paths in it.
-        receipts: Those of the uploads to this name whose objects may still be there.
-        text: The manifest, if there is one.
-        summary: That of the manifest, if it is valid.
-        refusal: Why it is not.
+        location: The store's URL or path.
+        objects: All objects in the folder, by their paths in it.
+        receipts: The receipts of the uploads to this name whose objects may still be there.
+        text: The manifest's bytes, if there is one.
+        summary: The manifest's summary, if it is valid.
+        refusal: The error from reading the manifest, if it is not valid.
     """
 
     location: str
@@ -68,7 +68,7 @@ class Contents:
 
     @property
     def receipt(self) -> Receipt | None:
-        """That of the save whose manifest is here."""
+        """The receipt of the save whose manifest is here."""
         return next((one for one in self.receipts if self.summary and one.save_id == self.summary.save_id), None)
 
     def manifest(self) -> Manifest:
@@ -126,7 +126,8 @@ class Contents:
     def needs_sweep(self) -> bool:
         """Whether something of ours can be deleted here.
 
-        An upload that was cut short knows its objects by their sizes alone. That is no proof beside another program's.
+        The receipt of an interrupted upload has sizes but no tags. If the folder has foreign objects too, a matching
+        size does not prove that an object is ours, so nothing is deleted.
         """
         is_unproven = any(not found.tag for receipt in self.receipts for found in receipt.objects.values())
         if is_unproven and self.summary is None and len(self.ours()) < len(self.objects):

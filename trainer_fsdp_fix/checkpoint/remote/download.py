@@ -175,7 +175,7 @@ def _mode_for(folder: Path, *, is_present: bool) -> Mode:
 
 
 def _keep_other_save(folder: Path, tag: str) -> None:
-    """Rename a checkpoint that has the name. Only pruning can tell whether it is still needed."""
+    """Rename any other save in `folder` to `earlier-...`. Only pruning can tell whether it is still needed."""
     seen = look_at(folder)
     if seen and not seen.is_corrupt and seen.status is not Status.INCOMPLETE:
         merge(folder.name, [seen]).require_known()

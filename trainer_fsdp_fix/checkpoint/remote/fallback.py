@@ -102,7 +102,7 @@ class RemoteFallback:
         return any(entry.save_id not in before for entry in self.entries.values())
 
     def _note_later_save(self, folder: Path, here: Entry, theirs: Entry) -> None:
-        """Warn if the remote has a later save of a folder's name. Raise if the name does not show how old it is."""
+        """Warn if the remote has a later save of this name. Raise if the name has no number and the run is the same."""
         if not (theirs.has_weights and theirs.lineage and theirs.lineage.follows(here.lineage, here.number)):
             return
         url = self._catalog.store.location_of(theirs.name)
@@ -119,7 +119,7 @@ class RemoteFallback:
             return examine_one(folder, detect_topology(folder, self._ranks, must_write=False), self._ranks)
 
     def _named(self, name: str) -> Entry | None:
-        """Return the checkpoint of a name. If a job was killed as it replaced that, it is the one that was there."""
+        """Return the remote's checkpoint `name`, or its `earlier-...` copy if a job was killed while replacing it."""
         displaced = [one for one in self.entries.values() if is_earlier_name_of(one.name, name) and one.has_weights]
         if name in self.entries or Naming.of(name):  # In a series, that one may be of another run.
             return self.entries.get(name)
@@ -141,6 +141,7 @@ class RemoteFallback:
 
 
 def _worth(entry: Entry) -> tuple[bool, bool]:
+    """Return a sort key that ranks a whole checkpoint above weights only, and those above anything else."""
     return entry.has_weights, entry.status is Status.WHOLE
 
 

@@ -64,7 +64,7 @@ class Lag:
 
     def seconds_for_last_uploads(self, guess: float) -> float:
         """Return how long a stop would wait for uploads. Until one has been timed, it is taken to last `guess`."""
-        with self._lock:  # The stop's own may have to wait for one that is under way, and for the best.
+        with self._lock:  # The last upload may queue behind one in progress and behind the best checkpoint's.
             return (max(self._uploads, default=0) or guess) * (1 + min(len(self._ahead), 2))
 
     def figures(self) -> LagFigures:

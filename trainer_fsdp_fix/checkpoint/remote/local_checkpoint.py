@@ -57,7 +57,7 @@ class LocalCheckpoint:
         return not any(ranks.gather_counts("is here", is_here))
 
     def upload(self, catalog: RemoteCatalog, claim: RemoteClaim, meter: Meter, ranks: Ranks) -> None:
-        """Send and commit it. If a file is damaged on one disk, another disk's copy goes instead."""
+        """Send and commit it. If a file is damaged on one disk, another disk's copy is sent instead."""
         try:
             with ranks.together(f"upload {self.entry.name}"):
                 self._upload(self._open(ranks, checksums=False), catalog, claim, meter)
@@ -102,7 +102,7 @@ class LocalCheckpoint:
 
     def _find_unchanged(self, upload: Upload, catalog: RemoteCatalog) -> tuple[str, set[str]]:
         """Return the newest checkpoint in the store, and the files that this one has in common with it."""
-        if self.entry.name in catalog.known:  # What had the name has just been given another.
+        if self.entry.name in catalog.known:  # `Upload.begin` has just moved the checkpoint of that name aside.
             catalog.scan(Ranks(), again=[self.entry.name])
         usable = [entry for entry in catalog.known.values() if entry.has_weights]
         if not usable:
@@ -124,7 +124,7 @@ class LocalCheckpoint:
 
     @contextlib.contextmanager
     def _holding_open(self, paths: Collection[str]) -> Iterator[Mapping[str, BinaryIO]]:
-        """Open the files of a folder that stands alone now, since the next save may replace them during the upload."""
+        """Keep the files open if the folder is not one of a series, as the next save may replace them mid-upload."""
         with contextlib.ExitStack() as stack:
             held = paths if self.retention is None else ()
             yield {path: stack.enter_context((self.folder / path).open("rb")) for path in held}

@@ -65,5 +65,5 @@ def _note_objects(store: Store, contents: Contents) -> None:
     ours, receipt = contents.ours(), contents.receipt
     if receipt and all(receipt.describes(path, found, store.location) for path, found in ours.items()):
         return
-    receipt = Receipt(contents.name, new_id(), store.location, ours)  # The save's own must go on showing damage.
+    receipt = Receipt(contents.name, new_id(), store.location, ours)  # A new id: the save's receipt must show damage.
     store.replace(receipt.path, receipt.encode())

@@ -1,4 +1,4 @@
-"""Tells a checkpoint whose objects have only new tags from one that is damaged.
+"""Distinguishes a damaged checkpoint in a store from one whose objects have new tags but the same content.
 
 `touch`, which users run against a scratch filesystem's purge, changes a tag. So does encrypting a bucket anew.
 """
@@ -14,7 +14,7 @@ from trainer_fsdp_fix.formats.receipt import Receipt
 
 
 class Renewal:
-    """Reads such objects back, and records their new tags if the checksums match. One process uses it."""
+    """Reads back objects whose tags have changed, and records the tags if the checksums match. One process uses it."""
 
     def __init__(self, catalog: RemoteCatalog, claim: RemoteClaim) -> None:
         self._catalog, self._claim = catalog, claim

@@ -17,7 +17,7 @@ class Schedule(NamedTuple):
     needed: list[Entry]
     """The newest, and those that a keep policy keeps."""
     spare: list[Entry]
-    """Those that the limit has room for. They go only when nothing else is waiting."""
+    """Those kept only because the limit has room for them. They are sent only when nothing else is waiting."""
 
 
 def schedule(
@@ -33,7 +33,7 @@ def schedule(
     Args:
         uploaded: What the store has.
         newest: The job's last save, whether it is waiting or not.
-        retention: That of the store, or `None` if the checkpoints are no series and each is kept.
+        retention: The store's retention, or `None` if the checkpoints are not a numbered series and all are kept.
         newest_first: If false, milestones go before the newest. The caller alternates, so that neither starves.
     """
     if retention is None:
@@ -47,7 +47,7 @@ def schedule(
         spare = [entry for entry in wanted if _ONLY_COUNTED.issuperset(kept[entry.name])]
 
     def urgency(entry: Entry) -> tuple[bool, bool, object]:
-        # The best goes before any that names it, since a resume from that one would look for it.
+        # Send the best checkpoint first: later ones refer to it, and a resume from them looks for it.
         is_best = retention is not None and entry.number == retention.best
         return not is_best, (entry.save_id == newest.save_id) != newest_first, entry.age_key
 

@@ -1,4 +1,4 @@
-"""`RemoteTier`: the second home of a job's checkpoints. They go there in the background, and a resume looks there."""
+"""`RemoteTier`: uploads a job's checkpoints to a store in the background, and fetches what a resume lacks."""
 
 import os
 from pathlib import Path

@@ -1,7 +1,7 @@
 """`Upload`: puts one checkpoint into a store, so that a kill at any moment leaves nothing that passes for whole.
 
-1. `begin`: a checkpoint that has the name is copied aside, and loses its manifest before any of its files. The receipt
-   is written.
+1. `begin`: an existing checkpoint of that name is copied aside, and then deleted, manifest first. The new receipt is
+   written.
 2. `send`, for each file: its checksums are computed on the way, and it is completed only if they match.
 3. `commit`: a listing shows that each object is still the one that was sent. Their tags go into the receipt. The
    manifest is written last, and only if there is none.
@@ -46,7 +46,7 @@ class Upload:
         self._store, self._name, self._record, self._require_claim = store, name, record, require_claim
 
     def begin(self, sent: Tags | None = None, old: Entry | None = None) -> Tags:
-        """Make room. Returns those of the files that an earlier attempt has `sent` which are still there.
+        """Clear the folder and write the receipt. Returns the files `sent` in earlier attempts that are still there.
 
         `old` is the catalog's entry for the name, which may know of damage that a listing does not show.
 
@@ -104,7 +104,7 @@ class Upload:
         return self._store.create(f"{self._name}/{path}", checked(), digest.size)
 
     def commit(self, sent: Tags) -> None:
-        """Make the files a checkpoint. One whose tag is not that in `sent` is read back, and must be right."""
+        """Write the final receipt and the manifest. Files whose tags differ from `sent` are first read and verified."""
         contents = Contents(self._store.location, self._name, self._store.objects(self._name))
         found = contents.objects
         doubtful = [path for path in self._record.files if path not in found or found[path].tag != sent.get(path)]
@@ -149,7 +149,7 @@ class Upload:
         logger.warning("%s has no valid manifest. The files that were in the way are kept in %s.", contents.url, aside)
 
     def _displace(self, contents: Contents, old: Entry | None) -> None:
-        """Keep the checkpoint that has the name under another, since it may be the store's only one."""
+        """Copy the existing checkpoint to another name, as it may be the store's only one, and delete its manifest."""
         entry = contents.entry()
         assert entry
         is_damaged = entry.status is Status.CORRUPT

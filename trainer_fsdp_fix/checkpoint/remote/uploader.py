@@ -1,7 +1,7 @@
 """`Uploader`: the thread of each rank that works off the backlog, beside training and beside the next local save.
 
-The threads talk over a connection of their own. Each rank gives its thread the same requests in the same order, though
-not at the same moment, and the threads take on those that all of them have been given.
+The threads use a process group of their own. Each rank gives its thread the same requests in the same order, though
+not at the same moment. A request is processed once every rank's thread has received it.
 """
 
 import threading
@@ -146,7 +146,7 @@ class Uploader:
         return True
 
     def _finish(self, error: CheckpointError | None) -> bool:
-        """Answer those who wait. Returns whether there are new requests."""
+        """Resolve the futures of the callers of `wait`. Returns whether there are new requests."""
         if self._waiters or _is_exiting():
             self._backlog.log.flush()
         with self._changed:

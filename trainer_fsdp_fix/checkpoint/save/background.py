@@ -30,7 +30,7 @@ class BackgroundSave:
 
     @property
     def is_pending(self) -> bool:
-        """Whether a save has begun whose end neither `wait` nor `settle` has seen. It is the same on all ranks."""
+        """Whether a save was started, and neither `wait` nor `settle` has collected it yet. All ranks agree on it."""
         return self._future is not None
 
     def start(self, work: Callable[[], None]) -> None:

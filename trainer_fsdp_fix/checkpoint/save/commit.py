@@ -30,8 +30,9 @@ def commit_checkpoint(
 ) -> CommittedSave:
     """Publish a save as the job's next checkpoint on every disk. Every rank must call it.
 
-    It is also ordered after rank 0's `elsewhere`, which are the checkpoints in the remote, and after the jobs below its
-    `least_generation`.
+    Args:
+        elsewhere: The checkpoints in the remote. The new one is ordered after them too. Rank 0's value is used.
+        least_generation: The minimum generation of its lineage. Rank 0's value is used.
     """
     target, topology = transaction.target, transaction.topology
     mine = (target.name, time.time(), pending.info, pending.retention)

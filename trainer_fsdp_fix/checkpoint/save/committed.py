@@ -32,11 +32,11 @@ class CommittedSave:
     frozen: Mapping[str, FrozenFiles]
     headers: Mapping[str, Header]
     retention: Retention
-    """Rank 0's."""
+    """The retention settings that rank 0 had for this save."""
     not_finite: TensorKey | None
     """A tensor in it that has a NaN or an infinity, if there is one."""
 
 
 def stamp_files(folder: Path, locations: FileLocations, topology: DiskTopology) -> Stamps:
-    """Return the stamps of a disk's files on the first rank of that disk, and none on its other ranks."""
+    """Return a stamp of each file on this disk, to detect later edits. Only the first rank of a disk gets any."""
     return {path: files.stamp(folder / path) for path, disks in locations.items() if topology.rank in disks}

@@ -29,7 +29,7 @@ class Copier:
     ) -> FileIndex:
         """Make the missing copies, and return the index with them. Every rank must call it.
 
-        A disk that has the same file in the checkpoint `link_from` links that, and is not sent it again.
+        If a disk has an identical file in the checkpoint `link_from`, that is hard-linked instead of being sent again.
         """
         needed = to_send = missing_copies(index.records, index.locations, topology.ranks_on, self._copy_count)
         if needed and link_from:

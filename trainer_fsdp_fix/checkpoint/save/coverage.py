@@ -30,12 +30,12 @@ class Coverage:
     replicated: dict[int, list[TensorKey]]
     """This rank's shards that other ranks hold too, grouped by an id for the set of those ranks."""
     dim_orders: dict[TensorKey, DimOrder] = field(default_factory=dict)
-    """Of the tensors whose regions are not counted in row-major order."""
+    """The memory order of each tensor whose regions are not counted in row-major order."""
     tiles: dict[TensorKey, tuple[Tile, ...]] = field(default_factory=dict)
-    """Of the tensors that tensor parallelism has cut into tiles. Their `suppliers` count elements tile by tile."""
+    """The tiles of each tensor that has several. For such a tensor, `suppliers` count the elements tile by tile."""
 
     def places_of(self, key: TensorKey) -> dict[Tile, Region]:
-        """Return the tiles of a tensor, each with its region in the order in which `suppliers` count."""
+        """Return the range that each of a tensor's tiles occupies in the numbering that `suppliers` use."""
         return end_to_end(self.tiles.get(key, ()), self.specs[key].numel)
 
 
@@ -93,6 +93,7 @@ def _agree_on_tiles(
 
 
 def _tile_by_tile(shard: LocalShard, tiles: Sequence[Tile]) -> Region:
+    """Return a shard's region when the tensor's elements are numbered tile by tile."""
     if not tiles or shard.region.is_empty:
         return shard.region
     return shard.region.shift(end_to_end(tiles, shard.spec.numel)[shard.tile].start)

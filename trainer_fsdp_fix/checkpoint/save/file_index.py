@@ -18,7 +18,7 @@ from trainer_fsdp_fix.storage import files
 
 # Files up to this size go to every node, because transformers and subclasses read them by path on every rank.
 _SMALL_FILE = 64 << 20
-# Each node's version of these differs only in run times and its own rank, so the first serves for all.
+# The nodes' versions of these files differ only in timings and rank numbers, so the first node's is used for all.
 _INTERCHANGEABLE = {TRAINER_STATE, TRAINING_ARGS, "README.md"}
 
 
@@ -54,7 +54,8 @@ def index_files(
 ) -> FileIndex:
     """List the folder on every disk, and checksum what other code has added or changed. Every rank must call it.
 
-    Raises if a file that this rank wrote is absent or short. Those in `headers` may shrink, if they keep their tensors.
+    Raises if a file that this rank wrote is missing or truncated. The script may rewrite a file in `headers` to another
+    size, as long as the tensors that a resume needs keep their values.
     """
     require_files(folder, {path: 0 if path in headers else file.record.digest.size for path, file in written.items()})
     ours = {}

@@ -1,7 +1,7 @@
-"""Deals the files of whole tensors out to their writers. With fewer files than writers, several share a file.
+"""Assigns the files of whole tensors to the ranks that write them. With fewer files than writers, several share a file.
 
-They cut it at the borders of its checksums' blocks, and are all on one host: a network filesystem may mix up the writes
-of two clients to one file.
+A shared file is split at the boundaries of its checksum blocks. Its writers are all on one host, because a network
+filesystem may corrupt a file that two clients write to.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from trainer_fsdp_fix.storage.checksum import BLOCK, block_count
 
 @dataclass(frozen=True)
 class FilePart:
-    """The bytes `span` of a safetensors file: what they have of its header, and then of its entries."""
+    """The byte range `span` of a safetensors file. `header` and `entries` are cut down to what lies in that range."""
 
     path: str
     span: Region
@@ -29,7 +29,7 @@ class FilePart:
 
     @classmethod
     def of(cls, file: TensorFile, index: int = 0, count: int = 1) -> "FilePart":
-        """Return part `index` of `count`. A file that is cut must be one that `deal_files` gives several writers."""
+        """Return part `index` of `count`. `count` may exceed 1 only if `deal_files` gave the file several writers."""
         header, size = encode_header(file.specs), _size_of(file)
         if count == 1:
             return cls(file.path, Region.whole(size), header, file.entries)

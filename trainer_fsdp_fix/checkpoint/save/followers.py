@@ -10,7 +10,7 @@ class Follower(Protocol):
     """Does something with each finished checkpoint, in a thread of its own. Every rank calls each method."""
 
     def submit(self, saved: CommittedSave, ranks: Ranks) -> None:
-        """Take a checkpoint on, without waiting for earlier ones. The caller may be the thread of a background save."""
+        """Queue a checkpoint, without waiting for earlier ones. The caller may be the thread of a background save."""
 
     def wait(self, ranks: Ranks) -> None:
         """Wait for the work on all that was submitted, and raise on every rank if it has failed."""
@@ -33,7 +33,7 @@ class Followers:
         del self._followers[name]
 
     def hand_over(self, saved: CommittedSave | None, ranks: Ranks) -> None:
-        """Give each follower a checkpoint whose files will change no more, unless they have had it."""
+        """Submit a checkpoint whose files are final to each follower, unless it has been submitted already."""
         if saved and saved.manifest.save_id != self._handed_over:
             self._handed_over = saved.manifest.save_id
             for follower in self._followers.values():

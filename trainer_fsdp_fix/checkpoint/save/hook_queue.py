@@ -17,9 +17,9 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import announce, listing, logger
 
-# After a save, training goes on while the hooks still read this many of the checkpoints before it.
+# How many earlier checkpoints the hooks may still be reading after a save. With more, they have fallen behind.
 _MOST_BEHIND = 1
-# A rank that waits for its hooks meets the others this often, so that a long upload does not run into their timeout.
+# While they wait for hooks, the ranks run a collective this often, so that a long upload causes no timeout.
 _POLL_SECONDS = 1.0
 # A wait is logged once it has lasted this long.
 _QUIET_SECONDS = 5.0
@@ -84,7 +84,7 @@ class HookQueue:
         self._failures: list[_Failure] = []
 
     def expect(self, checkpoint: str, hooks: Sequence[Hook], ranks: Ranks) -> None:
-        """Give the save that is under way its hooks. If it will replace a checkpoint that is being read, wait first."""
+        """Register the hooks for the current save. If it will replace a checkpoint that is being read, wait first."""
         self._wait_for(lambda reader: reader.checkpoint == checkpoint, ranks)
         self._newest, self._expected = checkpoint, hooks
 
@@ -100,7 +100,7 @@ class HookQueue:
             self._track(reader, self._lanes[hook.lane].submit(self._run, hook, reader, ranks))
 
     def keep_until_done(self, checkpoint: str, label: str, future: Future[Any]) -> None:
-        """Keep a checkpoint for work that another library runs. Whatever waits for all hooks waits for it too."""
+        """Protect a checkpoint from pruning until another library's `future` is done. `wait` waits for that too."""
         self._track(_Reader(checkpoint, label, None), future)
 
     def keep_up(self, ranks: Ranks, *, may_wait: bool) -> None:

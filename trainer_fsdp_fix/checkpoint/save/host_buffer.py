@@ -23,7 +23,7 @@ class HostBuffer:
     Attributes:
         shards: The shards of the last `fit`, with their data in this memory.
         times_unchanged: How often `fill_if_changed` has had nothing to copy since its last copy.
-        has_ever_changed: Whether it has ever found other values than at its call before.
+        has_ever_changed: Whether `fill_if_changed` has ever found that the values changed since its previous call.
     """
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class HostBuffer:
             shard.data.copy_(tensor, non_blocking=tensor.is_cuda)
 
     def fill_if_changed(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Hash the tensors where they lie, and copy them unless it holds those values already."""
+        """Hash the tensors on their own device, and copy them unless the buffer holds those values already."""
         fingerprint = fingerprint_of(tensors)
         if fingerprint == self._fingerprint:
             self.times_unchanged += 1

@@ -8,19 +8,19 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.storage import files
 from trainer_fsdp_fix.storage.checksum import Digest
 
-# All checkpoints share a linked file, so damage that its stamp does not show must not go unseen for long. A save that
-# blocks training reads it back only this often.
+# All checkpoints share a linked file, so silent corruption has to be noticed soon. A background save verifies its
+# checksum every time. A blocking save does so once in this many saves, and otherwise only compares its stamp.
 _SAVES_BETWEEN_READS = 10
 
 
 class FrozenFiles(NamedTuple):
-    """What one rank did with some frozen weights in one save."""
+    """One rank's record of the files of frozen weights in a save. The next save uses it to decide whether to link."""
 
     plan: TensorPlan
     values: int
     """The fingerprint of its shards. They are compared at each save, since code can change a frozen weight."""
     digests: dict[str, Digest]
-    """Of the files that it wrote, before any other code could edit them."""
+    """The digests of the files that this rank wrote, taken before any other code could edit them."""
     stamps: dict[str, files.Stamp | None]
     unread_for: int = 0
     """How many saves in a row have linked the files without reading them."""

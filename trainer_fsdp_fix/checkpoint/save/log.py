@@ -6,13 +6,13 @@ from pathlib import Path
 
 from trainer_fsdp_fix.messages import announce, logger, readable_size
 
-# So many lines may follow each other at once. After that, there is one in so many seconds.
+# A token bucket: up to `_BURST` lines are printed without delay, and after that one every `_SECONDS_PER_LINE`.
 _BURST = 6
 _SECONDS_PER_LINE = 30.0
 
 
 class SaveLog:
-    """The lines of one manager's saves, or of its uploads. At the level `info`, none is left out."""
+    """A rate-limited log of one manager's saves, or of its uploads. At the level `info`, every line is printed."""
 
     def __init__(self) -> None:
         self._allowance, self._updated = float(_BURST), time.monotonic()

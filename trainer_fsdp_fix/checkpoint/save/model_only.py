@@ -1,4 +1,4 @@
-"""Saves a model for other people to load. It is a transaction like a checkpoint's, but has no manifest or copies."""
+"""Implements `save_model`: a transaction like a checkpoint's, but without a manifest or redundant copies."""
 
 import contextlib
 import time
@@ -20,7 +20,7 @@ from trainer_fsdp_fix.storage import folders
 
 @contextlib.contextmanager
 def saving_model(target: Path, ranks: Ranks, *, on_every_disk: bool = False) -> Iterator[PendingSave]:
-    """Move what the block writes into `target` on the main disk, beside what is there. Every rank must call it."""
+    """Merge the files that the block writes into `target`, by default on the main disk. Every rank must call it."""
     began, transaction = time.perf_counter(), None
     try:
         with ranks.together(f"save the model to {target.name or target} with save_model"):

@@ -87,7 +87,7 @@ class PendingSave:
         self._carry_out(self._planner.plan_writes([write], writers=self.topology.ranks_on[0]))
 
     def close(self) -> None:
-        """Note the files that are there as the caller hands the save over, so that `index` notices if one is lost."""
+        """Record the files' sizes before a save moves to the background, so that `index` notices if one is lost."""
         if self._snapshots and self.topology.is_first_on_disk:
             self._sizes_when_closed = {path: (self.folder / path).stat().st_size for path in files.walk(self.folder)}
 
@@ -105,7 +105,7 @@ class PendingSave:
         return index_files(self.folder, self._written, self.tensors, self.headers, self.topology, ranks)
 
     def _carry_out(self, plan: SavePlan) -> None:
-        """Carry out a plan, or as much of it as reads live memory."""
+        """Write a plan's files now, or with snapshots copy its tensors and leave the writing to `write`."""
         for write, tensor_plan in plan.tensors:
             if not write.supplementary:
                 self.items.append(write.name)
@@ -151,10 +151,10 @@ class PendingSave:
 
     @contextlib.contextmanager
     def _checking_values(self, write: TensorWrite) -> Iterator[None]:
-        """Look for values that are not finite while the block waits for the disk and for the other ranks."""
+        """Check the shards for NaN and infinity, if possible in a thread that overlaps with the block's I/O."""
         numbers = [shard for shard in write.shards if shard.key.name not in write.packed]
         check = functools.partial(first_not_finite, numbers, write.may_be_infinite)
-        # A background save holds nobody up. On a GPU, another thread would not follow this one's stream.
+        # A background save gains nothing from a thread. On a GPU, another thread would use another CUDA stream.
         is_exiting = not threading.main_thread().is_alive()  # An exit handler can start no thread.
         if not self._blocks or is_exiting or any(shard.data.is_cuda for shard in write.shards):
             found = check()

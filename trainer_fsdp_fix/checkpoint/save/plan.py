@@ -18,7 +18,7 @@ class Saveable(Protocol):
 
 
 class Captured(NamedTuple):
-    """An item as it was at one moment. Its `writes` read nothing live, so any thread may ask for them later."""
+    """A snapshot of an item. `writes` reads no live state, so any thread may call it later."""
 
     writes: Callable[[Ranks], Sequence[Write]]
 
@@ -45,14 +45,14 @@ class SavePlan:
 
 
 class Planner:
-    """Makes save plans. It keeps the agreement on each `TensorWrite` for as long as no rank's shards change shape."""
+    """Makes save plans. It caches the plan of each `TensorWrite` until any rank's shards change their layout."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._known: dict[str, tuple[object, TensorPlan]] = {}
 
     def on(self, ranks: Ranks) -> "Planner":
-        """Return a planner with the same plans that talks over another connection. Only one may be in use at a time."""
+        """Return a planner that shares this one's cache but uses other `ranks`. Only one may be in use at a time."""
         other = Planner(ranks)
         other._known = self._known
         return other

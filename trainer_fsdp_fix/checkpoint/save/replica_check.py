@@ -71,7 +71,10 @@ def compare_replicas(shards: Mapping[TensorKey, LocalShard], coverage: Coverage,
 def _first_with_other_values(
     shards: Mapping[TensorKey, LocalShard], coverage: Coverage, ranks: Ranks
 ) -> dict[TensorKey, int] | None:
-    """Map each shard that differs from its first replica to that one's rank. Returns `None` if all ranks agree."""
+    """For each shard here that differs from its lowest-ranked replica, return that replica's rank.
+
+    Returns `None` if the replicas are equal on all ranks.
+    """
     digests = {key: fingerprint(shards[key]) for keys in coverage.replicated.values() for key in keys}
     summary = {
         replica_set: xxhash.xxh3_64_intdigest(b"".join(digests[key] for key in keys))

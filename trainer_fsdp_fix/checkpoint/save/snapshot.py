@@ -19,8 +19,8 @@ from trainer_fsdp_fix.checkpoint.save.host_buffer import HostBuffer
 from trainer_fsdp_fix.checkpoint.save.writes import TensorWrite, Write
 from trainer_fsdp_fix.errors import CheckpointError
 
-# Frozen weights are checked at once until this many saves have found them unchanged, and for good once one has not.
-# It is two, since the first save may follow the first copy without a step between them.
+# The check of frozen weights moves to the late part only after this many saves have found them unchanged, and never
+# once they have changed. It is two, since the first save may follow the first copy without a step between them.
 _SAVES_UNTIL_TRUSTED = 2
 
 W = TypeVar("W", bound=Write)
@@ -31,9 +31,9 @@ class Overlap(NamedTuple):
     """What a snapshot may leave to its late part. The caller then calls `wait` before the optimizer's next step."""
 
     optimizer: bool = False
-    """The copy of an optimizer's state. It is made from lazy clones, so no later change can get into it."""
+    """Whether to defer the copy of an optimizer's state. It reads copy-on-write clones, so later changes stay out."""
     frozen: Callable[[], bool] = lambda: False
-    """Whether the check of frozen weights may. Nothing must change those until `wait` has returned."""
+    """Returns whether to defer the check of frozen weights. If so, nothing may change them until `wait` returns."""
 
 
 class _Job(NamedTuple):
@@ -41,14 +41,14 @@ class _Job(NamedTuple):
     buffer: HostBuffer
     tensors: list[torch.Tensor]
     ready: dict[torch.device, torch.cuda.Event]
-    """For each GPU, the end of the work that was queued at the save. The optimizer's step may be a part of that."""
+    """For each GPU, an event recorded at the save. The copy waits for it, as an optimizer step may still be queued."""
 
 
 class Snapshots:
     """Takes the snapshots of one manager's saves. Each lasts until the next `begin`.
 
     Attributes:
-        waited: The seconds that `wait` has taken since then.
+        waited: The seconds spent in `wait` since the last `begin`.
     """
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Snapshots:
             raise self._failure
 
     def wait(self) -> None:
-        """Return once the snapshot reads live memory no more. A failure is left to `finish`."""
+        """Block until the snapshot no longer reads live memory. A failure is raised later, by `finish`."""
         began = time.perf_counter()
         self._run_late_part()
         unshare(self._shared)
@@ -127,7 +127,7 @@ class Snapshots:
 
     @contextlib.contextmanager
     def _beside_training(self, ready: dict[torch.device, torch.cuda.Event]) -> Iterator[None]:
-        """Run a block on streams of our own, and wait for them."""
+        """Run a block on a side stream of each GPU, after its event in `ready`, and synchronise at the end."""
         with contextlib.ExitStack() as streams:
             for gpu, event in ready.items():
                 # A new thread is on GPU 0. Leaving a stream from there would make a CUDA context on that GPU.

@@ -28,9 +28,9 @@ class TensorPlan:
     files: list[FilePart]
     """What this rank writes."""
     shared: dict[str, list[int]]
-    """The files that have several writers, and those in the order of their parts."""
+    """For each file that has several writers, their ranks in the order of their parts."""
     transfer: TransferPlan
-    """Delivers the bytes of those files, in order."""
+    """Delivers the bytes for `files`, in order."""
     stored: dict[TensorKey, StoredTensor]
     """Where each tensor will be found, for the manifest."""
 
@@ -85,7 +85,7 @@ def assign_files(
 def requests_for(
     entry: FileEntry, coverage: Coverage, mine: Mapping[TensorKey, LocalShard], rank: int
 ) -> Iterator[ReadRequest]:
-    """Yield the bytes that `rank` needs to write an entry. It takes them from its own shards where it can."""
+    """Yield requests for the bytes that `rank` needs to write an entry. It reads its own shards where it can."""
     if is_streamed(entry, coverage):
         needs = [entry]
     else:

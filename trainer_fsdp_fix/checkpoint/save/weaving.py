@@ -1,4 +1,4 @@
-"""Weaves the tiles of a tensor into row-major order for a file, one band of bounded size at a time."""
+"""Interleaves ("weaves") a tensor's tiles into row-major order for a file, one band of bounded size at a time."""
 
 from collections.abc import Callable, Iterator
 
@@ -22,7 +22,7 @@ def parts_in_order(entry: SliceEntry, coverage: Coverage) -> Iterator[tuple[Tile
 
 
 def receive(entry: SliceEntry, coverage: Coverage, take: Callable[[torch.Tensor], object]) -> Consumer:
-    """Pass an entry's bytes to `take`, in order and in parts that are valid only during the call."""
+    """Receive an entry's bytes and pass them to `take` in file order. Each chunk is valid only during that call."""
     if not _needs_weaving(entry, coverage):
         left = entry.spec.nbytes
         while left:

@@ -43,7 +43,7 @@ def write_files(
 
 
 def _joined(digests: dict[str, Digest], shared: Mapping[str, list[int]], ranks: Ranks) -> dict[str, Digest]:
-    """Give the first writer of each shared file the digest of all of it, and the others none."""
+    """Join the digests of each shared file's parts. Only the file's first writer returns the result."""
     parts = ranks.gather("parts written", {path: digest for path, digest in digests.items() if path in shared})
     joined = {path: digest for path, digest in digests.items() if path not in shared}
     for path, writers in shared.items():
@@ -54,7 +54,7 @@ def _joined(digests: dict[str, Digest], shared: Mapping[str, list[int]], ranks: 
 
 
 def _write_part(part: FilePart, coverage: Coverage, writer: FileWriter) -> Consumer:
-    """Write the header and then each entry. No delivery spans two tensors."""
+    """Write the header and then each entry. Each chunk that the transfer delivers lies within one tensor."""
     writer.write(part.header)
     for entry in part.entries:
         if is_streamed(entry, coverage):

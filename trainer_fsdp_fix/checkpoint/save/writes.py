@@ -22,7 +22,7 @@ class SliceEntry:
     key: TensorKey
     region: Region
     tile: Tile = WHOLE
-    """What `region` is a part of. Only a rank's own file holds a part of a tile as it is."""
+    """The tile whose elements `region` counts. It is other than `WHOLE` only in a rank's own file of shards."""
 
     @classmethod
     def whole(cls, name: str, spec: TensorSpec, key: TensorKey) -> "SliceEntry":
@@ -126,7 +126,7 @@ class BytesWrite:
 
     @property
     def placement(self) -> Placement:
-        """Every disk, except for the own file of a rank other than 0. Those would make ranks times disks copies."""
+        """Which disks get the file: all, unless it belongs to a rank other than 0, which would cost too many copies."""
         return Placement.ANY if rank_of(self.path) else Placement.ALL
 
     @classmethod
@@ -147,7 +147,7 @@ class PickleWrite:
     what: str
     """Names the object in errors."""
     packages: Collection[str] = ()
-    """Those whose classes the object may hold, beside the types that are always allowed."""
+    """The packages whose classes the object may hold, in addition to the types that are always allowed."""
 
 
 Write = TensorWrite | BytesWrite | PickleWrite

@@ -70,7 +70,7 @@ class BaseFingerprints:
         self._known: dict[tuple[str, str, TensorSpec, Tile, Region], _Known] = {}
 
     def read(self, item: str, weights: Sequence[Weight]) -> Reading:
-        """Return this rank's parts of the weights' fingerprints. It uses no collective."""
+        """Compute this rank's parts of the fingerprints from the live weights. It uses no collective."""
         shards = {}
         for weight in weights:
             if holds_data(weight.data) and weight.data.numel():
@@ -79,7 +79,7 @@ class BaseFingerprints:
         return Reading(shards, {weight.name: (_compared_as(weight), weight.spec.shape) for weight in weights})
 
     def encode(self, reading: Reading, ranks: Ranks) -> bytes | None:
-        """Return the file of fingerprints on rank 0, and `None` on the others. Every rank must call it."""
+        """Combine the ranks' readings into the file's content, which only rank 0 returns. Every rank must call it."""
         found = _describe(reading, ranks) if reading.types else None
         return json.dumps({"as_loaded": self._as_loaded, "weights": found}).encode() if found else None
 
@@ -172,7 +172,7 @@ class SavedFingerprints:
 
 
 def _describe(reading: Reading, ranks: Ranks) -> dict[str, dict[str, Any]]:
-    """Return each weight's fingerprint on rank 0. Of several replicas of a shard, the first rank's counts."""
+    """Return each weight's fingerprint on rank 0. Of several replicas, only the lowest rank's is added."""
     reports = ranks.exchange("fingerprints", {0: reading.shards})
     shards = {place: part for rank in sorted(reports, reverse=True) for place, part in reports[rank].items()}
     found: dict[str, dict[str, Any]] = {}

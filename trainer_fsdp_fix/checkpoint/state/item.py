@@ -27,7 +27,7 @@ class StatefulItem(ABC):
     def capture(self, snapshots: Snapshots, ranks: Ranks) -> Captured:
         """Return the item as it is now, with its tensors in a snapshot. It must use no collective.
 
-        So an item whose `writes` uses any has to override it, if it is to be captured.
+        The default calls `writes`, so an item whose `writes` uses a collective must override this to be captured.
         """
         writes = [snapshots.of(write) for write in self.writes(ranks)]
         return Captured(lambda _: writes)

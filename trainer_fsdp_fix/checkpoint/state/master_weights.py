@@ -25,8 +25,8 @@ from trainer_fsdp_fix.sharding.shard import TensorKey
 class MasterWeights(StatefulItem):
     """The optimizer's copy of the weights of the model `name`, where it differs from its `ModelWeights`.
 
-    Load it after them. Under ZeRO the forward pass then keeps those. The other backends have one copy only, and
-    continue from the masters.
+    Load it after the `ModelWeights`. Under ZeRO it overwrites only the masters, so the forward pass keeps its values.
+    The other backends have one copy only, and continue from the masters.
     """
 
     name: str
@@ -61,7 +61,7 @@ class MasterWeights(StatefulItem):
 
 
 def view_to_publish(backend: Backend, ranks: Ranks) -> Backend:
-    """Return the view of a model whose weights give its present outputs. Every rank must call it."""
+    """Return the backend to save: the compute weights if they differ from the masters. Every rank must call it."""
     if backend.has_masters and any(ranks.gather_counts("masters diverged", backend.has_diverged())):
         return backend.as_computed()
     return backend

@@ -22,7 +22,7 @@ from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.region import EMPTY
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 
-# With fewer frozen bytes than this, linking them saves less than it is worth to have a model in a single file.
+# Below this many frozen bytes, keeping the model in a single file is worth more than hard-linking the frozen part.
 MIN_FROZEN = 16 << 20
 
 
@@ -40,7 +40,7 @@ class ModelWeights(StatefulItem):
     name: str
     backend: Backend
     weights: Sequence[Weight] | None = None
-    """Those that a save keeps. By default, all."""
+    """The weights to save. By default, all."""
     files: Sequence[TensorFile] = ()
     """The files in which other programs expect them. Whatever these do not hold exactly is saved as shards."""
     mapping: Callable[[CheckpointSource], WeightMapping] | None = None
@@ -112,7 +112,7 @@ class ModelWeights(StatefulItem):
 
 
 def shards_to_write(item: str, weights: Sequence[Weight], rank: int) -> list[LocalShard]:
-    """Return this rank's shards of some weights. Of a buffer, which may differ by rank, only rank 0 gives its own."""
+    """Return this rank's shards of some weights. Buffers may differ by rank, so only rank 0's are included."""
     if odd := [weight.name for weight in weights if not holds_data(weight.data)]:
         raise UnsupportedSetupError(
             f"{listing(odd)} cannot be saved, being quantised, sparse or on the meta device. Train ordinary tensors, "

@@ -22,7 +22,7 @@ from trainer_fsdp_fix.formats import filenames
 
 @dataclass(frozen=True)
 class ModuleState(StatefulItem):
-    """What one rank has of a model beyond its `ModelWeights`, which hold rank 0's buffers. Load it after them."""
+    """A rank's extra state, and its buffers where they differ from rank 0's. Load it after the `ModelWeights`."""
 
     name: str
     backend: Backend

@@ -35,7 +35,7 @@ from trainer_fsdp_fix.sharding.shard import LocalShard
 
 # These keep the same slots with the same meaning, so a run can move between them.
 _ADAMS = {"Adam", "AdamW", *DEEPSPEED_ADAMS}
-# A checkpoint from an older torch lacks these, although it is of the same class.
+# Options that newer versions of torch have added. An older checkpoint of the same optimizer class lacks them.
 _NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
 
 
@@ -79,7 +79,7 @@ class OptimizerState(StatefulItem):
 
     @override
     def capture(self, snapshots: Snapshots, ranks: Ranks) -> Captured:
-        """The result can be written only if `can_be_captured` holds on every rank."""
+        """Snapshot the state. The result can be written only if `can_be_captured` is true on every rank."""
         metadata, counters = self._metadata(), self._counters
         groups = [SavedGroup(group.names, copy.deepcopy(group.options)) for group in metadata.groups]
         metadata = replace(metadata, groups=groups, extra=copy.deepcopy(metadata.extra))
@@ -231,7 +231,7 @@ def _allocate(live: LiveOptimizer, saved: SavedOptimizer) -> list[str]:
 def _slot_types(
     param: OptimizerParam, stored: Mapping[str, Mapping[str, torch.dtype]], weight_types: Mapping[str, torch.dtype]
 ) -> dict[str, torch.dtype]:
-    """Return the type for each slot. One that had its weight's type follows it, if the precision has changed."""
+    """Return each slot's dtype. A slot that was saved in its weight's dtype gets the weight's current dtype."""
     return {
         slot: param.param.dtype if dtype == weight_types.get(segment.name) else dtype
         for segment in param.segments

@@ -60,7 +60,10 @@ def is_known_to_agree(live: LiveOptimizer, counters: Scalars) -> bool:
 def agree_on_own_states(
     live: LiveOptimizer, shards: Sequence[LocalShard], counters: Scalars, ranks: Ranks
 ) -> ElementwiseState | None:
-    """Do the part of `agree_on_state` that compares the ranks. It reads no live state, so any thread may call it."""
+    """Compare the ranks' slots and counters, with the result of `agree_on_state`. Every rank must call it.
+
+    It takes values only from `shards` and `counters`, so a background thread may call it with a snapshot.
+    """
     _has_agreed.discard(live.optimizer)
     first: dict[str, tuple[int, _ParameterState]] = {}
     scalars_agree = True
@@ -76,7 +79,7 @@ def agree_on_own_states(
                 scalars_agree = False
     states = {name: state for name, (_, state) in first.items()}
     if any(state.slots for state in states.values()) and live.optimizer not in _differs_by_rank:
-        # Reading all of it holds training up, so this is decided once. Replicas that part later are an error.
+        # Comparing all the state stalls training, so it is done once. Replicas that diverge later are an error.
         differences = compare_replicas({shard.key: shard for shard in shards}, agree_on_coverage(shards, ranks), ranks)
         _differs_by_rank[live.optimizer] = bool(differences.beyond_rounding)
     if not scalars_agree or _differs_by_rank.get(live.optimizer):
@@ -112,7 +115,10 @@ def agree_on_slots(live: LiveOptimizer, ranks: Ranks) -> Slots:
 
 
 def _exact_as_shards(live: LiveOptimizer, one: OptimizerParam) -> dict[str, torch.Tensor]:
-    """Return no slots for a padded buffer. Shards leave the padding out, and here it may count in a mean or a norm."""
+    """Return the slots of a parameter that can be restored exactly from shards.
+
+    A padded flat buffer has none: shards leave the padding out, but the optimizer may include it in a mean or a norm.
+    """
     is_padded = sum(segment.region.numel for segment in one.segments) != local(one.at_rest).numel()
     return live.elementwise_slots(one) if live.has_known_slots and not is_padded else {}
 

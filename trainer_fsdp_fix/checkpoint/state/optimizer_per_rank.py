@@ -1,7 +1,7 @@
 """Saves and loads an optimizer some of whose state cannot be cut by element. It loads only on the same layout.
 
-Each slot goes where it fits. An element-wise one is stored as shards, like Adam's. The tensors of any other, such as
-quantised moments and their scales, go into a file of the rank's own. What remains is small, and is pickled.
+Element-wise slots are stored as shards, like Adam's. The tensors of other slots, such as quantised moments and their
+scales, go into a file of the rank's own. What remains is small, and is pickled.
 """
 
 import json
@@ -26,7 +26,7 @@ from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey
 from trainer_fsdp_fix.sharding.tile import WHOLE
 
-# Large libraries with classes that do more than hold values. Being an optimizer's base class earns them no trust.
+# Unpickling must not trust all classes of these large libraries just because the optimizer inherits from one of them.
 _FRAMEWORKS = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "deepspeed"}
 
 
@@ -77,7 +77,7 @@ def _assign_files(pattern: str, live: LiveOptimizer, ranks: Ranks) -> PerRankFil
 
 
 def check_picklable(live: LiveOptimizer) -> None:
-    """Raise if this rank's state could not be saved. One value of each kind stands for all, to keep it quick."""
+    """Raise if this rank's state could not be saved. For speed, it tries one value for each slot and type."""
     state = get_state(live)
     samples = {}
     for entry in state["state_dict"].get("state", {}).values():
@@ -145,9 +145,10 @@ def _device_of(live: LiveOptimizer) -> torch.device:
 
 
 def _layout_hash(live: LiveOptimizer, ranks: Ranks, source: CheckpointSource | None = None) -> str:
-    """Return a hash that is equal on two ranks if one's state fits the other. With `source`, as its writer made it.
+    """Return a hash of this rank's layout. Ranks with equal hashes can load each other's state.
 
-    Checkpoints store these hashes, so what goes into them must never change.
+    With `source`, it is computed as the release that saved that checkpoint did. Checkpoints store these hashes, so the
+    hash of a layout must never change.
     """
     groups = []
     for group in live.groups:

@@ -11,7 +11,7 @@ from trainer_fsdp_fix.checkpoint.optimizer_metadata import NOT_STATE, SavedGroup
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.messages import listing
 
-# What optimizers of different classes have in common.
+# The options that are restored even into an optimizer of another class.
 _COMMON = {"lr", "initial_lr", "betas", "eps", "weight_decay", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 # The entries of torch's and transformers' schedulers that have one value for each group.
 PER_GROUP = {

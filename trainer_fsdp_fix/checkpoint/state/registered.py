@@ -70,7 +70,7 @@ class ObjectState(StatefulItem):
         is_object = has_state_dict(self.live)
         if is_object:
             path = per_rank.file_to_load(source, _pattern(self.name))
-        else:  # As with the global generators, new ranks take the old ones' in turn.
+        else:  # A generator. The new ranks take the old ranks' states round-robin.
             path = per_rank.file_of(source, _pattern(self.name), source.ranks.rank % source.info.ranks)
         source.fetch([path])
         state = safe_pickle.load(source.files.path_of(path), device=self.device)
@@ -108,7 +108,7 @@ def is_sharded_model(thing: object) -> bool:
 
 
 def is_model(thing: object) -> bool:
-    """Return whether an object is saved as a model. An unsharded module is not if it has a `state_dict` of its own."""
+    """Return whether an object is saved as a model: any module, except an unsharded one that overrides `state_dict`."""
     if not isinstance(thing, nn.Module):
         return False
     return type(unwrap(thing)).state_dict is nn.Module.state_dict or is_sharded_model(thing)

@@ -87,7 +87,7 @@ def write_for(rank: int, state: Mapping[str, Any]) -> BytesWrite:
 
 
 def read_own(source: CheckpointSource, ranks_per_batch: int = 1) -> dict[str, Any] | None:
-    """Return what this rank saved, or else its donor. Every rank must call it."""
+    """Return the saved random state that `RunInfo.donor_of` assigns to this rank. Every rank must call it."""
     return source.read_own_state(for_rank(RNG_STATE, source.info.donor_of(source.ranks.rank, ranks_per_batch)))
 
 
