@@ -61,7 +61,7 @@ class NewerFormatError(CheckpointError):
 class UnsupportedSetupError(CheckpointError):
     """The run is set up in a way that this package cannot save or load correctly.
 
-    Examples are tensor parallelism, DeepSpeed's NVMe offload, state that cannot be pickled safely, and an unsupported
+    Examples are pipeline parallelism, DeepSpeed's NVMe offload, state that cannot be pickled safely, and an unsupported
     version of a library. The trainer raises it before the first step where it can. Trying again does not help: the
     message says what to change.
     """

@@ -45,8 +45,8 @@ def place_of(name: str, param: Any) -> Place | None:
         return None
     if not (entry := description.get("conversion", {}).get("affine_map")):
         raise UnsupportedSetupError(
-            f"DeepSpeed does not say how AutoTP has cut {name}, so it cannot be saved. Use DeepSpeed 0.20 or later, or "
-            "transformers' DistributedConfig."
+            f"DeepSpeed does not say how AutoTP has cut {name}, so it cannot be saved. It says so for linear layers, "
+            "from version 0.20 on. Upgrade, leave this layer out of AutoTP, or use transformers' DistributedConfig."
         )
     from deepspeed.checkpoint.affine import ParamAffineMap
     from deepspeed.utils.groups import get_tensor_model_parallel_rank
@@ -60,10 +60,10 @@ def place_of(name: str, param: Any) -> Place | None:
         raise UnsupportedSetupError(
             f"AutoTP has reordered or scaled {name}, so it cannot be saved. Use transformers' DistributedConfig."
         )
-    tile = Tile.of(row_length, columns)
-    if rows == 1 and len(tile.columns) == 1:  # One contiguous range of the weight needs no tile.
-        return Place(shape, WHOLE, tile.columns[0].start)
-    return Place(shape, tile, 0)
+    shape = tuple(description.get("original_shape") or shape)  # The layout may see a packed weight as a stack.
+    if rows == 1 and all(len(its) == 1 for its in layout.pieces_by_rank.values()):  # Plain ranges need no tiles.
+        return Place(shape, WHOLE, columns[0].start)
+    return Place(shape, Tile.of(row_length, columns), 0)
 
 
 @contextlib.contextmanager

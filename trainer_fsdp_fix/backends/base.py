@@ -136,6 +136,11 @@ class Backend(ABC):
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
+    @property
+    def splits_layers(self) -> bool:
+        """Whether even a forward pass computes with parts of weights, as under tensor and expert parallelism."""
+        return False
+
     def extra_states(self) -> dict[str, Any]:
         """Return what the model's modules give from `get_extra_state`, by their prefixes."""
         return {prefix: module.get_extra_state() for prefix, module in modules_with_extra_state(self.model).items()}

@@ -37,15 +37,19 @@ class FSDP2Backend(ReplicatedBackend):
         words = ["FSDP2"] if layouts else []
         if any(mesh.ndim == 2 and mesh.size(0) > 1 for mesh in layouts):
             words.append("HSDP")
+        return " ".join(words + self._model_parallelism()) or "DTensor"
+
+    @property
+    @override
+    def splits_layers(self) -> bool:
+        return bool(self._model_parallelism())
+
+    def _model_parallelism(self) -> list[str]:
+        """Return `TP`, `EP`, both or neither, going by the names that transformers gives the axes of its meshes."""
         meshes = {param.device_mesh for param in self.model.parameters() if isinstance(param, DTensor)}
-        axes = {
-            name
-            for mesh in meshes
-            for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
-            if size > 1
-        }
-        words += [name.upper() for name in ("tp", "ep") if name in axes]
-        return " ".join(words) or "DTensor"
+        axes = {axis for mesh in meshes for axis in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)}
+        in_use = {name for name, size in axes if size > 1}
+        return [name.upper() for name in ("tp", "ep") if name in in_use]
 
     @override
     def compute_device(self) -> torch.device:

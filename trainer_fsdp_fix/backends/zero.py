@@ -88,6 +88,11 @@ class ZeROBackend(Backend):
     def label(self) -> str:
         return f"ZeRO-{self.stage} TP" if self._tp_size > 1 else f"ZeRO-{self.stage}"
 
+    @property
+    @override
+    def splits_layers(self) -> bool:
+        return self._tp_size > 1
+
     @override
     def for_export(self, dtype: torch.dtype | None = None) -> Backend:
         if self.stage < 3 and self._tp_size == 1:  # Every rank has the whole model.

@@ -89,7 +89,8 @@ def _marked(weight: Weight) -> Iterator[None]:
     if not (count and weight.data.is_contiguous()):
         yield
         return
-    generator = np.random.default_rng(xxhash.xxh3_64_intdigest(f"{weight.name} {weight.region.start}".encode()))
+    place = f"{weight.name} {weight.tile} {weight.region.start}"  # Replicas get the same marks, and others do not.
+    generator = np.random.default_rng(xxhash.xxh3_64_intdigest(place.encode()))
     chosen = np.unique([0, count - 1, *generator.choice(count, min(count, _MARKS_PER_SHARD), replace=False)])
     marks = torch.from_numpy(generator.integers(2, 128, len(chosen))).to(weight.data.device, weight.data.dtype)
     positions = torch.from_numpy(chosen).to(weight.data.device)

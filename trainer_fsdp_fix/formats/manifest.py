@@ -264,7 +264,8 @@ def _decode_summary(document: dict[str, Any]) -> Summary:
 
 def _check_info(info: dict[str, Any]) -> None:
     require(count(info.get("ranks", 1)) > 0, "it was saved by no rank")
-    require(count(info.get("ranks_per_batch", 1)) > 0, "its batches went to no rank")
+    ranks_per_batch = count(info.get("ranks_per_batch", 1))
+    require(ranks_per_batch and not info.get("ranks", 1) % ranks_per_batch, "ranks_per_batch does not divide its ranks")
     for name in ("step", "global_batch", "domains"):
         count(info.get(name, 0))
     retention = typed(info.get("retention", {}), dict)

@@ -66,3 +66,8 @@ class StoredTensor(NamedTuple):
     transform: LoadTransform | None = None
     tiles: tuple[Tile, ...] = ()
     """If there are any, the extents index the elements tile by tile (see `end_to_end`), and not in row-major order."""
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether its extents are plain ranges of the flattened tensor, and so can be joined with others or cut."""
+        return not (self.transform or self.tiles)

@@ -15,6 +15,7 @@ from trainer_fsdp_fix.sharding.tile import Tile, is_tiling
 _KEY_FIELDS = ("owner", "name", "slot")
 _MAX_DIMENSIONS = 64
 _MAX_TILES = 1024
+_MAX_COLUMN_RANGES = 64
 
 
 def encode(tensors: Mapping[TensorKey, StoredTensor]) -> list[dict[str, Any]]:
@@ -39,6 +40,11 @@ def decode(table: Any, files: Collection[str]) -> dict[TensorKey, StoredTensor]:
     return tensors
 
 
+def can_store(tiles: Sequence[Tile]) -> bool:
+    """Return whether the tiles of a tensor are within the format's limits."""
+    return len(tiles) <= _MAX_TILES and all(len(tile.columns) <= _MAX_COLUMN_RANGES for tile in tiles)
+
+
 def _encode_extent(extent: Extent) -> list[int | str]:
     """Return what docs/format.md calls a range: `[start, length, repeat, first, file, entry]`, and any `step`."""
     first, ranks = extent.series
@@ -55,11 +61,11 @@ def _encode_tiles(tiles: Sequence[Tile]) -> dict[str, Any]:
 def _decode_tiles(entry: Any, key: TensorKey, spec: TensorSpec) -> tuple[Tile, ...]:
     if "tiles" not in entry:
         return ()
-    require(0 < len(typed(entry["tiles"], list)) <= _MAX_TILES, f"{key} has no tiles, or too many")
     tiles = tuple(
         Tile(count(entry["row_length"]), tuple(Region(count(start), count(stop)) for start, stop in typed(one, list)))
-        for one in entry["tiles"]
+        for one in typed(entry["tiles"], list)
     )
+    require(tiles and can_store(tiles), f"{key} has no tiles, or too many")
     require(is_tiling(tiles, spec.numel), f"the tiles of {key} do not cover it once")
     return tiles
 

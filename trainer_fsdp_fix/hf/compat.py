@@ -1,6 +1,7 @@
 """Hides what differs between versions of transformers, and reads the private attributes of it and of accelerate."""
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -55,12 +56,17 @@ def per_device_batch(trainer: Trainer) -> int:
     return int(trainer._train_batch_size)
 
 
-def ranks_per_batch(accelerator: Any) -> int:
-    """Return how many consecutive ranks accelerate gives the same batch: those of tensor and context parallelism."""
+def parallel_sizes(accelerator: Any) -> tuple[int, int]:
+    """Return the sizes of tensor parallelism and of context parallelism, as accelerate's loaders go by them."""
     if plugin := getattr(accelerator.state, "deepspeed_plugin", None):
-        return max(1, (plugin.deepspeed_config.get("tensor_parallel") or {}).get("autotp_size", 1))
+        return max(1, (plugin.deepspeed_config.get("tensor_parallel") or {}).get("autotp_size", 1)), 1
     config = getattr(accelerator, "parallelism_config", None)
-    return int(config.tp_size * config.cp_size) if config else 1
+    return (config.tp_size, config.cp_size) if config else (1, 1)
+
+
+def ranks_per_batch(accelerator: Any) -> int:
+    """Return how many consecutive ranks accelerate gives the same batch."""
+    return math.prod(parallel_sizes(accelerator))
 
 
 def asks_for_fsdp(args: TrainingArguments) -> bool:

@@ -23,8 +23,9 @@ class Run(NamedTuple):
     count: int  # type: ignore[assignment]
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
-        """Return these elements of a flat, contiguous tensor, as a view with a row for each range."""
-        return flat.as_strided((self.count, self.length), (self.stride, 1), int(flat.storage_offset()) + self.start)
+        """Return these elements of a flat tensor, as a view with a row for each range."""
+        step = flat.stride(0)  # A row of a transposed matrix is flat, and not contiguous.
+        return flat[self.start :].as_strided((self.count, self.length), (self.stride * step, step))
 
     def stretches(self) -> Iterator[Region]:
         """Yield its ranges in order."""
@@ -82,7 +83,7 @@ class Tile(NamedTuple):
 
         There are at most three runs for each range of columns: in the band's first row, its full rows and its last.
         """
-        position = band.start
+        position, width = band.start, self.width
         while position < band.stop:
             row, column = divmod(position, self.row_length)
             in_row = Region(column, min(self.row_length, band.stop - row * self.row_length))
@@ -91,7 +92,7 @@ class Tile(NamedTuple):
             for part in (one.intersect(in_row) for one in self.columns):
                 if not part.is_empty:
                     start = row * self.row_length + part.start - band.start
-                    yield Run(start, part.numel, self.row_length, rows), Run(done, part.numel, self.width, rows)
+                    yield Run(start, part.numel, self.row_length, rows), Run(done, part.numel, width, rows)
                     done += part.numel
             position += in_row.numel * rows
 
@@ -106,7 +107,6 @@ class Tile(NamedTuple):
 
     def scatter(self, band: Region, of_band: torch.Tensor, values: torch.Tensor) -> None:
         """Overwrite this tile's elements among the flat values of a band. `values` may have another type and device."""
-        values = values.contiguous()
         for in_band, in_tile in self.runs_in(band):
             in_band.view(of_band).copy_(in_tile.view(values))
 

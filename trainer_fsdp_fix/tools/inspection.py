@@ -27,6 +27,7 @@ from trainer_fsdp_fix.errors import (
     DamagedCheckpointError,
     NoCheckpointError,
     UnreadableCheckpointError,
+    UnsupportedSetupError,
 )
 from trainer_fsdp_fix.formats import manifest, trainer_state
 from trainer_fsdp_fix.formats.external import detect
@@ -306,8 +307,9 @@ def _examine_external(found: Found, find_slices: SliceFinder, *, checksums: bool
     if public := detect.public_files(file_set):  # A resume may not need it, but `from_pretrained` does.
         with detect.reading(public[0], problems):
             detect.read_public(file_set, public[0], find_slices)
-    for problem in map(str, problems):
-        found.add_problem(problem)
+    for error in problems:
+        may_be_whole = isinstance(error, UnsupportedSetupError)
+        found.add_problem(str(error), Status.UNREADABLE if may_be_whole else Status.CORRUPT)
     if not (contents.weights or problems):
         if not (has_trainers_name or found.problems):
             raise NoCheckpointError(f"{found.folders[0]} holds no checkpoint and no model.")

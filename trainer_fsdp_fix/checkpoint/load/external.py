@@ -172,7 +172,8 @@ def _global_batch(file_set: FileSet, ranks: int) -> int | None:
     with contextlib.suppress(CheckpointError, AttributeError, KeyError, TypeError):
         args = file_set.read(torch_save.read, [(TRAINING_ARGS,)])[0].state
         per_rank = args["per_device_train_batch_size"] * max(1, args["_n_gpu"]) * args["gradient_accumulation_steps"]
-        return int(per_rank * ranks)
+        parallelism = getattr(args.get("parallelism_config"), "state", None) or {}
+        return int(per_rank * ranks // (parallelism.get("cp_size") or 1))
     return None
 
 

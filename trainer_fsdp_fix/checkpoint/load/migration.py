@@ -56,7 +56,7 @@ class _Format1Source(NativeSource):
 
     def __init__(self, stored: NativeSource, tensors: Mapping[TensorKey, StoredTensor], repaired: set[str]) -> None:
         super().__init__(stored.files, stored.manifest, tensors)
-        self._repaired = repaired
+        self.info, self.ranks_per_batch, self._repaired = stored.info, stored.ranks_per_batch, repaired
 
     @override
     def segments_as_saved(self, param: OptimizerParam) -> Sequence[Segment] | None:

@@ -42,7 +42,7 @@ class NativeSource(CheckpointSource):
         info = record.info
         run = RunInfo(info.get("backend"), info.get("ranks", 1), info.get("global_batch"), info.get("step"))
         run = run._replace(owes_evaluation=info.get("owes_evaluation") is True)
-        run = run._replace(ranks_per_batch=info.get("ranks_per_batch", 1))
+        run = run._replace(ranks_per_batch=info.get("ranks_per_batch"))
         super().__init__(files, run, info.get("owners", ()), record.tensors if tensors is None else tensors)
         self.manifest = record
 

@@ -59,23 +59,12 @@ class RunInfo(NamedTuple):
     step: int | None = None
     owes_evaluation: bool = False
     """Whether it was saved ahead of an evaluation that was due at its step."""
-    ranks_per_batch: int = 1
-    """How many consecutive ranks shared each batch, as under tensor parallelism."""
+    ranks_per_batch: int | None = None
+    """How many consecutive ranks shared each batch, under tensor or context parallelism. `None` if it does not say."""
 
     @property
     def data_parallel_size(self) -> int:
-        return max(1, self.ranks // self.ranks_per_batch)
-
-    def donor_of(self, rank: int, ranks_per_batch: int) -> int:
-        """Return the saving rank whose random state and data position `rank` of the resuming job takes over.
-
-        Data-parallel groups are matched round-robin, so generators that were in sync stay in sync. Ranks that share a
-        batch need the same state, so all take that of the old group's first rank. If `ranks_per_batch` is unchanged,
-        each takes that of its own counterpart in the group instead.
-        """
-        batch, position = divmod(rank, ranks_per_batch)
-        first = batch % self.data_parallel_size * self.ranks_per_batch
-        return first + position if ranks_per_batch == self.ranks_per_batch else first
+        return self.ranks // (self.ranks_per_batch or 1)
 
 
 class SavedModuleState(NamedTuple):
@@ -108,6 +97,7 @@ class CheckpointSource(ABC):
     Attributes:
         items: The names of the models and optimizers in it.
         tensors: All of their tensors, under the names that the checkpoint has for them.
+        ranks_per_batch: How many consecutive ranks share each batch in the job that loads it.
     """
 
     has_manifest: ClassVar[bool]
@@ -118,6 +108,14 @@ class CheckpointSource(ABC):
         self, files: CheckpointFiles, info: RunInfo, items: Sequence[str], tensors: Mapping[TensorKey, StoredTensor]
     ) -> None:
         self.files, self.info, self.items, self.tensors = files, info, items, tensors
+        self.ranks_per_batch = 1
+
+    def set_parallelism(self, tensor_parallel_size: int, context_parallel_size: int) -> None:
+        """Say how the job that loads it shares its batches, before any per-rank state is read."""
+        self.ranks_per_batch = tensor_parallel_size * context_parallel_size
+        if self.info.ranks_per_batch is None and self.info.ranks == self.ranks.size:
+            # No readable checkpoint that leaves this out is from tensor parallelism. Assume that the rest is unchanged.
+            self.info = self.info._replace(ranks_per_batch=context_parallel_size)
 
     @property
     def folder(self) -> Path:
@@ -134,9 +132,28 @@ class CheckpointSource(ABC):
         return False
 
     @property
-    def has_same_rank_count(self) -> bool:
-        """Whether as many ranks saved it as are loading it."""
-        return self.info.ranks == self.ranks.size
+    def has_same_ranks(self) -> bool:
+        """Whether as many ranks saved it as are loading it, and as many of them shared each batch."""
+        return (self.info.ranks, self.info.ranks_per_batch or 1) == (self.ranks.size, self.ranks_per_batch)
+
+    @property
+    def counterpart(self) -> int:
+        """The saving rank whose buffers and objects this one loads: itself if `has_same_ranks`, else one of batch 0."""
+        return self.ranks.rank if self.has_same_ranks else self._position_in_batch
+
+    @property
+    def donor(self) -> int:
+        """The saving rank whose random state and position in the data this one takes over.
+
+        The old batches are dealt out round-robin, so generators that were in sync stay in sync.
+        """
+        batch = self.ranks.rank // self.ranks_per_batch % self.info.data_parallel_size
+        return batch * (self.info.ranks_per_batch or 1) + self._position_in_batch
+
+    @property
+    def _position_in_batch(self) -> int:
+        """This rank's index among those that share its batch. If their number has changed, all count as the first."""
+        return self.ranks.rank % self.ranks_per_batch if self.ranks_per_batch == self.info.ranks_per_batch else 0
 
     def holds(self, item: str) -> bool:
         """Return whether a model or optimizer of this name is in it."""

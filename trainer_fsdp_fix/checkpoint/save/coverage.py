@@ -11,6 +11,7 @@ from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.formats.safetensors_file import DTYPE_NAMES
+from trainer_fsdp_fix.formats.tensor_table import can_store
 from trainer_fsdp_fix.messages import listing
 from trainer_fsdp_fix.sharding.coverage import solve
 from trainer_fsdp_fix.sharding.region import EMPTY, Region
@@ -88,6 +89,11 @@ def _agree_on_tiles(
         raise UnsupportedSetupError(
             f"the ranks' parts of {listing(odd)} overlap or leave gaps, so they cannot be saved. Give all ranks the "
             "same plan for tensor parallelism, with a size that divides the numbers of heads."
+        )
+    if fine := [key for key in tiles if not can_store(tiles[key])]:
+        raise UnsupportedSetupError(
+            f"{listing(fine)} is cut into more parts than a manifest can list. Pack fewer projections into one weight, "
+            "or use a smaller size for tensor parallelism."
         )
     return tiles
 

@@ -29,7 +29,7 @@ class ModuleState(StatefulItem):
     weights: Sequence[Weight] = ()
     """The weights that a save keeps. Each buffer among them is saved again by the ranks on which it differs."""
     from_rank: int | None = None
-    """Whose state a load restores. By default each rank's own, or rank 0's if the number of ranks has changed."""
+    """Whose state a load restores. By default that of each rank's `counterpart`."""
 
     @override
     def writes(self, ranks: Ranks) -> list[BytesWrite]:
@@ -54,9 +54,8 @@ class ModuleState(StatefulItem):
 
     @override
     def prepare_load(self, source: CheckpointSource) -> Restore:
-        rank, modules = self.from_rank, modules_with_extra_state(self.backend.model)
-        if rank is None:
-            rank = source.ranks.rank if source.has_same_rank_count else 0
+        modules = modules_with_extra_state(self.backend.model)
+        rank = source.counterpart if self.from_rank is None else self.from_rank
         saved = source.module_state(self.name, rank, modules.keys())
 
         def restore() -> None:

@@ -93,7 +93,7 @@ def file_for(source: CheckpointSource, files: PerRankFiles, live: LiveOptimizer)
     path = files.by_layout.get(_layout_hash(live, source.ranks, source))
     if path is None:
         raise mismatch(source, live, "is not element-wise")
-    if files.by_rank and not source.has_same_rank_count:
+    if files.by_rank and not source.has_same_ranks:
         raise mismatch(source, live, "differs by rank")
     return files.by_rank.get(source.ranks.rank, path)
 

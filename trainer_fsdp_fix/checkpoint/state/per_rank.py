@@ -20,11 +20,11 @@ def file_of(source: CheckpointSource, pattern: str, rank: int) -> str:
 
 
 def file_to_load(source: CheckpointSource, pattern: str) -> str:
-    """Return the file with this rank's own state, or with rank 0's if the number of ranks has changed."""
-    return file_of(source, pattern, source.ranks.rank if source.has_same_rank_count else 0)
+    """Return the file with this rank's own state, or with that of its `counterpart` if the ranks have changed."""
+    return file_of(source, pattern, source.counterpart)
 
 
 def loses_differences(source: CheckpointSource, pattern: str) -> bool:
-    """Return whether the ranks' states differed, and `file_to_load` now gives all of them rank 0's."""
+    """Return whether the ranks' states differed, and `file_to_load` no longer gives each its own."""
     differed = any(for_rank(pattern, rank) in source.files for rank in range(1, source.info.ranks))
-    return differed and not source.has_same_rank_count
+    return differed and not source.has_same_ranks

@@ -1,6 +1,5 @@
 """Saves and loads what a script has registered by name: further models, objects with a state dict, and generators."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 from trainer_fsdp_fix.backends.detect import backend_of
+from trainer_fsdp_fix.backends.held import tensors_in
 from trainer_fsdp_fix.backends.modules import unwrap
 from trainer_fsdp_fix.checkpoint.load.source import CheckpointSource
 from trainer_fsdp_fix.checkpoint.save.writes import PickleWrite
@@ -71,13 +71,13 @@ class ObjectState(StatefulItem):
         if is_object:
             path = per_rank.file_to_load(source, _pattern(self.name))
         else:  # A generator. The new ranks take the old ranks' states round-robin.
-            path = per_rank.file_of(source, _pattern(self.name), source.ranks.rank % source.info.ranks)
+            path = per_rank.file_of(source, _pattern(self.name), source.donor)
         source.fetch([path])
         state = safe_pickle.load(source.files.path_of(path), device=self.device)
-        if not source.has_same_rank_count and _has_dtensor(state):
+        if (saved := _layouts_in(state)) and not (source.has_same_ranks and self._can_take(saved)):
             raise CheckpointError(
-                f"the state of {self.name!r} has shards of tensors, so it loads only on {source.info.ranks} ranks. "
-                f"Resume on that many. {TO_START_ANEW}"
+                f"the state of {self.name!r} has shards of tensors, so it loads only on {source.info.ranks} ranks, "
+                f"under {source.info.backend}. Resume on that. {TO_START_ANEW}"
             )
         if is_object and not self.is_exact_from(source) and source.ranks.is_main:
             logger.warning("The state of %r differed by rank. On this number of ranks, all get rank 0's.", self.name)
@@ -95,6 +95,11 @@ class ObjectState(StatefulItem):
                 ) from error
 
         return restore
+
+    def _can_take(self, saved: set[str]) -> bool:
+        """Return whether its DTensors are laid out like the saved ones. It may have none before the first step."""
+        live = _layouts_in(state_of(self.live))
+        return live <= saved or saved <= live
 
 
 def has_state_dict(thing: object) -> bool:
@@ -133,10 +138,10 @@ def names_in(source: CheckpointSource) -> set[str]:
     return {name for item in (*source.items, *objects) if (name := registered_name(item))}
 
 
-def _has_dtensor(state: object) -> bool:
-    if isinstance(state, Mapping):
-        state = list(state.values())
-    return any(map(_has_dtensor, state)) if isinstance(state, list | tuple) else isinstance(state, DTensor)
+def _layouts_in(state: object) -> set[str]:
+    """Describe the meshes and placements of the DTensors in a state."""
+    shards = (one for one in tensors_in(state) if isinstance(one, DTensor))
+    return {f"{one.device_mesh.mesh.tolist()} {one.placements}" for one in shards}
 
 
 def _pattern(name: str) -> str:

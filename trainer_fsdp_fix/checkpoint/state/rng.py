@@ -86,9 +86,9 @@ def write_for(rank: int, state: Mapping[str, Any]) -> BytesWrite:
     return BytesWrite.pickled(for_rank(RNG_STATE, rank), state, "the random state")
 
 
-def read_own(source: CheckpointSource, ranks_per_batch: int = 1) -> dict[str, Any] | None:
+def read_own(source: CheckpointSource) -> dict[str, Any] | None:
     """Return the saved random state that `RunInfo.donor_of` assigns to this rank. Every rank must call it."""
-    return source.read_own_state(for_rank(RNG_STATE, source.info.donor_of(source.ranks.rank, ranks_per_batch)))
+    return source.read_own_state(for_rank(RNG_STATE, source.donor))
 
 
 def _in_use(devices: Sequence[torch.device]) -> list[torch.device]:

@@ -114,6 +114,7 @@ def read(file_set: FileSet, folder: str) -> ZeROCheckpoint:
     files = _read_optimizer_files(file_set, folder)
     paths, stage = [file.path for file in files], files[0].stage
     models = _read_model_files(file_set, folder, stage, len(files))
+    _refuse_model_parallelism(folder, models[0])
     buffers: _Buffers = models[0].state["param_shapes"]
     shards = _stage_3_shards(buffers, len(files)) if stage == 3 else _stage_1_shards(buffers, files)
 
@@ -150,9 +151,7 @@ def _read_optimizer_files(file_set: FileSet, folder: str) -> list[_OptimizerFile
     if not found:
         raise DamagedCheckpointError(f"{folder} has no *_optim_states.pt file, which is where ZeRO keeps the weights.")
     if any(int(match["model_rank"]) for match in found):
-        raise UnsupportedSetupError(
-            f"{folder} was written with model parallelism. Convert it with DeepSpeed's own tools."
-        )
+        raise _unsupported(folder, "model")
     counts = read_one(file_set, torch_save.read, found[0].string)["optimizer_state_dict"]["partition_count"]
     ranks = max(counts) if isinstance(counts, list) else counts
     paths = [f"{folder}/{found[0]['prefix']}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
@@ -167,6 +166,20 @@ def _read_model_files(file_set: FileSet, folder: str, stage: int, ranks: int) ->
         paths = [f"{folder}/mp_rank_00_model_states.pt"]
     contents = read_each(file_set, torch_save.read, paths)
     return [_ModelFile(path, saved) for path, saved in zip(paths, contents, strict=True)]
+
+
+def _refuse_model_parallelism(folder: str, model: _ModelFile) -> None:
+    """Raise if the ranks had different parameters under the same names, whose partitions must not be joined."""
+    if model.state.get("mp_world_size", 1) > 1:
+        raise _unsupported(folder, "model")
+    if model.state.get("num_experts") or model.state.get("ds_autoep_layers"):
+        raise _unsupported(folder, "expert")
+
+
+def _unsupported(folder: str, kind: str) -> UnsupportedSetupError:
+    return UnsupportedSetupError(
+        f"{folder} was written with {kind} parallelism. Convert it with DeepSpeed's own tools."
+    )
 
 
 def _stage_1_shards(buffers: _Buffers, files: list[_OptimizerFile]) -> dict[str, list[_Shard]]:

@@ -19,7 +19,6 @@ from trainer_fsdp_fix.checkpoint.state.registered import is_sharded_model
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import LOOP_STATE, SCALER, for_rank
-from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.compat import Prepared, bare_optimizer
 from trainer_fsdp_fix.messages import logger
 from trainer_fsdp_fix.sharding.names import numbered
@@ -57,7 +56,7 @@ class LoopState(StatefulItem):
 
     @override
     def prepare_load(self, source: CheckpointSource) -> Restore:
-        random = rng.read_own(source, compat.ranks_per_batch(self.accelerator))
+        random = rng.read_own(source)
         state = _read_ours(source) or _read_accelerates(source, step=(random or {}).get("step", 0))
         self.saved_schedulers = state[_SCHEDULERS]
         self.absent = [] if random else ["random generators"]

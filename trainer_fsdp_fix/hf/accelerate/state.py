@@ -183,6 +183,7 @@ class _LoopAdapter:
     def load(self, accelerator: Accelerator, checkpoint: OpenCheckpoint) -> None:
         prepared, folder = compat.prepared_by(accelerator), checkpoint.folder
         self._check_layouts(prepared)
+        checkpoint.source.set_parallelism(*compat.parallel_sizes(accelerator))
         with checkpoint.loading():
             models = {name: LiveModel(backend_of(module)) for name, module in _models(prepared).items()}
             lives = _optimizers(prepared)

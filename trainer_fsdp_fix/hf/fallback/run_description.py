@@ -129,6 +129,8 @@ def _obstacle(model: nn.Module | None, args: TrainingArguments) -> str | None:
 def _argument_conflicts(
     model: nn.Module | None, args: TrainingArguments, plugin: Any, given: Mapping[str, Any]
 ) -> Iterator[Conflict]:
+    if _parallel_size(args, "dp_replicate_size") > 1 and plugin:
+        yield Conflict("ZeRO would shard over all ranks, whatever dp_replicate_size says", is_fatal=True)
     if args.auto_find_batch_size:
         yield Conflict("ZeRO-3 does not support auto_find_batch_size", stage=3, is_fatal=True)
     if (given.get("optimizers") or (None,))[0] is not None:

@@ -26,7 +26,7 @@ from trainer_fsdp_fix.backends.unwrapped_copy import calls_redirected
 from trainer_fsdp_fix.checkpoint.save.coverage import agree_on_coverage
 from trainer_fsdp_fix.distributed import registry
 from trainer_fsdp_fix.distributed.ranks import Ranks
-from trainer_fsdp_fix.errors import CheckpointError
+from trainer_fsdp_fix.errors import CheckpointError, UnsupportedSetupError
 from trainer_fsdp_fix.hf.inference.casts import MixedPrecision
 from trainer_fsdp_fix.hf.weights.live_model import LiveModel, exported_spec
 from trainer_fsdp_fix.sharding.names import MODEL
@@ -51,11 +51,17 @@ def sharded_inference(model: nn.Module, *, timeout: float | None = None) -> Iter
 
     Raises:
         CheckpointError: If the block raises on another rank. That rank gets its own exception.
+        UnsupportedSetupError: Under tensor or expert parallelism.
     """
     backend = backend_of(model).for_export()
     if not backend.sharded:
         yield model
         return
+    if backend.splits_layers:
+        raise UnsupportedSetupError(
+            f"sharded_inference cannot run a model under {backend.label()}, whose ranks compute each layer together. "
+            "Call the model itself on every rank, with the same inputs on the ranks that share a batch."
+        )
     ranks, own_error = registry.job_ranks(flags.configured().timeout if timeout is None else timeout), None
     try:
         with ranks.together("run sharded_inference"):

@@ -174,8 +174,12 @@ def _allow_tensor_parallelism() -> None:
     upstream_validate = VALIDATE_PARALLELISM.get()
 
     def validate(config: Any, accelerator: Any) -> None:
-        with MULTI_DEVICE.replaced(property(lambda one: one.use_distributed)):
+        multi_device = MULTI_DEVICE.get()
+        MULTI_DEVICE.set(property(lambda one: one.use_distributed))
+        try:
             upstream_validate(config, accelerator)
+        finally:
+            MULTI_DEVICE.set(multi_device)
 
     VALIDATE_PARALLELISM.set(validate)
 

@@ -59,8 +59,7 @@ def constructing(
             _choose_backend(context, model, args, Construction(context.user_class, keywords))
             if hasattr(args, "enable_jit_checkpoint"):  # Stock's callback would let each rank decide alone.
                 patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
-            if compat.is_sharded_on_load(model):  # Stock refuses to save the optimizer of such a model.
-                patches.enter_context(replaced(args, "save_only_model", True))
+            patches.enter_context(_accepting_sharded_model(context.trainer, model, args))
         yield
     trainer = context.trainer
     _refuse_parallelism(trainer)
@@ -78,12 +77,11 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
     shards = (
         compat.asks_for_fsdp(args)
         or compat.asks_for_deepspeed(args)
-        or compat.is_sharded_on_load(model)
         or getattr(args, "parallelism_config", None)
         or context.config.fallback not in ("auto", "never")
     )
-    if shards and args.device.type == "cpu" and registry.is_distributed():
-        enable_cpu_sharding()
+    if shards:
+        _shard_on_cpu_too(args)
     fall_back_if_needed(context.config, model, args, given, context.ranks)
     if compat.asks_for_deepspeed(args):
         keep_triton_cache_local()
@@ -93,12 +91,39 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
             connect_deepspeed()  # `model_init` and a reference model meet ZeRO-3 before any engine has done so.
 
 
+def _shard_on_cpu_too(args: TrainingArguments) -> None:
+    if args.device.type == "cpu" and registry.is_distributed():
+        enable_cpu_sharding()
+
+
+@contextlib.contextmanager
+def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArguments) -> Iterator[None]:
+    """Let the constructor accept a model that a `DistributedConfig` has sharded, also one from `model_init`."""
+    call_model_init = trainer.call_model_init
+    with contextlib.ExitStack() as patches:
+
+        def accept(model: Any) -> Any:
+            if compat.is_sharded_on_load(model):
+                _shard_on_cpu_too(args)
+                patches.enter_context(replaced(args, "save_only_model", True))  # Stock cannot save its optimizer.
+            return model
+
+        accept(model)
+        patches.enter_context(replaced(trainer, "call_model_init", lambda *trial: accept(call_model_init(*trial))))
+        yield
+
+
 def _refuse_parallelism(trainer: Trainer) -> None:
-    """Raise for pipeline parallelism, and for tensor parallelism that no `DistributedConfig` has set up."""
+    """Raise for the kinds of parallelism that cannot be saved, by name."""
     model = trainer.model
     if (getattr(getattr(getattr(model, "config", None), "distributed_config", None), "pp_size", None) or 1) > 1:
         raise UnsupportedSetupError(
             "pipeline parallelism (pp_size) cannot be saved. Use tensor parallelism, expert parallelism or FSDP."
+        )
+    if compat.is_sharded_on_load(model) and trainer.is_deepspeed_enabled:
+        raise UnsupportedSetupError(
+            "a DistributedConfig has sharded the model, which DeepSpeed cannot take over. Leave out one of the two, "
+            "and set fallback='never' (--fsdp_safe_fallback never) if the fallback has chosen DeepSpeed."
         )
     if (getattr(model, "tp_size", None) or 1) > 1 and not compat.is_sharded_on_load(model):
         raise UnsupportedSetupError(

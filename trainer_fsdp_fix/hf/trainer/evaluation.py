@@ -42,7 +42,8 @@ class Evaluator:
         context.follow_model()
         trainer_instance.drop_padding_from_predictions(trainer)
         with self._own_random_state(), _before_wrapping(context), contextlib.ExitStack() as patches:
-            if trainer.is_fsdp_enabled:  # Stock would cast the shards, which FSDP does not survive.
+            if trainer.is_fsdp_enabled or compat.is_sharded_on_load(trainer.model):
+                # Stock would cast the shards, which FSDP does not survive.
                 for name in ("bf16_full_eval", "fp16_full_eval"):
                     patches.enter_context(replaced(trainer.args, name, False))
             yield
@@ -52,10 +53,10 @@ class Evaluator:
     def generating(self) -> Iterator[None]:
         """Surround `prediction_step`. `Seq2SeqTrainer` is shown no FSDP wrapper, so it does not gather the model."""
         context, trainer = self._context, self._context.trainer
-        if not getattr(trainer.args, "predict_with_generate", False):
+        model = context.wrapped
+        if not getattr(trainer.args, "predict_with_generate", False) or backend_of(model).splits_layers:
             yield
             return
-        model = context.wrapped
         with (
             sharded_inference(model, timeout=context.config.timeout),
             trainer_instance.showing_model(trainer, unwrap(model)),

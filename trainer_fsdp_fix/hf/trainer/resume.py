@@ -62,10 +62,9 @@ class Resume:
         with checkpoint.loading():
             self._check_can_continue()
             source, trainer = checkpoint.source, context.trainer
+            source.set_parallelism(*compat.parallel_sizes(trainer.accelerator))
             saved = SavedRun(
-                rng.read_own(source, compat.ranks_per_batch(trainer.accelerator)) or {},
-                source.info,
-                trainer_state.read(source.files.path_of(TRAINER_STATE)),
+                rng.read_own(source) or {}, source.info, trainer_state.read(source.files.path_of(TRAINER_STATE))
             )
         self.batch = SavedBatch(
             trainer, saved.global_batch(trainer), saved.place.generation_batch if saved.place else None

@@ -57,6 +57,7 @@ class Rollout:
         trainer, args = self._trainer, self._trainer.args
         return {
             "ranks": args.world_size,
+            "ranks_per_batch": compat.ranks_per_batch(trainer.accelerator),
             "batch_size": compat.per_device_batch(trainer),
             "gradient_accumulation_steps": args.gradient_accumulation_steps,
             "steps_per_generation": args.steps_per_generation,

@@ -30,6 +30,7 @@ from trainer_fsdp_fix.distributed.events import announce, await_announcement, ne
 from trainer_fsdp_fix.distributed.ranks import Ranks
 from trainer_fsdp_fix.errors import CheckpointError
 from trainer_fsdp_fix.formats.filenames import MANIFEST
+from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.patches.trainer_instance import showing_model, showing_unwrapped_model
 from trainer_fsdp_fix.hf.patches.transformers_model import writing_here
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
@@ -158,6 +159,8 @@ def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[
     """Implement `Trainer._save`, which runs on one rank and so must be given whole tensors."""
     urls.refuse_as_folder(folder, "_save's output_dir", _COPY_IT)
     trainer = context.trainer
+    if state_dict is None and compat.is_sharded_on_load(trainer.model) and _save_on_all_ranks(context, folder):
+        return
     if not trainer.args.should_save:
         return
     if handover := context.own_save.handover:
@@ -181,6 +184,21 @@ def save_on_one_rank(context: TrainerContext, folder: Path, state_dict: Mapping[
             "Call trainer.save_model(folder) on every rank instead."
         )
     upstream_save(context, model.unwrapped().module, folder, dict(state_dict))
+
+
+def _save_on_all_ranks(context: TrainerContext, folder: Path) -> bool:
+    """Serve a `_save` without a state dict, which every rank calls if a `DistributedConfig` has sharded the model.
+
+    Returns false, and does nothing, if the call comes from within a save of ours, which has put the model together.
+    """
+    if context.own_save.handover or not (model := context.model_to_export()).backend.sharded:
+        return False
+    args = context.trainer.args
+    with assembled(model, folder, None, context.ranks, on_every_disk=args.save_on_each_node) as path:
+        if args.should_save:
+            whole, tensors = model.unwrapped(values=safetensors.torch.load_file(path))
+            upstream_save(context, whole, folder, {name: tensor.detach() for name, tensor in tensors.items()})
+    return True
 
 
 def upstream_save(context: TrainerContext, module: nn.Module, folder: Path, state_dict: dict[str, Any] | None) -> None:

@@ -73,7 +73,8 @@ def _initialise_module(module: nn.Module, weights: Mapping[str, Weight], parent:
 
     `weights` go by their attribute in `module`. `parent` is the transformers model that the module is a part of.
     """
-    if parent is None and not hasattr(module, "reset_parameters"):
+    is_autotp_layer = type(module).__module__.startswith("deepspeed.")  # transformers would leave it at zero.
+    if (parent is None or is_autotp_layer) and not hasattr(module, "reset_parameters"):
         name = next(iter(weights.values())).name
         raise UnsupportedSetupError(f"{name} is not in the files, and its module has no reset_parameters.")
     for attribute, weight in weights.items():

@@ -76,7 +76,7 @@ def _as_exported(left: _Stored, model: LiveModel, model_files: ModelFiles) -> _S
         spec = TensorSpec(dtypes.pop(), shapes[name])
         if not dtypes and extents_cover(extents, spec):
             sources = {str(start): tensor for start, (tensor, _) in parts}
-            is_computed = any(tensor.transform for tensor in sources.values())
+            is_computed = not all(tensor.is_row_major for tensor in sources.values())
             transform = LoadTransform(sources, functools.partial(_join, spec.shape)) if is_computed else None
             found[name] = StoredTensor(spec, extents, transform)
             for path, _ in present:
@@ -92,7 +92,8 @@ def _converted(conversion: conversion_rules.Conversion, sources: _Stored) -> _St
     found = {}
     for name, (spec, used, region) in trace(functools.partial(conversion.run, on_meta), on_meta).items():
         whole: Sequence[Any] = sources[min(used)].extents if region is not None else ()
-        if region is not None and len(whole) == 1 and not sources[min(used)].transform:
+        is_one_piece = len(whole) == 1 and len(whole[0].series.ranks) == 1
+        if region is not None and is_one_piece and sources[min(used)].is_row_major:
             series = whole[0].series._replace(first=Region.whole(spec.numel))
             found[name] = StoredTensor(spec, (whole[0]._replace(series=series, skip=whole[0].skip + region.start),))
         else:

@@ -117,6 +117,9 @@ class LiveModel:
             tensors |= scales_of(unwrapped)
         if isinstance(unwrapped, PreTrainedModel):
             unwrapped.config = _config_for_saving(unwrapped.config, dtype)
+        else:
+            for inner in filter(_has_distributed_config, unwrapped.modules()):
+                inner.config = _config_for_saving(inner.config, None)
         return UnwrappedCopy(unwrapped, tensors)
 
 
@@ -130,6 +133,10 @@ def cast_spec(spec: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
     if dtype is None or not spec.dtype.is_floating_point or spec.dtype.itemsize == 1:
         return spec
     return spec._replace(dtype=dtype)
+
+
+def _has_distributed_config(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and bool(getattr(module.config, "distributed_config", None))
 
 
 def _config_for_saving(config: Any, dtype: torch.dtype | None) -> Any:

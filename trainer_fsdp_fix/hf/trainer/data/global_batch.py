@@ -6,6 +6,7 @@ from transformers import Trainer
 
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
+from trainer_fsdp_fix.hf.trainer.data.pipeline import Pipeline
 from trainer_fsdp_fix.messages import listing, logger
 
 
@@ -40,12 +41,28 @@ def replicas(trainer: Trainer) -> int:
     return 1 if splits_batches(trainer) else trainer.get_total_train_batch_size(trainer.args) // per_replica
 
 
+def refuse_wrong_dispatch(trainer: Trainer, pipeline: Pipeline) -> None:
+    """Raise if rank 0 would deal out the batches without regard to which ranks have to share one."""
+    tensor_parallel_size, context_parallel_size = compat.parallel_sizes(trainer.accelerator)
+    if pipeline.dispatches and (context_parallel_size > 1 or 1 < tensor_parallel_size < trainer.args.world_size):
+        raise UnsupportedSetupError(
+            "accelerate cannot dispatch batches from rank 0, as it does for an IterableDataset, under this "
+            "parallelism: the wrong ranks would get the same batch. Set accelerator_config={'dispatch_batches': False}."
+        )
+
+
+def generation_batch(trainer: Trainer) -> int | None:
+    """Return the samples in a rollout of TRL's online trainers, whose own figure counts each once for each rank."""
+    size = getattr(trainer.args, "generation_batch_size", None)
+    return size // compat.ranks_per_batch(trainer.accelerator) if size else None
+
+
 class SavedBatch:
     """The global batch of a checkpoint, against that of the trainer that resumes it.
 
     Args:
         size: The checkpoint's global batch, if it is known.
-        generation_batch: The `generation_batch_size` of TRL's online trainers at the save.
+        generation_batch: The result of `generation_batch` at the save.
 
     Attributes:
         rescaled: What `keep` has changed, if anything.
@@ -74,7 +91,7 @@ class SavedBatch:
         if args.auto_find_batch_size and wanted % count == 0:
             per_device = _largest_divisor(wanted // count, per_device)
         if wanted % (per_device * count):
-            raise UnsupportedSetupError(_refusal(wanted, per_device, count))
+            raise UnsupportedSetupError(_refusal(wanted, per_device, count) + self._about_ranks())
         accumulation = wanted // (per_device * count)
         if accumulation != args.gradient_accumulation_steps:
             self._keep_generation_batch(wanted, per_device * count)
@@ -91,8 +108,13 @@ class SavedBatch:
                 "The global batch size was %d and is now %d, so this run will differ from the one that was saved. %s",
                 self._size,
                 now,
-                batch_advice(self._size, per_device, count),
+                batch_advice(self._size, per_device, count) + self._about_ranks(),
             )
+
+    def _about_ranks(self) -> str:
+        """Return a sentence to go after advice that counts ranks, if several of them share each batch."""
+        sharing = compat.ranks_per_batch(self._trainer.accelerator)
+        return f" The {sharing} ranks that share a batch count as one here." if sharing > 1 else ""
 
     def _keep_generation_batch(self, global_batch: int, per_pass: int) -> None:
         """Correct the two values that the configs of GRPO and RLOO derive from the ranks and the accumulation."""
@@ -100,13 +122,15 @@ class SavedBatch:
         if not (getattr(args, "steps_per_generation", None) and getattr(args, "generation_batch_size", None)):
             return
         has_default = args.steps_per_generation == args.gradient_accumulation_steps
-        size = self._generation_batch or (global_batch if has_default else args.generation_batch_size)
+        size = self._generation_batch or (global_batch if has_default else generation_batch(self._trainer))
+        assert size
         if size % per_pass:
             raise UnsupportedSetupError(
                 f"keep_global_batch cannot keep the generation batch of {size}: the ranks take {per_pass} samples at a "
                 "time. Choose a number of ranks and a per_device_train_batch_size whose product divides it."
             )
-        args.generation_batch_size, args.steps_per_generation = size, size // per_pass
+        args.generation_batch_size = size * compat.ranks_per_batch(self._trainer.accelerator)
+        args.steps_per_generation = size // per_pass
 
 
 def batch_advice(wanted: int, per_device: int, replicas: int) -> str:

@@ -33,7 +33,7 @@ class Place(NamedTuple):
     group_size: int | None = None
     """With `group_by_length`, the batch size of the `LengthGroupedSampler`, on which its order depends."""
     generation_batch: int | None = None
-    """The `generation_batch_size` of TRL's online trainers."""
+    """The samples in a rollout of TRL's online trainers."""
 
     @property
     def global_batch(self) -> int:
@@ -92,7 +92,7 @@ def beginning(trainer: Trainer, pipeline: Pipeline) -> Place:
         dataset_size=size,
         epoch_size=_epoch_size(trainer, pipeline, pipeline.ranks, per_pass),
         group_size=pipeline.sampler.batch_size if isinstance(pipeline.sampler, LengthGroupedSampler) else None,
-        generation_batch=getattr(trainer.args, "generation_batch_size", None),
+        generation_batch=global_batch.generation_batch(trainer),
     )
 
 

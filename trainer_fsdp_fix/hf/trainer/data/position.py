@@ -18,7 +18,7 @@ from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.patches.scoped import replaced
 from trainer_fsdp_fix.hf.trainer.data import place as places
 from trainer_fsdp_fix.hf.trainer.data.generators import Generators
-from trainer_fsdp_fix.hf.trainer.data.global_batch import data_parallel_size
+from trainer_fsdp_fix.hf.trainer.data.global_batch import data_parallel_size, refuse_wrong_dispatch
 from trainer_fsdp_fix.hf.trainer.data.pipeline import Pipeline
 from trainer_fsdp_fix.hf.trainer.data.place import Place
 from trainer_fsdp_fix.hf.trainer.data.reader import Reader
@@ -222,6 +222,7 @@ class DataPosition:
     def _find_generators(self) -> Pipeline:
         """Search the loop's loader for `generators`, and return its description."""
         pipeline = Pipeline(self._trainer.callback_handler.train_dataloader, data_parallel_size(self._trainer))
+        refuse_wrong_dispatch(self._trainer, pipeline)
         parts = pipeline.parts()
         self.generators = Generators(lambda: {**self._tracked, **parts})
         self.generators.search()
