@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import transformers
@@ -56,10 +56,15 @@ def per_device_batch(trainer: Trainer) -> int:
     return int(trainer._train_batch_size)
 
 
+def autotp_size(deepspeed_config: Mapping[str, Any]) -> int:
+    """Return the size of the tensor parallelism that a DeepSpeed config asks for."""
+    return max(1, int((deepspeed_config.get("tensor_parallel") or {}).get("autotp_size", 1)))
+
+
 def parallel_sizes(accelerator: Any) -> tuple[int, int]:
     """Return the sizes of tensor parallelism and of context parallelism, as accelerate's loaders go by them."""
     if plugin := getattr(accelerator.state, "deepspeed_plugin", None):
-        return max(1, (plugin.deepspeed_config.get("tensor_parallel") or {}).get("autotp_size", 1)), 1
+        return autotp_size(plugin.deepspeed_config), 1
     config = getattr(accelerator, "parallelism_config", None)
     return (config.tp_size, config.cp_size) if config else (1, 1)
 
@@ -210,7 +215,8 @@ def set_accumulation(trainer: Any, steps: int) -> None:
         plugin.gradient_accumulation_steps = steps
         config = plugin.hf_ds_config
         config.config["gradient_accumulation_steps"] = steps
-        config.config["train_batch_size"] = args.per_device_train_batch_size * steps * args.world_size
+        if "train_batch_size" in config.config:
+            config.config["train_batch_size"] = args.per_device_train_batch_size * steps * args.world_size
         # A config that spells out the global batch did not agree with the arguments until now.
         config.mismatches = [text for text in config.mismatches if not text.startswith("- ds train_batch_size=")]
 

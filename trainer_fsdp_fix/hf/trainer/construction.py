@@ -62,7 +62,6 @@ def constructing(
             patches.enter_context(_accepting_sharded_model(context.trainer, model, args))
         yield
     trainer = context.trainer
-    _refuse_parallelism(trainer)
     callbacks = trainer.callback_handler.callbacks
     callbacks.insert(0, FSDPSafeCallback(trainer))
     if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
@@ -86,7 +85,11 @@ def _choose_backend(context: TrainerContext, model: Any, args: TrainingArguments
     if compat.asks_for_deepspeed(args):
         keep_triton_cache_local()
         assert args.deepspeed_plugin
-        zero.refuse_unsupported(args.deepspeed_plugin.deepspeed_config)
+        config = args.deepspeed_plugin.deepspeed_config
+        zero.refuse_unsupported(config)
+        if compat.autotp_size(config) > 1:
+            # Stock counts each rank as a batch here, which ZeRO-3 rejects. DeepSpeed works it out if it is absent.
+            config.pop("train_batch_size", None)
         if registry.is_distributed():
             connect_deepspeed()  # `model_init` and a reference model meet ZeRO-3 before any engine has done so.
 
@@ -103,6 +106,7 @@ def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArgumen
     with contextlib.ExitStack() as patches:
 
         def accept(model: Any) -> Any:
+            _refuse_parallelism(model, args)
             if compat.is_sharded_on_load(model):
                 _shard_on_cpu_too(args)
                 patches.enter_context(replaced(args, "save_only_model", True))  # Stock cannot save its optimizer.
@@ -113,14 +117,13 @@ def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArgumen
         yield
 
 
-def _refuse_parallelism(trainer: Trainer) -> None:
+def _refuse_parallelism(model: Any, args: TrainingArguments) -> None:
     """Raise for the kinds of parallelism that cannot be saved, by name."""
-    model = trainer.model
     if (getattr(getattr(getattr(model, "config", None), "distributed_config", None), "pp_size", None) or 1) > 1:
         raise UnsupportedSetupError(
             "pipeline parallelism (pp_size) cannot be saved. Use tensor parallelism, expert parallelism or FSDP."
         )
-    if compat.is_sharded_on_load(model) and trainer.is_deepspeed_enabled:
+    if compat.is_sharded_on_load(model) and compat.asks_for_deepspeed(args):
         raise UnsupportedSetupError(
             "a DistributedConfig has sharded the model, which DeepSpeed cannot take over. Leave out one of the two, "
             "and set fallback='never' (--fsdp_safe_fallback never) if the fallback has chosen DeepSpeed."

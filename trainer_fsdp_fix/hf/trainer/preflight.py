@@ -16,7 +16,7 @@ from trainer_fsdp_fix.checkpoint.state.optimizer import OptimizerState
 from trainer_fsdp_fix.distributed.topology import DiskTopology, detect_topology
 from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
-from trainer_fsdp_fix.hf.trainer import save_model
+from trainer_fsdp_fix.hf.trainer import late_shards, save_model
 from trainer_fsdp_fix.hf.trainer.context import TrainerContext
 from trainer_fsdp_fix.hf.trainer.resume import Resume
 from trainer_fsdp_fix.hf.trainer.retention import refuse_keep_best_without_metric
@@ -48,6 +48,7 @@ def check_start(context: TrainerContext, resume: Resume | None) -> None:
     """Raise if the run could not be saved, and plan its first save. Every rank must call it."""
     with context.ranks.together("start training"):
         backend_of(context.wrapped).reshard()
+        late_shards.synchronise(context.trainer)
         _refuse_drift(context)
         _refuse_auto_resume_without_optimizer(context)
         _check_layout(context, resume)
