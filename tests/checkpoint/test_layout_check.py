@@ -40,8 +40,8 @@ def zeroed(build):
 
 
 def swap_ranks_in_fsdp2(monkeypatch):
-    place_in = dtensor._place_in
-    monkeypatch.setattr(dtensor, "_place_in", lambda *mesh: (1 - place_in(*mesh)[0], 2))
+    cuts_in = dtensor._cuts_in
+    monkeypatch.setattr(dtensor, "_cuts_in", lambda *at: [cut._replace(index=1 - cut.index) for cut in cuts_in(*at)])
 
 
 def reverse_zero_3(monkeypatch):

@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
 
 from tests.support import models
-from tests.support.device import allow_sharding
 from tests.support.ranks import failure, rank, run
-from tests.support.training import At, CrashAfter, assert_opens, make_trainer, names_in, reference, train, trained
+from tests.support.training import At, assert_opens, make_trainer, names_in, reference, train, trained
 from trainer_fsdp_fix import CheckpointError
 
 pytestmark = pytest.mark.training
@@ -44,16 +41,6 @@ def test_a_model_of_another_shape(tmp_path, changes, named):
         return str(caught.value)
 
     assert all(named in error for error in run(job))
-
-
-def test_tensors_cut_along_another_dimension_are_refused_before_step_1(tmp_path):
-    def by_columns():
-        allow_sharding()
-        return fully_shard(models.llama(intermediate_size=20), shard_placement_fn=lambda param: Shard(param.ndim - 1))
-
-    error = failure(lambda: train(tmp_path, "fsdp2", model=by_columns, given={"callbacks": [CrashAfter(0)]}))
-    assert error.startswith("UnsupportedSetupError")
-    assert "without tensor and expert parallelism" in error
 
 
 def test_nothing_to_resume_from(tmp_path):

@@ -16,16 +16,23 @@ from trainer_fsdp_fix.formats.stored_tensor import Extent, StoredTensor
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.series import ShardSeries
 from trainer_fsdp_fix.sharding.shard import TensorKey, TensorSpec
+from trainer_fsdp_fix.sharding.tile import Tile
 from trainer_fsdp_fix.storage.checksum import Digest
 
 RECORD = FileRecord(Digest(10, ("0" * 16,)), Placement.ANY, ("node-a",))
 TENSOR = StoredTensor(
     TensorSpec(torch.bfloat16, (2, 3)), (Extent(ShardSeries(Region(0, 3), range(2)), "rank-*.safetensors", "w"),)
 )
-FILES = {"rank-00000.safetensors": RECORD, "rank-00001.safetensors": RECORD}
-INFO = {"step": 3, "ranks": 2, "owners": ["model"], "retention": {"limit": 2, "metric": "loss"}}
+TILED = StoredTensor(
+    TensorSpec(torch.float32, (2, 4)),
+    (Extent(ShardSeries(Region(0, 4), range(0, 4, 2)), "rank-*.safetensors", "t"),),
+    tiles=(Tile(4, (Region(0, 1), Region(2, 3))), Tile(4, (Region(1, 2), Region(3, 4)))),
+)
+TENSORS = {TensorKey("model", "w"): TENSOR, TensorKey("model", "t"): TILED}
+FILES = {f"rank-0000{rank}.safetensors": RECORD for rank in range(3)}
+INFO = {"step": 3, "ranks": 4, "ranks_per_batch": 2, "owners": ["model"], "retention": {"limit": 2, "metric": "loss"}}
 LINEAGE = Lineage("b" * 16, "c" * 16, 2, 5, "d" * 16, {"e" * 16: 4}, None, ("f" * 16,), 3)
-GOOD = Manifest("a" * 16, 1.5, INFO, FILES, {TensorKey("model", "w"): TENSOR}, lineage=LINEAGE, finite=True)
+GOOD = Manifest("a" * 16, 1.5, INFO, FILES, TENSORS, lineage=LINEAGE, finite=True)
 JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -73,6 +80,24 @@ def test_any_value_anywhere_is_refused_or_harmless(data):
         assert parsed.files_of("model") <= parsed.files.keys()
         assert parsed.info.get("ranks", 1) >= 1
         assert all(isinstance(owner, str) for owner in parsed.info.get("owners", ()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tiles": [[[0, 3]], [[2, 4]]]}, "do not cover it once"),
+        ({"tiles": [[[0, 2]]]}, "do not cover it once"),
+        ({"tiles": [[[2, 3], [0, 1]], [[1, 2], [3, 4]]]}, "do not cover it once"),
+        ({"row_length": 3}, "do not cover it once"),
+        ({"tiles": []}, "no tiles"),
+        ({"tiles": [[[0, 1]] * 65]}, "too many"),
+    ],
+)
+def test_tiles_that_do_not_make_the_tensor(changes, message):
+    content = document()
+    content["tensors"][1] |= changes
+    with pytest.raises(CheckpointError, match=message):
+        manifest.decode(sealed(content))
 
 
 @pytest.mark.parametrize("path", ["../secret", "/etc/passwd", "a/../../b", "", "a\0b"])

@@ -69,3 +69,18 @@ def test_a_shard_of_any_tile_is_filled_from_the_tiles_of_any_other_cut(data, sha
             for part in other.part_in(shard.band).chunks(data.draw(st.integers(1, 50))):
                 shard.write_from(other, part, values[part.slice])
         assert memory.tolist() == shard.part_of(whole).tolist() == positions[region.slice].tolist()
+
+
+@given(st.data(), st.lists(st.integers(1, 7), min_size=2, max_size=2))
+def test_a_tile_of_a_transposed_tensor(data, shape):
+    numel = math.prod(shape)
+    whole = torch.arange(numel).view(shape).t().contiguous().t()
+    for tile, positions in data.draw(tilings(shape)).items():
+        region, spec = data.draw(regions_in(len(positions))), TensorSpec.of(whole)
+        shard = LocalShard(TensorKey("model", "w"), spec, region, torch.empty(region.numel), tile=tile)
+        assert torch.equal(shard.part_of(whole), positions[region.slice])
+        target = LocalShard(shard.key, spec, Region.whole(numel), torch.full_like(whole, -1))
+        target.write_from(tile, region, positions[region.slice])
+        written = target.data.reshape(-1)
+        assert written[written >= 0].tolist() == (written >= 0).nonzero().view(-1).tolist()
+        assert torch.equal(written[written >= 0], positions[region.slice])

@@ -42,7 +42,10 @@ BACKENDS = {
     "zero3": Backend("ZeRO-3", stage=3),
     "zero2_offload": Backend("ZeRO-2 offload", stage=2),
     "zero3_offload": Backend("ZeRO-3 offload", stage=3),
+}
+MODEL_PARALLEL = {
     "zero2-tp": Backend("ZeRO-2 TP", stage=2, tp_size=2),
+    "zero2-packed-tp": Backend("ZeRO-2 TP", stage=2, tp_size=2),
     "zero3-tp": Backend("ZeRO-3 TP", stage=3, tp_size=2),
     "tp": Backend("TP", tp_size=2),
     "tp4": Backend("TP", tp_size=4),
@@ -52,6 +55,7 @@ BACKENDS = {
     "fsdp-ep": Backend("FSDP2 EP"),
     "fsdp-tp-ep": Backend("FSDP2 TP EP", tp_size=2),
 }
+BACKENDS |= MODEL_PARALLEL
 
 
 def shape_of(name):
@@ -65,7 +69,7 @@ def shape_of(name):
 
 def zero_config(name, **changes):
     """The bundled config, with buckets to suit a tiny model, several sub-groups and no gather at a save."""
-    config = json.loads(Path(bundled_config(name.replace("1", "2").removesuffix("-tp"))).read_text())
+    config = json.loads(Path(bundled_config(name.replace("1", "2").partition("-")[0])).read_text())
     small = {"stage": BACKENDS[name].stage, "reduce_bucket_size": 10_000}
     if BACKENDS[name].stage == 3:
         small |= {"sub_group_size": 600, "stage3_param_persistence_threshold": 20}
@@ -73,6 +77,11 @@ def zero_config(name, **changes):
     config["zero_optimization"] |= small | changes
     if BACKENDS[name].tp_size > 1:
         config["tensor_parallel"] = {"autotp_size": BACKENDS[name].tp_size}
+    if name == "zero2-packed-tp":
+        config["tensor_parallel"]["partition_config"] = {
+            "use_default_specs": False,
+            "layer_specs": parallel.PACKED_LAYERS,
+        }
     return config
 
 

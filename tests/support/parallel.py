@@ -5,10 +5,14 @@ import math
 import os
 from pathlib import Path
 
+import pytest
+import torch
+import torch.distributed as dist
 import transformers
 from filelock import FileLock
 
 from tests.support import models
+from trainer_fsdp_fix.hf.compat import IS_V5
 
 LAYOUTS = {
     "tp": {"tp_size": 2},
@@ -17,13 +21,24 @@ LAYOUTS = {
     "hsdp-tp": {"dp_replicate_size": 2, "fsdp_size": 2, "tp_size": 2},
     "ep": {"fsdp_size": 2, "ep_size": 2},
     "fsdp-ep": {"fsdp_size": 4, "ep_size": 2},
-    "fsdp-tp-ep": {"fsdp_size": 2, "tp_size": 2, "ep_size": 2},
+    "fsdp-tp-ep": {"fsdp_size": 2, "tp_size": 2, "ep_size": 4},
 }
 HEADS = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4}
+PACKED_PLAN = {"model.layers.*.mlp.gate_up_proj": "packed_colwise", "model.layers.*.mlp.down_proj": "rowwise"}
+REPEATED_HEADS_PLAN = {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in "kv"}
+PACKED_LAYERS = [
+    {"patterns": [r".*\.gate_up_proj\.weight$"], "partition_type": "column", "shape": [2, -1], "partition_dim": 0},
+    {"patterns": [r".*\.down_proj\.weight$"], "partition_type": "row"},
+]
+MARKS = [pytest.mark.training, pytest.mark.skipif(not IS_V5, reason="needs a DistributedConfig")]
 
 
 def ranks_of(layout):
     return math.prod(size for name, size in LAYOUTS[layout].items() if name != "ep_size")
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def llama(dropout=0.0):
@@ -31,9 +46,14 @@ def llama(dropout=0.0):
     return models.llama(dropout, **HEADS | {"num_key_value_heads": 2})
 
 
+def even(dropout=0.0):
+    """Under AutoTP, stock cannot gather predictions whose vocabulary is cut unevenly."""
+    return models.llama(dropout, **HEADS | {"vocab_size": models.VOCABULARY + 1})
+
+
 def packed(dropout=0.0):
-    """Its MLP has one weight for the gate and the up projection."""
-    sizes = models.SIZES | HEADS | {"intermediate_size": 22, "pad_token_id": None, "attention_dropout": dropout}
+    """Its MLP has one weight for the gate and the up projection, of which each rank gets two ranges of rows."""
+    sizes = models.SIZES | HEADS | {"intermediate_size": 24, "pad_token_id": None, "attention_dropout": dropout}
     return transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes))
 
 
@@ -42,12 +62,17 @@ def moe(dropout=0.0):
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, num_local_experts=4))
 
 
-def on_load(layout, build, **options):
+def on_load(layout, build=llama, **options):
     """Returns a function that loads what `build(**options)` makes, in a layout or else unsharded."""
-    return functools.partial(_load, LAYOUTS.get(layout), build, options)
+    return functools.partial(_load, layout, build, options)
 
 
-def _load(sizes, build, options):
+def distributed(**sizes):
+    return {"distributed_config": transformers.distributed.DistributedConfig(**sizes)}
+
+
+def pretrained(build=llama, **options):
+    """The folder of a model, which is made once for all tests."""
     folder = Path(os.environ["TEST_REFERENCE_RUNS"], "-".join(map(str, (build.__name__, *options.values()))))
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
@@ -55,5 +80,24 @@ def _load(sizes, build, options):
             model = build(**options)
             model.should_save_on_this_rank = lambda _: True
             model.save_pretrained(folder)
-    config = {"distributed_config": transformers.distributed.DistributedConfig(**sizes)} if sizes else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **config)
+    return folder
+
+
+def _load(layout, build, options):
+    if not (sizes := LAYOUTS.get(layout)):
+        transformers.set_seed(0)
+        return build(**options)
+    if build is packed:
+        sizes = sizes | {"tp_plan": PACKED_PLAN}
+    elif sizes.get("tp_size") == 4:
+        sizes = sizes | {"tp_plan": REPEATED_HEADS_PLAN}
+    return transformers.AutoModelForCausalLM.from_pretrained(pretrained(build, **options), **distributed(**sizes))
+
+
+def whole_logits(logits):
+    """AutoTP leaves each of a pair of ranks with a part of the vocabulary."""
+    if logits.shape[-1] >= models.VOCABULARY:
+        return logits
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, logits)
+    return torch.cat(parts[dist.get_rank() // 2 * 2 :][:2], -1)

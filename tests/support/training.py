@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_callback import ExportableState
 
-from tests.support import models
+from tests.support import models, parallel
 from tests.support.backends import BACKENDS, arguments_for, live_backend, shape_of
 from tests.support.device import DEVICE, ON_GPU
 from tests.support.ranks import rank, run
@@ -153,6 +153,8 @@ def result_of(trainer, backend, first_step=0, warnings=()):
     }
     losses = {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
     logits = models.logits_of(trainer.model_wrapped if BACKENDS[backend].version else trainer.model)
+    if BACKENDS[backend].stage and BACKENDS[backend].tp_size > 1:
+        logits = parallel.whole_logits(logits)
     return Result(logits, losses, state, first_step, list(warnings), trainer.state.best_model_checkpoint)
 
 

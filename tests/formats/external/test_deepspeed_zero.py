@@ -120,6 +120,14 @@ def test_a_lost_rank_is_named(tmp_path, rank):
         read(file_set_of(tmp_path), FOLDER)
 
 
+@pytest.mark.parametrize(("entry", "kind"), [({"mp_world_size": 2}, "model"), ({"num_experts": [4]}, "expert")])
+def test_parallelism_that_no_file_name_shows_is_refused(tmp_path, entry, kind):
+    save(tmp_path, 2, 1)
+    torch.save(model_file(BUFFERS, 2, 0, 1) | entry, tmp_path / FOLDER / "mp_rank_00_model_states.pt")
+    with pytest.raises(UnsupportedSetupError, match=f"{kind} parallelism"):
+        read(file_set_of(tmp_path), FOLDER)
+
+
 def test_model_parallelism_is_refused(tmp_path):
     save(tmp_path, 2, 1)
     (tmp_path / FOLDER / "bf16_zero_pp_rank_0_mp_rank_01_optim_states.pt").touch()

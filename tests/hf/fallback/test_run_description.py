@@ -61,6 +61,16 @@ def test_the_settings_that_decide_memory():
         assert (found.setup, found.conflicts) == (Setup(**usual | changes), ())
 
 
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [("tp_size", "tensor parallelism"), ("cp_size", "context parallelism"), ("dp_replicate_size", "dp_replicate_size")],
+)
+def test_no_parallelism_setting_is_dropped(monkeypatch, setting, named):
+    monkeypatch.setenv(f"PARALLELISM_CONFIG_{setting.upper()}", "2")
+    (found,) = describe_each([{}])
+    assert named in (found.obstacle or next(one.reason for one in found.conflicts if one.is_fatal))
+
+
 def test_features_that_zero_would_break():
     cases = {
         "auto_find_batch_size": {"auto_find_batch_size": True},

@@ -8,7 +8,7 @@ import transformers
 from transformers import EarlyStoppingCallback
 
 from tests.support import models
-from tests.support.backends import BACKENDS
+from tests.support.backends import BACKENDS, MODEL_PARALLEL
 from tests.support.training import assert_same, check_exact_resume, trained
 from trainer_fsdp_fix.hf.compat import IS_V5
 
@@ -25,7 +25,7 @@ VARIANTS = ("grad-op", "no-shard", "hybrid-zero2", "zero2_offload")
     [
         *(pytest.param(name, marks=[pytest.mark.core, pytest.mark.smoke, pytest.mark.gpu]) for name in CORE),
         *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS),
-        *(name for name in BACKENDS if name not in (*CORE, *VARIANTS, "on-load")),
+        *(name for name in BACKENDS if name not in (*CORE, *VARIANTS, "on-load", *MODEL_PARALLEL)),
     ],
 )
 @pytest.mark.slow_cases("hybrid", "zero3_offload")
