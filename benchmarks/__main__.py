@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-PART_NAMES = ("stalls", "speed", "memory", "scaling", "checks", "remote", "plan")
+PART_NAMES = ("stalls", "speed", "memory", "scaling", "parallel", "checks", "remote", "plan")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

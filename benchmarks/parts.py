@@ -1,10 +1,12 @@
 """The parts of the benchmark. Each returns its results, and its targets as (what, measured, limit)."""
 
+import collections
 import functools
+import shutil
 import statistics
 from importlib.metadata import version
 
-from benchmarks import gpu_memory, scale, simulation, speed, stalls, transfers
+from benchmarks import gpu_memory, parallel, scale, simulation, speed, stalls, transfers
 from tests.support.device import ON_GPU
 from tests.support.ranks import run
 
@@ -126,6 +128,28 @@ def scaling(root, ranks, rounds):
     ]
 
 
+def tensor_parallelism(root, ranks, rounds):
+    """Always on two ranks. Each layout needs a job of its own, so the jobs take turns."""
+    on(1, parallel.make_model, root / "model")
+    seconds, added = {name: collections.defaultdict(list) for name in parallel.LAYOUTS}, {}
+    for turn, name in enumerate(2 * list(parallel.LAYOUTS)):
+        found = on(2, parallel.measure, root / str(turn), root / "model", name, rounds)
+        added[name] = max(peak for _, peak in found)
+        for phase, values in found[0][0].items():
+            seconds[name][phase] += values
+        shutil.rmtree(root / str(turn))
+    tp, fsdp = spreads(seconds["tp"]), spreads(seconds["on-load"])
+    saves = ("blocking save", "background save")
+    planning = simulation.simulate(simulation.LLAMA_70B, tp_size=8)
+    results = {"TP": tp, "FSDP": fsdp, "save memory": {"TP": added["tp"], "FSDP": added["on-load"]}}
+    return {"tensor parallelism": results | {"planning": planning}}, [
+        *((f"{one} under TP / under FSDP", tp[one]["median"] / fsdp[one]["median"], 1.25) for one in saves),
+        ("MB added by a blocking save under TP", added["tp"] / MB, 256),
+        ("seconds to plan 70B at TP 8 on 1,024 ranks", planning["seconds"], 5),
+        ("MB of its manifest", planning["bytes of the manifest"] / MB, 4),
+    ]
+
+
 def checks(root, ranks, rounds):
     backends = ("fsdp1", "fsdp2", "zero2", "zero3")
     layout = {name: on(ranks, scale.layout_check, root / name, name)[0] for name in backends}
@@ -177,6 +201,7 @@ PARTS = {
     "speed": saves_and_loads,
     "memory": memory,
     "scaling": scaling,
+    "parallel": tensor_parallelism,
     "checks": checks,
     "remote": remote,
     "plan": plan,
