@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_fsdp_fix import CheckpointError
-from trainer_fsdp_fix.formats import manifest
+from trainer_fsdp_fix.formats import manifest, tensor_table
 from trainer_fsdp_fix.formats.filenames import MANIFEST
 from trainer_fsdp_fix.formats.lineage import Lineage
 from trainer_fsdp_fix.formats.manifest import FileRecord, Manifest, Placement
@@ -55,6 +55,12 @@ def sealed(content):
 
 def test_round_trip_even_when_pretty_printed():
     assert manifest.decode(json.dumps(json.loads(manifest.encode(GOOD)), indent=2).encode()) == GOOD
+
+
+def test_the_records_of_a_strided_tensor_always_have_a_step():
+    extents = (Extent(ShardSeries(Region(0, 4), range(2)), "rank-*.safetensors", "t"),)
+    table = tensor_table.encode(TENSORS | {TensorKey("model", "t"): TILED._replace(extents=extents)})
+    assert [tensor["ranges"][0][6:] for tensor in table] == [[], [1]]
 
 
 @given(st.data())

@@ -26,7 +26,7 @@ def encode(tensors: Mapping[TensorKey, StoredTensor]) -> list[dict[str, Any]]:
             "dtype": DTYPE_NAMES[tensor.spec.dtype],
             "shape": tensor.spec.shape,
             **_encode_tiles(tensor.tiles),
-            "ranges": [_encode_extent(extent) for extent in tensor.extents],
+            "ranges": [_encode_extent(extent, is_tiled=bool(tensor.tiles)) for extent in tensor.extents],
         }
         for key, tensor in tensors.items()
     ]
@@ -45,12 +45,14 @@ def can_store(tiles: Sequence[Tile]) -> bool:
     return len(tiles) <= _MAX_TILES and all(len(tile.columns) <= _MAX_COLUMN_RANGES for tile in tiles)
 
 
-def _encode_extent(extent: Extent) -> list[int | str]:
+def _encode_extent(extent: Extent, *, is_tiled: bool) -> list[int | str]:
     """Return what docs/format.md calls a range: `[start, length, repeat, first, file, entry]`, and any `step`."""
     first, ranks = extent.series
     fields: list[int | str] = [first.start, first.numel, len(ranks), ranks.start, extent.file, extent.entry]
     if ranks.step > 1 and len(ranks) > 1:
         fields.append(ranks.step)
+    elif is_tiled:  # A reader that knows no tiles then refuses the record, instead of taking it as row-major.
+        fields.append(1)
     return fields
 
 
