@@ -15,6 +15,7 @@ from tests.support.ranks import failure, run
 from tests.support.stock import train_stock
 from tests.support.training import CrashAfter, assert_close, check_exact_resume, train, trained
 from trainer_fsdp_fix import bundled_config
+from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.config import ZERO_CONFIGS
 
 pytestmark = pytest.mark.training
@@ -91,6 +92,16 @@ def test_refused_before_step_1(tmp_path, changes, named):
     error = failure(lambda: train(tmp_path, "zero2", **options))
     assert error.startswith("UnsupportedSetupError")
     assert named in error
+
+
+def test_a_pipeline_is_refused():
+    def job():
+        deepspeed.init_distributed("gloo")
+        model = deepspeed.PipelineModule([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)], num_stages=2)
+        backend_of(deepspeed.initialize(model=model, config=config, model_parameters=model.parameters())[0])
+
+    config = {"train_batch_size": 2, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+    assert failure(job).startswith("UnsupportedSetupError: DeepSpeed's pipeline parallelism")
 
 
 def muon(stage):

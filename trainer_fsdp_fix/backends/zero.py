@@ -70,6 +70,10 @@ class ZeROBackend(Backend):
     def __init__(self, model: nn.Module, *, use_masters: bool = True) -> None:
         super().__init__(model)
         self.engine = cast(Any, model if is_engine(model) else None)
+        if self.engine and self.engine.pipeline_parallelism:
+            raise UnsupportedSetupError(
+                "DeepSpeed's pipeline parallelism (PipelineModule) cannot be saved. Use plain ZeRO, or AutoTP."
+            )
         self.stage = 3 if self.engine is None else int(self.engine.zero_optimization_stage())
         self._tp_size = max(1, int(getattr(self.engine, "autotp_size", lambda: 1)()))
         self.sharded = self.stage > 0 or self._tp_size > 1
