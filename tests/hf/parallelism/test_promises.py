@@ -13,7 +13,7 @@ from tests.support import models, parallel
 from tests.support.backends import live_backend, shape_of
 from tests.support.device import allow_sharding
 from tests.support.parallel import even, llama, moe, on_load, packed, slow
-from tests.support.ranks import run
+from tests.support.ranks import failure, run
 from tests.support.training import (
     At,
     assert_close,
@@ -153,7 +153,11 @@ def test_a_model_from_model_init(tmp_path):
     def job(**options):
         return train(tmp_path, "tp", model=lambda: None, given={"model_init": on_load("tp")}, **options)
 
-    assert_opens(tmp_path / "checkpoint-6", run(job)[0].logits)
+    assert "parallelism_config=ParallelismConfig(tp_size=2, dp_shard_size=1)" in failure(job)
+    whole = reference(tmp_path / "whole", "tp", model=on_load("tp"))
+    results = run(lambda: job(parallelism_config=ParallelismConfig(tp_size=2, dp_shard_size=1)))
+    assert_same(results, whole, resumed_at=0)
+    assert_opens(tmp_path / "checkpoint-6", results[0].logits)
 
 
 @pytest.mark.parametrize("backend", ["tp", slow("zero2-tp")])

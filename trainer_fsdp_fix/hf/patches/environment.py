@@ -1,4 +1,4 @@
-"""The environment variables that are changed for DeepSpeed's sake."""
+"""The environment variables and settings that are changed for DeepSpeed's sake."""
 
 import contextlib
 import os
@@ -28,6 +28,11 @@ MIXED_PRECISION = SideEffect(
 TRAINING_ARGUMENTS = SideEffect(
     "The script's `TrainingArguments`",
     reason="The fallback clears the FSDP fields, and sets those for DeepSpeed, precision and activation checkpointing.",
+    lifetime=Lifetime.OBJECT,
+)
+TRAIN_BATCH_SIZE = SideEffect(
+    "`train_batch_size` in the DeepSpeed config",
+    reason="Removed under AutoTP, so that DeepSpeed works it out. `Trainer` would count each rank as a batch.",
     lifetime=Lifetime.OBJECT,
 )
 

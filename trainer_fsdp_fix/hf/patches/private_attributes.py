@@ -149,4 +149,9 @@ TORCH = [
         per_instance=True,
     ),
     *_each("torch.distributed.tensor:DTensor.", "_local_tensor", "This rank's shard.", per_instance=True),
+    *_each(
+        "torch.distributed.tensor.placement_types:",
+        "_StridedShard",
+        "The placement of a packed weight, and of one that FSDP and tensor parallelism cut along the same dimension.",
+    ),
 ]

@@ -70,6 +70,16 @@ ADD_PARAM_GROUP = Patch(
     reason="After a resume has restored a group that was added in mid-run, ignores a callback that adds it again.",
     lifetime=Lifetime.OBJECT,
 )
+CALL_MODEL_INIT = Patch(
+    "transformers:Trainer.call_model_init",
+    reason="During construction, looks at the model from `model_init` before `Trainer` refuses it as sharded.",
+    lifetime=Lifetime.BLOCK,
+)
+GRADIENT_HOOK = SideEffect(
+    "A gradient hook on tensor-parallel parameters that FSDP does not manage, such as LoRA's",
+    reason="Averages their gradients over the data-parallel groups, which would otherwise each train their own.",
+    lifetime=Lifetime.OBJECT,
+)
 WHOLE_MODULES = SideEffect(
     "The class and attributes of each module of a sharded model",
     reason="Those of a whole copy on the CPU, while the script's own `_save` or loader runs.",
@@ -115,6 +125,18 @@ def showing_prepared_model(trainer: Trainer, model: nn.Module, wrapped: nn.Modul
         accelerator.counting_as_prepared(trainer.accelerator, wrapped),
     ):
         yield
+
+
+def after_model_init(trainer: Trainer, look_at: Callable[[nn.Module], None]) -> contextlib.AbstractContextManager[None]:
+    """For a block, call `look_at` with each model that `model_init` returns."""
+    upstream_call = CALL_MODEL_INIT.get(on=trainer)
+
+    def call_model_init(*args: Any, **kwargs: Any) -> Any:
+        model = upstream_call(*args, **kwargs)
+        look_at(model)
+        return model
+
+    return CALL_MODEL_INIT.replaced(call_model_init, on=trainer)
 
 
 def evaluating_with(trainer: Trainer, evaluate: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from trainer_fsdp_fix.errors import UnsupportedSetupError
 from trainer_fsdp_fix.hf import compat
 from trainer_fsdp_fix.hf.fallback.apply import fall_back_if_needed
 from trainer_fsdp_fix.hf.fallback.run_description import Construction
-from trainer_fsdp_fix.hf.patches import hub, version_check
+from trainer_fsdp_fix.hf.patches import hub, trainer_instance, version_check
 from trainer_fsdp_fix.hf.patches.cpu_sharding import connect_deepspeed, enable_cpu_sharding
 from trainer_fsdp_fix.hf.patches.environment import keep_triton_cache_local
 from trainer_fsdp_fix.hf.patches.scoped import replaced
@@ -62,6 +62,7 @@ def constructing(
             patches.enter_context(_accepting_sharded_model(context.trainer, model, args))
         yield
     trainer = context.trainer
+    _refuse_unknown_groups(trainer)
     callbacks = trainer.callback_handler.callbacks
     callbacks.insert(0, FSDPSafeCallback(trainer))
     if on_signal and not any(isinstance(callback, SaveOnSignalCallback) for callback in callbacks):
@@ -102,18 +103,16 @@ def _shard_on_cpu_too(args: TrainingArguments) -> None:
 @contextlib.contextmanager
 def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArguments) -> Iterator[None]:
     """Let the constructor accept a model that a `DistributedConfig` has sharded, also one from `model_init`."""
-    call_model_init = trainer.call_model_init
     with contextlib.ExitStack() as patches:
 
-        def accept(model: Any) -> Any:
+        def accept(model: Any) -> None:
             _refuse_parallelism(model, args)
             if compat.is_sharded_on_load(model):
                 _shard_on_cpu_too(args)
                 patches.enter_context(replaced(args, "save_only_model", True))  # Stock cannot save its optimizer.
-            return model
 
         accept(model)
-        patches.enter_context(replaced(trainer, "call_model_init", lambda *trial: accept(call_model_init(*trial))))
+        patches.enter_context(trainer_instance.after_model_init(trainer, accept))
         yield
 
 
@@ -132,4 +131,19 @@ def _refuse_parallelism(model: Any, args: TrainingArguments) -> None:
         raise UnsupportedSetupError(
             f"tensor parallelism in transformers {transformers.__version__} cannot be saved, since it keeps some parts "
             "of weights as plain tensors. Use a version whose from_pretrained shards by a DistributedConfig."
+        )
+
+
+def _refuse_unknown_groups(trainer: Trainer) -> None:
+    """Raise if accelerate would give different batches to the ranks of a tensor-parallel group.
+
+    Stock tells it about the groups from the model, which does not exist yet if it comes from `model_init`.
+    """
+    size = getattr(trainer.model, "tp_size", None) or 1
+    config, groups = getattr(trainer.accelerator, "parallelism_config", None), trainer.args.world_size // size
+    if size > 1 and not (config and (config.tp_size, config.dp_shard_size) == (size, groups)):
+        raise UnsupportedSetupError(
+            f"the model has tp_size={size}, which accelerate cannot learn from model_init, so the ranks that must "
+            "share a batch would get different ones. Pass the model itself, or give TrainingArguments "
+            f"parallelism_config=ParallelismConfig(tp_size={size}, dp_shard_size={groups})."
         )
