@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.support.ranks import failure, rank, run
 from tests.support.training import assert_close, assert_opens, make_trainer, reference, train, trained
 from trainer_fsdp_fix import load_pretrained
 from trainer_fsdp_fix.checkpoint.load import reader
+from trainer_fsdp_fix.checkpoint.state import per_rank
 
 pytestmark = parallel.MARKS
 
@@ -79,6 +81,14 @@ def test_ranks_that_come_to_share_a_batch_get_the_same_random_state(tmp_path):
     assert first[0] != second[0] and first[1] != second[1]
     first, second = run(lambda: job("tp", resume=True))
     assert first == second
+
+
+def test_a_warning_says_whose_state_the_groups_get():
+    def source(saved, now):
+        return SimpleNamespace(info=SimpleNamespace(ranks_per_batch=saved), ranks_per_batch=now)
+
+    assert "the first group's" in per_rank.describe_loss(source(2, 2))
+    assert all("rank 0's" in per_rank.describe_loss(source(*sizes)) for sizes in ((1, 1), (2, 4), (None, 2)))
 
 
 class Average:

@@ -28,3 +28,10 @@ def loses_differences(source: CheckpointSource, pattern: str) -> bool:
     """Return whether the ranks' states differed, and `file_to_load` no longer gives each its own."""
     differed = any(for_rank(pattern, rank) in source.files for rank in range(1, source.info.ranks))
     return differed and not source.has_same_ranks
+
+
+def describe_loss(source: CheckpointSource) -> str:
+    """Return the sentence of a warning that says whose state the ranks get, if `loses_differences`."""
+    if source.ranks_per_batch == source.info.ranks_per_batch != 1:
+        return "On this number of ranks, all groups that share a batch get the first group's."
+    return "On this number of ranks, all get rank 0's."

@@ -80,7 +80,7 @@ class ObjectState(StatefulItem):
                 f"under {source.info.backend}. Resume on that. {TO_START_ANEW}"
             )
         if is_object and not self.is_exact_from(source) and source.ranks.is_main:
-            logger.warning("The state of %r differed by rank. On this number of ranks, all get rank 0's.", self.name)
+            logger.warning("The state of %r differed by rank. %s", self.name, per_rank.describe_loss(source))
 
         def restore() -> None:
             try:

@@ -128,7 +128,7 @@ class Schedulers(StatefulItem):
 def _read_ours(source: CheckpointSource) -> dict[str, Any] | None:
     """Return this rank's state if it saved one of its own, and otherwise rank 0's."""
     if per_rank.loses_differences(source, LOOP_STATE) and source.ranks.is_main:
-        logger.warning("The ranks' registered objects or loaders differed. On this number of ranks, all get rank 0's.")
+        logger.warning("The ranks' registered objects or loaders differed. %s", per_rank.describe_loss(source))
     return source.read_own_state(per_rank.file_to_load(source, LOOP_STATE))
 
 
