@@ -47,6 +47,14 @@ def test_a_missing_piece_is_a_hole(lengths, data):
         solved([(0, 0) if pair == lost else pair for pair in ranges], sum(lengths))
 
 
+@given(st.lists(st.sets(st.integers(1, 9)), min_size=1, max_size=4), st.data())
+def test_replicas_may_be_cut_at_different_places(cuts, data):
+    ranges = data.draw(st.permutations([pair for cut in cuts for pair in itertools.pairwise([0, *sorted(cut), 10])]))
+    runs = solved(ranges, 10)
+    assert covers_once([series.region for series in runs], 10)
+    assert all(series.region_of(rank) == ranges[rank] for series in runs for rank in series.ranks)
+
+
 def test_an_overlap_names_both_ranks():
     with pytest.raises(CheckpointError, match="overlap in elements 2:3 of weight, between rank 0's piece and rank 1's"):
         solved([(0, 3), (2, 5)], 5)

@@ -157,8 +157,8 @@ class Backend(ABC):
         """Return this rank's part of each parameter and persistent buffer. Callers call `reshard` first.
 
         Every rank must list the same weights in the same order, including those of which it holds nothing. Across the
-        ranks, any two shards of a weight must be equal or disjoint, and together they must cover it. Each `data` must
-        be a view and never a copy, because a load writes into it.
+        ranks, the shards of a weight must make one or more whole replicas of it. Only equal shards are compared with
+        each other. Each `data` must be a view and never a copy, because a load writes into it.
         """
 
     @abstractmethod

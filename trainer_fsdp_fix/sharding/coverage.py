@@ -27,7 +27,7 @@ def solve(specs: Mapping[TensorKey, TensorSpec], regions: np.ndarray) -> Solutio
     """Choose one rank to supply each region, spreading the work over replicas.
 
     `regions[tensor, rank]` is `(start, stop)`, with the tensors in the order of `specs`. A tiled tensor's elements are
-    counted tile by tile. Raises `CheckpointError` if the distinct regions of a tensor leave a gap or overlap.
+    counted tile by tile. Raises `CheckpointError` if the regions of a tensor do not make whole replicas of it.
     """
     tensor_count, rank_count, _ = regions.shape
     series: dict[TensorKey, list[ShardSeries]] = {}
@@ -42,6 +42,7 @@ def solve(specs: Mapping[TensorKey, TensorSpec], regions: np.ndarray) -> Solutio
         # of the first of each set.
         ranks = np.flatnonzero(regions[row, :, 1] > regions[row, :, 0])
         ranks = ranks[np.lexsort((regions[row, ranks, 1], regions[row, ranks, 0]))]
+        ranks = ranks[_of_one_cut(regions[row, ranks], spec.numel)]
         starts, stops = regions[row, ranks].T
         firsts = np.flatnonzero((np.diff(starts, prepend=-1) != 0) | (np.diff(stops, prepend=-1) != 0))
         _check_covered_once(key, spec, starts[firsts], stops[firsts], ranks[firsts])
@@ -55,6 +56,23 @@ def solve(specs: Mapping[TensorKey, TensorSpec], regions: np.ndarray) -> Solutio
         loads[replica] += spec.nbytes
         series[key] = _to_series(starts[firsts], stops[firsts] - starts[firsts], ranks[firsts + replica])
     return Solution(series, replica_sets)
+
+
+def _of_one_cut(regions: np.ndarray, numel: int) -> np.ndarray | slice:
+    """Select all of these sorted regions, or those of one cut if they make whole replicas that are cut differently.
+
+    ZeRO does that to a replicated weight when the ranks of an AutoTP group have flat buffers of different lengths.
+    """
+    starts, stops = regions.T
+    is_equal_or_disjoint = (stops[:-1] <= starts[1:]) | ((starts[:-1] == starts[1:]) & (stops[:-1] == stops[1:]))
+    if is_equal_or_disjoint.all() or not np.array_equal(starts[starts != 0], np.sort(stops[stops != numel])):
+        return slice(None)
+    selected, position = np.zeros(len(regions), dtype=bool), 0
+    while position < numel:
+        stop = stops[np.searchsorted(starts, position)]
+        selected |= (starts == position) & (stops == stop)
+        position = stop
+    return selected
 
 
 def _check_covered_once(
