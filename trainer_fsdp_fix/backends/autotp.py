@@ -36,9 +36,14 @@ class Place(NamedTuple):
         return segment._replace(shape=self.shape, tile=self.tile, region=segment.region.shift(self.start))
 
 
+def is_cut(param: Any) -> bool:
+    """Return whether a parameter belongs to a layer that AutoTP has cut. It stays so without the engine."""
+    return hasattr(param, "gather_params")
+
+
 def place_of(name: str, param: Any) -> Place | None:
     """Return where a parameter lies in the whole weight, or `None` if AutoTP has not split that weight."""
-    if not (hasattr(param, _DESCRIPTION) or hasattr(param, "gather_params")):
+    if not (hasattr(param, _DESCRIPTION) or is_cut(param)):
         return None
     description = getattr(param, _DESCRIPTION, {})
     if description.get("replicated"):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from trainer_fsdp_fix.backends import autotp
 from trainer_fsdp_fix.backends.base import Backend
 from trainer_fsdp_fix.backends.fsdp1 import FSDP1Backend
 from trainer_fsdp_fix.backends.fsdp2 import FSDP2Backend
@@ -36,7 +37,7 @@ def backend_of(model: nn.Module) -> Backend:
         return fixed
     modules = list(model.modules())
     params = [param for module in modules for param in module._parameters.values() if param is not None]
-    if is_engine(model) or any(map(is_partitioned, params)):
+    if is_engine(model) or any(map(is_partitioned, params)) or any(map(autotp.is_cut, params)):
         return ZeROBackend(model)
     if any(isinstance(module, FullyShardedDataParallel) for module in modules):
         return FSDP1Backend(model)

@@ -62,7 +62,7 @@ def full_numel(tensor: torch.Tensor) -> int:
 
 
 class ZeROBackend(Backend):
-    """A `DeepSpeedEngine` of any stage, or a model that `zero.Init` has partitioned and that has no engine yet.
+    """A `DeepSpeedEngine` of any stage, or a model without one that ZeRO-3 has partitioned or AutoTP has cut.
 
     Without `use_masters`, `weights` are the copy that the forward pass uses.
     """
@@ -74,9 +74,13 @@ class ZeROBackend(Backend):
             raise UnsupportedSetupError(
                 "DeepSpeed's pipeline parallelism (PipelineModule) cannot be saved. Use plain ZeRO, or AutoTP."
             )
-        self.stage = 3 if self.engine is None else int(self.engine.zero_optimization_stage())
-        self._tp_size = max(1, int(getattr(self.engine, "autotp_size", lambda: 1)()))
-        self.sharded = self.stage > 0 or self._tp_size > 1
+        if self.engine:
+            self.stage = int(self.engine.zero_optimization_stage())
+            self._has_tp = int(getattr(self.engine, "autotp_size", lambda: 1)()) > 1
+        else:
+            self.stage = 3 if any(map(is_partitioned, model.parameters())) else 0
+            self._has_tp = any(map(autotp.is_cut, model.parameters()))
+        self.sharded = self.stage > 0 or self._has_tp
         self._zero: Any = self.engine.optimizer if self.engine else None
         if not getattr(self._zero, "using_real_optimizer", True):  # A bf16 engine for inference has an empty wrapper.
             self._zero = None
@@ -90,16 +94,16 @@ class ZeROBackend(Backend):
 
     @override
     def label(self) -> str:
-        return f"ZeRO-{self.stage} TP" if self._tp_size > 1 else f"ZeRO-{self.stage}"
+        return f"ZeRO-{self.stage} TP" if self._has_tp else f"ZeRO-{self.stage}"
 
     @property
     @override
     def splits_layers(self) -> bool:
-        return self._tp_size > 1
+        return self._has_tp
 
     @override
     def for_export(self, dtype: torch.dtype | None = None) -> Backend:
-        if self.stage < 3 and self._tp_size == 1:  # Every rank has the whole model.
+        if self.stage < 3 and not self._has_tp:  # Every rank has the whole model.
             return ReplicatedBackend(self.model)
         return ZeROBackend(self.model, use_masters=dtype == torch.float32)
 
@@ -154,7 +158,7 @@ class ZeROBackend(Backend):
     @override
     def optimizer_params(self) -> list[OptimizerParam]:
         tensors = distinct_tensors(self.model)
-        if self.stage == 0:
+        if self.stage == 0 and not is_zero_optimizer(self._zero):
             params = [optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
         else:
             params = self._masters(tensors)
@@ -224,7 +228,7 @@ class ZeROBackend(Backend):
             with GatheredParameters(list(params.values())), autotp.gathered(params) as whole:
                 yield whole
 
-        if self.stage < 3 and self._tp_size == 1:
+        if self.stage < 3 and not self._has_tp:
             yield contextlib.nullcontext({names[0]: tensor for names, tensor in distinct_tensors(self.model)})
             return
 
@@ -232,9 +236,16 @@ class ZeROBackend(Backend):
             if params := {prefix + name: param for name, param in module.named_parameters(recurse=False)}:
                 yield gathered(params)
 
+    def has_masters_for(self, params: Iterable[Any]) -> bool:
+        """Return whether this engine steps any of these parameters, and no later engine has taken them over."""
+        if self.stage == 3:
+            return self.has_masters and any(getattr(param, "_z3_optimizer", None) is self._zero for param in params)
+        groups = self._master_groups()
+        return any(param.numel() and zero_buffers.lies_in(one.partition, param) for param in params for one in groups)
+
     def _places(self, tensors: list[TiedTensor]) -> dict[str, autotp.Place]:
         """Return where the parameters that AutoTP has cut lie in their weights, by name."""
-        if self._tp_size == 1:
+        if not self._has_tp:
             return {}
         return {names[0]: place for names, tensor in tensors if (place := autotp.place_of(names[0], tensor))}
 

@@ -72,9 +72,10 @@ def _prepare_with_fsdp(accelerator: Any, model: nn.Module) -> nn.Module:
 def _prepare_without_engine(accelerator: Any, model: nn.Module) -> nn.Module:
     """Cast, move and broadcast the weights as ZeRO-1 or ZeRO-2 would. They have no engine without an optimizer."""
     dtype = _half_precision(accelerator.state.deepspeed_plugin.deepspeed_config)
+    is_whole = not backend_of(model).sharded  # AutoTP may have cut it in an earlier run.
     for param in model.parameters():
         param.data = param.data.to(accelerator.device, dtype if param.is_floating_point() else None)
-        if accelerator.num_processes > 1:  # After the fallback, only rank 0 may have loaded the weights.
+        if is_whole and accelerator.num_processes > 1:  # After the fallback, only rank 0 may have loaded the weights.
             dist.broadcast(param.data, 0)
     return model.to(accelerator.device)
 
