@@ -11,6 +11,7 @@ from torch import nn
 from trainer_fsdp_fix import flags, urls
 from trainer_fsdp_fix.backends.detect import backend_of
 from trainer_fsdp_fix.backends.meta_device import materialise
+from trainer_fsdp_fix.backends.zero_engine import with_engine
 from trainer_fsdp_fix.checkpoint.layout_check import check_layout
 from trainer_fsdp_fix.checkpoint.load.comparison import have_same_values
 from trainer_fsdp_fix.checkpoint.load.opening import open_checkpoint
@@ -58,7 +59,7 @@ def load_pretrained(
     The parameters stay the same objects, so an optimizer that exists already stays valid.
 
     Args:
-        model: It may be sharded by FSDP1, FSDP2 or ZeRO-3, and may be on the meta device.
+        model: It may be sharded by any backend, and under FSDP2 it may be on the meta device.
         name_or_folder: A name on the Hub, a folder or a file. It is enough if one node has the files.
         strict: If false, missing and misshapen weights are initialised as in a new model, the same on all ranks.
         revision: The branch, tag or commit of a model on the Hub.
@@ -78,6 +79,7 @@ def load_pretrained(
     folder, only = _locate(os.fspath(name_or_folder), revision, ranks)
     checkpoint = open_checkpoint(folder, ranks, item=MODEL, only=only, subject="the weights of ")
     with checkpoint.loading(Path(name_or_folder).name):
+        model = with_engine(model)
         live = LiveModel(backend_of(model))
         checkpoint.migrate({MODEL: live.backend})
         tensors, report = _match(checkpoint.source, live, strict=strict)
