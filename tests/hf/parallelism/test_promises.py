@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import set_seed
 
 from tests.support import models, parallel
-from tests.support.backends import live_backend, shape_of
+from tests.support.backends import BACKENDS, live_backend, shape_of
 from tests.support.device import allow_sharding
 from tests.support.parallel import even, llama, moe, on_load, packed, slow
 from tests.support.ranks import failure, run
@@ -123,13 +123,22 @@ def test_one_private_disk_is_lost_and_then_all(tmp_path, disks, backend):
     assert_opens(disks[3] / "out/checkpoint-6", whole[0].logits)
 
 
-def test_a_custom_loop(tmp_path):
+@pytest.mark.parametrize(("backend", "build"), [("tp", llama), slow("fsdp-tp", llama), slow("ep", moe)])
+def test_a_custom_loop(tmp_path, backend, build):
+    ranks = shape_of(backend)["ranks"]
+
     def loop(*, resumes):
         allow_sharding()
-        model = on_load("tp", dropout=0.3)().train()
-        accelerator = Accelerator(parallelism_config=ParallelismConfig(tp_size=2))
-        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2, foreach=False))
-        assert live_backend(model) == "TP"
+        model = on_load(backend, build, dropout=0.3)().train()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2, foreach=False)
+        if backend == "ep":
+            accelerator = Accelerator()
+            model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+            optimizer = accelerator.prepare(optimizer)
+        else:
+            accelerator = Accelerator(parallelism_config=ParallelismConfig(tp_size=2, dp_shard_size=ranks // 2))
+            model, optimizer = accelerator.prepare(model, optimizer)
+        assert live_backend(model) == BACKENDS[backend].live
 
         def step():
             accelerator.backward(model(input_ids=models.PROBE, labels=models.PROBE).loss)
@@ -140,13 +149,13 @@ def test_a_custom_loop(tmp_path):
         if resumes:
             load_state(accelerator, tmp_path)
             return step()
-        saved = step()
+        step()
         save_state(accelerator, tmp_path)
-        return saved, step()
+        return models.logits_of(model), step()
 
-    saved, later = run(lambda: loop(resumes=False))[0]
+    saved, later = run(lambda: loop(resumes=False), ranks)[0]
     assert_opens(tmp_path, saved)
-    assert all(torch.equal(logits, later) for logits in run(lambda: loop(resumes=True)))
+    assert all(torch.equal(logits, later) for logits in run(lambda: loop(resumes=True), ranks))
 
 
 def test_a_model_from_model_init(tmp_path):
