@@ -97,14 +97,14 @@ class FSDP2Backend(ReplicatedBackend):
         prefixes = module_prefixes(self.model)
         units = {unit._get_fsdp_state(): unit for unit in _units(self.model)}  # Modules can share a state.
         yield from (self._gathered(unit, prefixes) for unit in units.values())
-        managed = {full_name(param._module_info, prefixes) for param in fsdp_params(self.model)}
+        managed = {full_name(info, prefixes) for info in _places_in_model(fsdp_params(self.model), prefixes)}
         for names, tensor in distinct_tensors(self.model):
             if isinstance(tensor, DTensor) and managed.isdisjoint(names):  # Tensor parallelism alone has sharded it.
                 yield contextlib.nullcontext(self._as_computed({names[0]: tensor}))
 
     @contextlib.contextmanager
     def _gathered(self, unit: FSDPModule, prefixes: dict[int, list[str]]) -> Iterator[_Gathered]:
-        infos = [param._module_info for param in _params_of([unit])]
+        infos = _places_in_model(_params_of([unit]), prefixes)
         unit.unshard()
         try:
             yield self._as_computed(
@@ -147,6 +147,11 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 def fsdp_params(model: nn.Module) -> list[Any]:
     """Return FSDP2's record, an `FSDPParam`, of each parameter that it manages."""
     return _params_of(_units(model))
+
+
+def _places_in_model(params: list[Any], prefixes: dict[int, list[str]]) -> list[Any]:
+    """Return FSDP2's records of where these parameters are, except for modules that the script has since replaced."""
+    return [param._module_info for param in params if id(param._module_info.module) in prefixes]
 
 
 def _units(model: nn.Module) -> list[FSDPModule]:

@@ -79,6 +79,18 @@ def test_lora(tmp_path, backend):
     torch.testing.assert_close(models.logits_of(model), whole[0].logits)
 
 
+@pytest.mark.parametrize("backend", ["ep", slow("fsdp-tp")])
+def test_a_head_that_is_replaced_after_loading(tmp_path, backend):
+    def build():
+        model = on_load(backend, moe)()
+        set_seed(1)
+        model.lm_head = torch.nn.Linear(model.config.hidden_size, models.VOCABULARY, bias=False)
+        return model
+
+    whole = check_exact_resume(tmp_path, backend, model=build)
+    assert_opens(tmp_path / "whole/checkpoint-6", whole[0].logits)
+
+
 class WithOwnSaveModel(FSDPSafeTrainer):
     def save_model(self, output_dir=None, _internal_call=False):
         self._save(output_dir)  # As stock's does for a model that was sharded as it was loaded.
