@@ -51,6 +51,10 @@ def even(dropout=0.0):
     return models.llama(dropout, **HEADS | {"vocab_size": models.VOCABULARY + 1})
 
 
+def untied(vocabulary=38):
+    return models.llama(**HEADS | {"vocab_size": vocabulary, "intermediate_size": 32, "tie_word_embeddings": False})
+
+
 def packed(dropout=0.0):
     """Its MLP has one weight for the gate and the up projection, of which each rank gets two ranges of rows."""
     sizes = models.SIZES | HEADS | {"intermediate_size": 24, "pad_token_id": None, "attention_dropout": dropout}

@@ -35,6 +35,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
+def is_replicated_for(tensor: object, sharded: torch.Tensor) -> bool:
+    """Return whether every rank of a sharded DTensor's mesh has all of `tensor`, which has the same shape."""
+    if not (isinstance(tensor, DTensor) and isinstance(sharded, DTensor)) or tensor.placements == sharded.placements:
+        return False
+    is_alike = (tensor.shape, tensor.device_mesh) == (sharded.shape, sharded.device_mesh)
+    return is_alike and all(placement.is_replicate() for placement in tensor.placements)
+
+
 def local_place(name: str, shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> tuple[Tile, Region]:
     """Return the elements that this rank holds of a DTensor with these placements: a tile, and a region of that."""
     if (place := _place_in(shape, mesh, placements)) is None:

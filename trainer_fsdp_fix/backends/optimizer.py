@@ -15,8 +15,9 @@ from torch.distributed.fsdp import FlatParameter
 
 from trainer_fsdp_fix.backends import optimizer_bitsandbytes
 from trainer_fsdp_fix.backends.base import Backend, OptimizerParam, Segment
-from trainer_fsdp_fix.backends.dtensor import local
+from trainer_fsdp_fix.backends.dtensor import is_replicated_for, local
 from trainer_fsdp_fix.errors import UnsupportedSetupError
+from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.shard import LocalShard, TensorKey, TensorSpec
 
 # The slots of torch's optimizers that are counters. If the parameter is a scalar too, only the name can tell.
@@ -124,7 +125,9 @@ class LiveOptimizer:
         return {
             slot: value
             for slot, value in state.items()
-            if isinstance(slot, str) and _is_elementwise(value, like) and not _is_counter(slot, value, like)
+            if isinstance(slot, str) and not _is_counter(slot, value, like)
+            # SGD's momentum starts as a clone of the gradient, which tensor parallelism may leave whole.
+            if _is_elementwise(value, like) or (self.kind == "SGD" and is_replicated_for(value, like))
             # The kernels of bitsandbytes ignore strides.
             if not self.is_bitsandbytes or value.is_contiguous()
         }
@@ -161,7 +164,10 @@ class LiveOptimizer:
         for optimized in self.optimizer_params:
             slots = slots_of(optimized.param) if slots_of else self.optimizer.state.get(optimized.param, {})
             for slot, value in slots.items():
-                if not _is_counter(slot, value, optimized.at_rest):
+                if is_replicated_for(value, optimized.at_rest):
+                    key = TensorKey(item, optimized.segments[0].name, slot)
+                    shards.append(LocalShard(key, TensorSpec.of(value), Region.whole(value.numel()), local(value)))
+                elif not _is_counter(slot, value, optimized.at_rest):
                     data = local(value)
                     for segment in optimized.segments:
                         key, spec = TensorKey(item, segment.name, slot), TensorSpec(value.dtype, segment.shape)

@@ -6,16 +6,12 @@ from safetensors.torch import load_file
 
 from tests.support import models, parallel
 from tests.support.backends import zero_config
-from tests.support.parallel import HEADS, moe, on_load, slow
+from tests.support.parallel import moe, on_load, slow, untied
 from tests.support.ranks import failure, run
 from tests.support.training import assert_close, assert_opens, check_exact_resume, make_trainer, trained
 from trainer_fsdp_fix import UnsupportedSetupError, sharded_inference
 
 pytestmark = parallel.MARKS
-
-
-def untied(vocabulary=38):
-    return models.llama(**HEADS | {"vocab_size": vocabulary, "intermediate_size": 32, "tie_word_embeddings": False})
 
 
 @pytest.mark.parametrize("backend", ["zero2-tp", slow("zero3-tp")])

@@ -14,7 +14,7 @@ from tests.support.backends import BACKENDS, live_backend, shape_of
 from tests.support.commands import cli
 from tests.support.device import allow_sharding
 from tests.support.faults import flip_a_byte
-from tests.support.parallel import llama, moe, on_load, packed, slow
+from tests.support.parallel import llama, moe, on_load, packed, slow, untied
 from tests.support.ranks import failure, rank, run
 from tests.support.training import assert_close, assert_opens, make_trainer, reference, train, trained
 from trainer_fsdp_fix import load_pretrained
@@ -51,6 +51,16 @@ def test_a_checkpoint_moves_with_its_optimizer_and_its_place_in_the_data(tmp_pat
     resumed = trained(tmp_path / "parts", second, model=on_load(second, build), resume=True)
     assert_close(resumed, whole, tolerance=1e-4)
     assert not [text for result in resumed for text in result.warnings if "batch" in text]
+
+
+@pytest.mark.parametrize("other", ["single", slow("tp"), slow("fsdp2")])
+def test_momentum_that_is_whole_beside_a_sharded_weight(tmp_path, other):
+    """The gradient of an untied embedding is replicated, and SGD's momentum starts as a clone of it."""
+    given = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9})}
+    whole = trained(tmp_path / "whole", "tp", model=on_load("tp", untied), given=given)
+    resume = str(tmp_path / "whole/checkpoint-3")
+    resumed = trained(tmp_path / "parts", other, model=on_load(other, untied), given=given, resume=resume)
+    assert_close(resumed, whole, tolerance=0 if other == "tp" else 1e-5)
 
 
 def test_the_global_batch_follows_the_data_parallel_size(tmp_path):
