@@ -98,7 +98,9 @@ def test_a_pipeline_is_refused():
     def job():
         deepspeed.init_distributed("gloo")
         model = deepspeed.PipelineModule([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)], num_stages=2)
-        backend_of(deepspeed.initialize(model=model, config=config, model_parameters=model.parameters())[0])
+        engine = deepspeed.initialize(model=model, config=config, model_parameters=model.parameters())[0]
+        torch.distributed.barrier()
+        backend_of(engine)
 
     config = {"train_batch_size": 2, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
     assert failure(job).startswith("UnsupportedSetupError: DeepSpeed's pipeline parallelism")

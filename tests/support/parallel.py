@@ -95,7 +95,13 @@ def _load(layout, build, options):
         sizes = sizes | {"tp_plan": PACKED_PLAN}
     elif sizes.get("tp_size") == 4:
         sizes = sizes | {"tp_plan": REPEATED_HEADS_PLAN}
-    return transformers.AutoModelForCausalLM.from_pretrained(pretrained(build, **options), **distributed(**sizes))
+    return load_sharded(pretrained(build, **options), **sizes)
+
+
+def load_sharded(folder, **sizes):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **distributed(**sizes))
+    dist.barrier()  # Rank 0 hosts the store, and must not be refused and exit while another rank is connecting.
+    return model
 
 
 def whole_logits(logits):

@@ -5,7 +5,6 @@ import torch
 from accelerate import ParallelismConfig
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
-from transformers import AutoModelForCausalLM
 
 from tests.support import models, parallel
 from tests.support.backends import shape_of
@@ -54,9 +53,7 @@ def test_the_layout_check_finds_swapped_tiles_in_a_model_of_zeros(tmp_path, monk
 
 def test_pipeline_parallelism(tmp_path):
     def build():
-        return AutoModelForCausalLM.from_pretrained(
-            parallel.pretrained(parallel.moe), **parallel.distributed(pp_size=2)
-        )
+        return parallel.load_sharded(parallel.pretrained(parallel.moe), pp_size=2)
 
     error = failure(lambda: make_trainer(tmp_path, "tp", model=build))
     assert error.startswith("UnsupportedSetupError: pipeline parallelism")
