@@ -1,5 +1,7 @@
 """What cannot be saved under model parallelism is refused before step 1, and what can is not."""
 
+import os
+
 import pytest
 import torch
 from accelerate import ParallelismConfig
@@ -12,7 +14,7 @@ from tests.support.device import allow_sharding
 from tests.support.parallel import on_load, slow
 from tests.support.ranks import failure, run
 from tests.support.training import CrashAfter, assert_opens, check_exact_resume, make_trainer, names_in, train
-from trainer_fsdp_fix import sharded_inference
+from trainer_fsdp_fix import FSDPSafeTrainer, sharded_inference
 from trainer_fsdp_fix.backends import autotp, dtensor
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
@@ -69,6 +71,7 @@ def test_tensor_parallelism_in_plain_tensors(tmp_path):
 
     error = failure(lambda: make_trainer(tmp_path, "tp", model=build))
     assert error.startswith("UnsupportedSetupError: tensor parallelism in transformers")
+    assert failure(lambda: (os.chdir(tmp_path), FSDPSafeTrainer(build())), 1) == error  # With the default arguments.
 
 
 def test_the_fallback_takes_over_no_sharded_model(tmp_path):

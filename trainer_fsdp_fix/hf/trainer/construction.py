@@ -59,7 +59,7 @@ def constructing(
             _choose_backend(context, model, args, Construction(context.user_class, keywords))
             if hasattr(args, "enable_jit_checkpoint"):  # Stock's callback would let each rank decide alone.
                 patches.enter_context(replaced(args, "enable_jit_checkpoint", False))
-            patches.enter_context(_accepting_sharded_model(context.trainer, model, args))
+        patches.enter_context(_accepting_sharded_model(context.trainer, model, args))
         yield
     trainer = context.trainer
     _refuse_unknown_groups(trainer)
@@ -101,13 +101,13 @@ def _shard_on_cpu_too(args: TrainingArguments) -> None:
 
 
 @contextlib.contextmanager
-def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArguments) -> Iterator[None]:
+def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArguments | None) -> Iterator[None]:
     """Let the constructor accept a model that a `DistributedConfig` has sharded, also one from `model_init`."""
     with contextlib.ExitStack() as patches:
 
         def accept(model: Any) -> None:
             _refuse_parallelism(model, args)
-            if compat.is_sharded_on_load(model):
+            if args is not None and compat.is_sharded_on_load(model):
                 _shard_on_cpu_too(args)
                 patches.enter_context(replaced(args, "save_only_model", True))  # Stock cannot save its optimizer.
 
@@ -116,13 +116,13 @@ def _accepting_sharded_model(trainer: Trainer, model: Any, args: TrainingArgumen
         yield
 
 
-def _refuse_parallelism(model: Any, args: TrainingArguments) -> None:
+def _refuse_parallelism(model: Any, args: TrainingArguments | None) -> None:
     """Raise for the kinds of parallelism that cannot be saved, by name."""
     if (getattr(getattr(getattr(model, "config", None), "distributed_config", None), "pp_size", None) or 1) > 1:
         raise UnsupportedSetupError(
             "pipeline parallelism (pp_size) cannot be saved. Use tensor parallelism, expert parallelism or FSDP."
         )
-    if compat.is_sharded_on_load(model) and compat.asks_for_deepspeed(args):
+    if args is not None and compat.is_sharded_on_load(model) and compat.asks_for_deepspeed(args):
         raise UnsupportedSetupError(
             "a DistributedConfig has sharded the model, which DeepSpeed cannot take over. Leave out one of the two, "
             "and set fallback='never' (--fsdp_safe_fallback never) if the fallback has chosen DeepSpeed."
