@@ -42,12 +42,17 @@ def receive_files(
     return digests
 
 
-def append(size: int, writer: FileWriter) -> Consumer:
-    """Write the next `size` bytes as they arrive."""
+def pass_on(size: int, take: Callable[[torch.Tensor], object]) -> Consumer:
+    """Pass the next `size` bytes to `take` as they arrive."""
     while size:
         data = yield
-        writer.write(data.numpy().data)
+        take(data)
         size -= len(data)
+
+
+def append(size: int, writer: FileWriter) -> Consumer:
+    """Write the next `size` bytes as they arrive."""
+    return pass_on(size, lambda data: writer.write(data.numpy().data))
 
 
 def _write_each(incoming: Sequence[IncomingFile], folder: Path, digests: dict[str, Digest]) -> Consumer:

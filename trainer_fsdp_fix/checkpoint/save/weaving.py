@@ -6,7 +6,7 @@ import torch
 
 from trainer_fsdp_fix.checkpoint.save.coverage import Coverage
 from trainer_fsdp_fix.checkpoint.save.writes import SliceEntry
-from trainer_fsdp_fix.distributed.file_sink import Consumer
+from trainer_fsdp_fix.distributed.file_sink import Consumer, pass_on
 from trainer_fsdp_fix.distributed.transfer import WINDOW
 from trainer_fsdp_fix.sharding.region import Region
 from trainer_fsdp_fix.sharding.tile import WHOLE, Tile
@@ -24,11 +24,7 @@ def parts_in_order(entry: SliceEntry, coverage: Coverage) -> Iterator[tuple[Tile
 def receive(entry: SliceEntry, coverage: Coverage, take: Callable[[torch.Tensor], object]) -> Consumer:
     """Receive an entry's bytes and pass them to `take` in file order. Each chunk is valid only during that call."""
     if not _needs_weaving(entry, coverage):
-        left = entry.spec.nbytes
-        while left:
-            data = yield
-            take(data)
-            left -= len(data)
+        yield from pass_on(entry.spec.nbytes, take)
         return
     itemsize = entry.spec.dtype.itemsize
     tiles = [tile.scale(itemsize) for tile in coverage.tiles[entry.key]]
