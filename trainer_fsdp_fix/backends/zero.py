@@ -70,11 +70,11 @@ class ZeROBackend(Backend):
     def __init__(self, model: nn.Module, *, use_masters: bool = True) -> None:
         super().__init__(model)
         self.engine = cast(Any, model if is_engine(model) else None)
-        if self.engine and self.engine.pipeline_parallelism:
-            raise UnsupportedSetupError(
-                "DeepSpeed's pipeline parallelism (PipelineModule) cannot be saved. Use plain ZeRO, or AutoTP."
-            )
         if self.engine:
+            if self.engine.pipeline_parallelism:
+                raise UnsupportedSetupError(
+                    "DeepSpeed's pipeline parallelism (PipelineModule) cannot be saved. Use plain ZeRO, or AutoTP."
+                )
             self.stage = int(self.engine.zero_optimization_stage())
             self._has_tp = int(getattr(self.engine, "autotp_size", lambda: 1)()) > 1
         else:
@@ -162,7 +162,8 @@ class ZeROBackend(Backend):
             params = [optimizer_param_of(tensor, whole_weight(names, tensor)) for names, tensor in tensors]
         else:
             params = self._masters(tensors)
-        places = self._places(tensors)
+        if not (places := self._places(tensors)):
+            return params
 
         def placed(segment: Segment) -> Segment:
             return places[segment.name].of_segment(segment) if segment.name in places else segment
