@@ -33,9 +33,9 @@ class FSDP2Backend(ReplicatedBackend):
 
     @override
     def label(self) -> str:
-        layouts = {param.mesh_info.mesh for param in fsdp_params(self.model)}
-        words = ["FSDP2"] if layouts else []
-        if any(mesh.ndim == 2 and mesh.size(0) > 1 for mesh in layouts):
+        meshes = {param.mesh_info.mesh for param in fsdp_params(self.model)}
+        words = ["FSDP2"] if meshes else []
+        if any(mesh.ndim == 2 and mesh.size(0) > 1 for mesh in meshes):
             words.append("HSDP")
         return " ".join(words + self._model_parallelism()) or "DTensor"
 
@@ -100,20 +100,20 @@ class FSDP2Backend(ReplicatedBackend):
         managed = {full_name(info, prefixes) for info in _places_in_model(fsdp_params(self.model), prefixes)}
         for names, tensor in distinct_tensors(self.model):
             if isinstance(tensor, DTensor) and managed.isdisjoint(names):  # Tensor parallelism alone has sharded it.
-                yield contextlib.nullcontext(self._as_computed({names[0]: tensor}))
+                yield contextlib.nullcontext(self._with_local_shards({names[0]: tensor}))
 
     @contextlib.contextmanager
     def _gathered(self, unit: FSDPModule, prefixes: dict[int, list[str]]) -> Iterator[_Gathered]:
         infos = _places_in_model(_params_of([unit]), prefixes)
         unit.unshard()
         try:
-            yield self._as_computed(
+            yield self._with_local_shards(
                 {full_name(info, prefixes): getattr(info.module, info.param_name) for info in infos}
             )
         finally:
             unit.reshard()
 
-    def _as_computed(self, tensors: dict[str, torch.Tensor]) -> _Gathered:
+    def _with_local_shards(self, tensors: dict[str, torch.Tensor]) -> _Gathered:
         """Replace each DTensor by this rank's shard of it. Every rank must call it.
 
         A DTensor for which torch disagrees with `local_place` is left out, so that the layout check reports it.

@@ -40,9 +40,14 @@ class NativeSource(CheckpointSource):
         self, files: CheckpointFiles, record: Manifest, tensors: Mapping[TensorKey, StoredTensor] | None = None
     ) -> None:
         info = record.info
-        run = RunInfo(info.get("backend"), info.get("ranks", 1), info.get("global_batch"), info.get("step"))
-        run = run._replace(owes_evaluation=info.get("owes_evaluation") is True)
-        run = run._replace(ranks_per_batch=info.get("ranks_per_batch"))
+        run = RunInfo(
+            backend=info.get("backend"),
+            ranks=info.get("ranks", 1),
+            global_batch=info.get("global_batch"),
+            step=info.get("step"),
+            owes_evaluation=info.get("owes_evaluation") is True,
+            ranks_per_batch=info.get("ranks_per_batch"),
+        )
         super().__init__(files, run, info.get("owners", ()), record.tensors if tensors is None else tensors)
         self.manifest = record
 

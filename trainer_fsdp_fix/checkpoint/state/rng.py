@@ -87,7 +87,7 @@ def write_for(rank: int, state: Mapping[str, Any]) -> BytesWrite:
 
 
 def read_own(source: CheckpointSource) -> dict[str, Any] | None:
-    """Return the saved random state that `RunInfo.donor_of` assigns to this rank. Every rank must call it."""
+    """Return the random state that this rank's `donor` has saved. Every rank must call it."""
     return source.read_own_state(for_rank(RNG_STATE, source.donor))
 
 
